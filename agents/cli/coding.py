@@ -1,0 +1,114 @@
+"""The commands that make coding datasets: `build coding`, `import coding` and `merge`."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+from typing import Literal
+
+from agents.cli.common import Output, Positional, command, warn
+from agents.training.progress import progress_bar
+from jaxenv import coding
+from jaxenv.coding.build import build_dataset, merge_datasets
+from jaxenv.coding.build.classifier import DEFAULT_MODEL
+from jaxenv.coding.grid import PAPER_SIZE
+from jaxenv.coding.legacy import import_arrays
+from jaxenv.core import InputError
+from jaxenv.core.files import check_output
+
+
+@command("build coding")
+def build(
+    photos: Positional[Path],
+    output: Output,
+    model: str = DEFAULT_MODEL,
+    masks: Path | None = None,
+    size: tuple[int, int] = (PAPER_SIZE, PAPER_SIZE),
+    group_by_folder: bool = False,
+    part: tuple[int, int] = (1, 1),
+    workers: int | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Code each photo at 30 QPs with x265, and measure what a classifier loses.
+
+    Run it again after an interruption, and it goes on where it stopped.
+
+    Example: jaxenv build coding photos/ -o photos.safetensors
+
+    Args:
+        photos: A folder of photos, searched with its subfolders.
+        output: The dataset file to write.
+        model: resnet18, resnet50, a timm ResNet's hub name, or a folder that holds one.
+        masks: A folder with an importance mask for each photo, used instead of the classifier.
+        size: Height and width to resize to, in multiples of 64.
+        group_by_folder: Keep each subfolder's photos on one side of a train/test split.
+        part: Build only part I of N, counted from 1, to join later with `jaxenv merge`.
+        workers: Photos to work on at once; by default one for each core.
+        overwrite: Replace the output if it exists.
+    """
+    check_output(output, overwrite)
+    cache = output.with_name(f"{output.name}.parts")
+    with progress_bar("building") as report:
+        dataset = build_dataset(
+            photos,
+            model=model,
+            masks=masks,
+            size=size,
+            group_by_folder=group_by_folder,
+            part=part,
+            cache=cache,
+            workers=workers,
+            progress=report,
+            warn=warn,
+        )
+    _save(dataset, output)
+    print(f"Skipped {len(dataset.provenance['skipped'])} unreadable photos")
+    shutil.rmtree(cache, ignore_errors=True)
+
+
+@command("import coding")
+def import_(
+    source: Positional[Path],
+    output: Output,
+    resample: Literal["bicubic", "nearest"] = "bicubic",
+    overwrite: bool = False,
+) -> None:
+    """Convert a folder in the paper's layout, or a .npz file of luma, masks, bpp and distortion.
+
+    Example: jaxenv import coding paper_data/ -o paper.safetensors
+
+    Args:
+        source: The folder, or the .npz file.
+        output: The dataset file to write.
+        resample: How to resize the folder's pictures; Pillow before version 7 used nearest.
+        overwrite: Replace the output if it exists.
+    """
+    check_output(output, overwrite)
+    if not source.exists():
+        raise InputError(f"{source}: no such file or folder")
+    if source.is_dir():
+        with progress_bar("importing") as report:
+            dataset = coding.import_legacy(source, resample, progress=report)
+    else:
+        dataset = import_arrays(source)
+    _save(dataset, output)
+
+
+@command("merge")
+def merge(parts: Positional[list[Path]], output: Output, overwrite: bool = False) -> None:
+    """Join coding datasets, such as those of `jaxenv build coding --part`.
+
+    Example: jaxenv merge part1.safetensors part2.safetensors -o photos.safetensors
+
+    Args:
+        parts: The dataset files, in any order.
+        output: The dataset file to write.
+        overwrite: Replace the output if it exists.
+    """
+    check_output(output, overwrite)
+    _save(merge_datasets(parts), output)
+
+
+def _save(dataset: coding.Dataset, output: Path) -> None:
+    dataset.save(output)
+    print(f"Wrote {output}: {dataset}")

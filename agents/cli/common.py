@@ -1,0 +1,51 @@
+"""Flags and output that several commands share."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import tyro
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+Output = Annotated[Path, tyro.conf.arg(aliases=["-o"])]
+Positional = tyro.conf.Positional
+
+
+def command(name: str) -> Callable[[Callable[..., None]], Callable[[list[str]], None]]:
+    """Turn a typed, documented function into a command that takes its arguments as flags."""
+
+    def decorate(function: Callable[..., None]) -> Callable[[list[str]], None]:
+        def run(arguments: list[str]) -> None:
+            config = (tyro.conf.FlagCreatePairsOff,)
+            tyro.cli(function, args=arguments, prog=f"jaxenv {name}", config=config)
+
+        return run
+
+    return decorate
+
+
+def warn(message: str) -> None:
+    """One line on standard error."""
+    print(f"jaxenv: {message}", file=sys.stderr, flush=True)
+
+
+def print_table(title: str, rows: Mapping[str, Mapping[str, Any]]) -> None:
+    """Print rows by label and column. Labels are shown as they are, never read as markup."""
+    columns = list(dict.fromkeys(column for row in rows.values() for column in row))
+    table = Table("", title=Text(title), title_justify="left", min_width=len(title))
+    for column in columns:
+        table.add_column(Text(column.replace("_", " ")), justify="right")
+    for label, row in rows.items():
+        table.add_row(Text(label), *(Text(_cell(row.get(column))) for column in columns))
+    Console(width=None if sys.stdout.isatty() else 160, force_jupyter=False).print(table)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.2f}" if abs(value) >= 10 else f"{value:.3f}"
+    return "-" if value is None else str(value)

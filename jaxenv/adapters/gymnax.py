@@ -1,0 +1,190 @@
+"""Our environments as gymnax's, and gymnax's as ours."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from jaxenv.adapters.observations import as_vector, vector_space
+from jaxenv.core import Box, Discrete, Env, InputError, MultiBinary, TimeStep
+from jaxenv.core.checks import checked_integers
+from jaxenv.core.errors import check_choice, import_extra
+from jaxenv.core.types import select
+
+if TYPE_CHECKING:
+    import gymnax
+else:
+    gymnax = import_extra("gymnax", "gymnax")
+
+__all__ = ["from_gymnax", "to_gymnax"]
+
+
+def from_gymnax(env: Any, params: Any = None) -> tuple[Env, Any]:
+    """A gymnax environment, or its name, as one of ours and its parameters."""
+    if isinstance(env, str):
+        check_choice("gymnax environment", env, gymnax.registered_envs)
+        env, _ = gymnax.make(env)
+    params = env.default_params if params is None else params
+    spaces = _from_space(env.observation_space(params)), _from_space(env.action_space(params))
+    return _FromGymnax(env, *spaces, int(params.max_steps_in_episode)), params
+
+
+def to_gymnax(env: Env, params: Any) -> tuple[Any, Any]:
+    """One of our environments as a gymnax environment and its parameters.
+
+    gymnax's learners expect one array and one reward, so a structured observation becomes a
+    float32 vector, and a reward map is averaged and kept whole in `info["reward_map"]`.
+    """
+    wrapped = _ToGymnaxParams(params, env.max_steps(params))
+    return _ToGymnax(env, wrapped), wrapped
+
+
+class _State(NamedTuple):
+    key: jax.Array
+    inner: Any
+    observation: Any
+    terminated: jax.Array
+    truncated: jax.Array
+
+
+@dataclass(frozen=True, eq=False)
+class _FromGymnax:
+    """Spaces and length are fixed when it is made, as traced parameters cannot give them."""
+
+    env: Any
+    observations: Any
+    actions: Any
+    length: int
+
+    def reset(self, key: jax.Array, params: Any) -> tuple[_State, TimeStep]:
+        key, reset_key = jax.random.split(key)
+        observation, inner = self.env.reset_env(reset_key, params)
+        no = jnp.zeros((), bool)
+        state = _State(key, _strong(inner), self._cast(observation), no, no)
+        return state, TimeStep(state.observation, jnp.zeros((), jnp.float32), no, no, {})
+
+    def step(self, state: _State, action: Any, params: Any) -> tuple[_State, TimeStep]:
+        poison: Any = 0
+        if isinstance(self.actions, Discrete):
+            action = checked_integers("action", action, self.actions.n)
+            poison = jnp.where(action < 0, jnp.nan, 0)
+        key, step_key = jax.random.split(state.key)
+        observation, inner, reward, terminated, _ = self.env.step_env(
+            step_key, state.inner, action, params
+        )
+        inner = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), inner, state.inner)
+        truncated = jnp.asarray(self.env.is_truncated(inner, params))
+        advanced = _State(key, inner, self._cast(observation), jnp.asarray(terminated), truncated)
+        over = state.terminated | state.truncated
+        state = select(over, state, advanced)
+        reward = jnp.where(over, 0, jnp.reshape(reward, ()) + poison).astype(jnp.float32)
+        return state, TimeStep(state.observation, reward, state.terminated, state.truncated, {})
+
+    def observation_space(self, params: Any) -> Any:
+        return self.observations
+
+    def action_space(self, params: Any) -> Any:
+        return self.actions
+
+    def max_steps(self, params: Any) -> int:
+        return self.length
+
+    def _cast(self, observation: Any) -> Any:
+        return jax.tree.map(
+            lambda space, leaf: jnp.reshape(leaf, space.shape).astype(space.dtype),
+            self.observations,
+            observation,
+        )
+
+
+@struct.dataclass
+class _ToGymnaxParams:
+    inner: Any
+    max_steps_in_episode: int = struct.field(pytree_node=False)
+
+
+@struct.dataclass
+class _ToGymnaxState:
+    inner: Any
+    time: jax.Array
+    terminated: jax.Array
+    truncated: jax.Array
+
+
+class _ToGymnax(gymnax.environments.environment.Environment):
+    def __init__(self, env: Env, params: _ToGymnaxParams) -> None:
+        super().__init__()
+        self._env, self._params = env, params
+        self._is_structured = not isinstance(env.observation_space(params.inner), Box)
+
+    @property
+    def default_params(self) -> Any:
+        return self._params
+
+    @property
+    def num_actions(self) -> int:
+        space = self._env.action_space(self._params.inner)
+        return space.n if isinstance(space, Discrete) else int(np.prod(space.shape))
+
+    def reset_env(self, key: jax.Array, params: Any) -> tuple[jax.Array, Any]:
+        # gymnax selects between states with lax.select, which takes no typed keys.
+        inner, timestep = self._env.reset(jax.random.key_data(key), params.inner)
+        return self._present(inner, timestep, jnp.zeros((), jnp.int32))
+
+    def step_env(self, key: jax.Array, state: Any, action: Any, params: Any) -> Any:
+        inner, timestep = self._env.step(state.inner, action, params.inner)
+        observation, state = self._present(inner, timestep, state.time + 1)
+        info = timestep.info | {"discount": jnp.float32(~timestep.terminated)}
+        if timestep.reward.ndim:
+            info["reward_map"] = timestep.reward
+        return observation, state, timestep.reward.mean(), timestep.terminated, info
+
+    def is_terminated(self, state: Any, params: Any) -> jax.Array:
+        return state.terminated
+
+    def is_truncated(self, state: Any, params: Any) -> jax.Array:
+        return state.truncated
+
+    def observation_space(self, params: Any = None) -> Any:
+        space = self._env.observation_space((params or self._params).inner)
+        return _to_space(vector_space(space) if self._is_structured else space)
+
+    def action_space(self, params: Any = None) -> Any:
+        return _to_space(self._env.action_space((params or self._params).inner))
+
+    def _present(self, inner: Any, timestep: TimeStep, time: jax.Array) -> tuple[jax.Array, Any]:
+        observation = timestep.observation
+        state = _ToGymnaxState(inner, time, timestep.terminated, timestep.truncated)
+        return as_vector(observation) if self._is_structured else observation, state
+
+
+def _strong(tree: Any) -> Any:
+    """Arrays with fixed dtypes in place of Python numbers, so that a step never retraces."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), tree)
+
+
+def _from_space(space: Any) -> Any:
+    kinds = gymnax.environments.spaces
+    if isinstance(space, kinds.Discrete):
+        return Discrete(int(space.n))
+    if isinstance(space, kinds.Box):
+        shape = tuple(np.atleast_1d(space.shape).astype(int).tolist())
+        dtype = np.float32 if np.dtype(space.dtype).kind == "f" else np.dtype(space.dtype).type
+        return Box(np.asarray(space.low), np.asarray(space.high), shape, dtype)
+    if isinstance(space, kinds.Dict):
+        return {name: _from_space(part) for name, part in space.spaces.items()}
+    raise InputError(f"gymnax's {type(space).__name__} space is not supported")
+
+
+def _to_space(space: Any) -> Any:
+    kinds = gymnax.environments.spaces
+    if isinstance(space, Discrete):
+        return kinds.Discrete(space.n)
+    if isinstance(space, MultiBinary):
+        return kinds.Box(0, 1, space.shape, space.dtype)
+    return kinds.Box(space.low, space.high, space.shape, space.dtype)

@@ -1,0 +1,42 @@
+"""HEVC semantic coding: pick a QP for each 64x64 block of a picture that a classifier will read.
+
+After Li, Shi and Chen, "Task-driven Semantic Coding via Reinforcement Learning" (2021).
+"""
+
+from jaxenv.coding.dataset import Dataset, load, sample_dataset
+from jaxenv.coding.env import (
+    Observation,
+    State,
+    action_rewards,
+    action_space,
+    flatten,
+    max_steps,
+    observation_space,
+    observe,
+    reset,
+    step,
+)
+from jaxenv.coding.legacy import import_legacy
+from jaxenv.coding.optimum import optimal_actions
+from jaxenv.coding.params import Params
+from jaxenv.coding.plots import render
+
+__all__ = [
+    "Dataset",
+    "Observation",
+    "Params",
+    "State",
+    "action_rewards",
+    "action_space",
+    "flatten",
+    "import_legacy",
+    "load",
+    "max_steps",
+    "observation_space",
+    "observe",
+    "optimal_actions",
+    "render",
+    "reset",
+    "sample_dataset",
+    "step",
+]

@@ -1,0 +1,6 @@
+"""From photos to a coding dataset, with real x265 and a real classifier. Needs the build extra."""
+
+from jaxenv.coding.build.classifier import Classifier
+from jaxenv.coding.build.folder import build_dataset, merge_datasets
+
+__all__ = ["Classifier", "build_dataset", "merge_datasets"]

@@ -1,0 +1,52 @@
+"""Finding a user's photos, and the masks that go with them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from jaxenv.coding.dataset import as_bytes
+from jaxenv.core import images
+from jaxenv.core.errors import InputError
+from jaxenv.core.files import PathLike, find_files, load_npy
+
+
+def find_photos(places: Sequence[PathLike]) -> dict[str, Path]:
+    """Photos by name, from files and folders. A picture over the pixel limit fails here, early."""
+    photos = images.find_images(places)
+    for path in photos.values():
+        with contextlib.suppress(images.UnreadableImageError), images.open_image(path):
+            pass
+    return photos
+
+
+def find_masks(folder: PathLike, names: Sequence[str]) -> dict[str, Path]:
+    """Each photo's mask: `a/x.jpg` pairs with `a/x.png`, `a/x_mask.png` or `a/x.npy`."""
+    stems = {
+        path.relative_to(folder).with_suffix("").as_posix(): path
+        for path in find_files(folder, (*images.SUFFIXES, ".npy"))
+    }
+    masks = {}
+    for name in names:
+        stem = Path(name).with_suffix("").as_posix()
+        found = stems.get(f"{stem}_mask") or stems.get(stem) or stems.get(name)
+        if found is None:
+            raise InputError(f"{name} has no mask in {folder}; expected {stem}.png or the like")
+        masks[name] = found
+    return masks
+
+
+def read_mask(path: Path, shape: tuple[int, int]) -> np.ndarray:
+    """An importance mask of any size as uint8 `shape`. A mask of 0 and 1 spans 0 to 255."""
+    if path.suffix.lower() == ".npy":
+        mask = as_bytes(str(path), np.squeeze(load_npy(path)))
+        if mask.ndim != 2 or not mask.size:
+            raise InputError(f"{path}: a mask must have shape (height, width), not {mask.shape}")
+    else:
+        mask = images.read_rgb(path, background="black").max(-1)
+    mask = np.ascontiguousarray(mask * 255 if mask.max() == 1 else mask)
+    return images.resize(mask, shape, Image.Resampling.BILINEAR)

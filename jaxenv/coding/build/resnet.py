@@ -1,0 +1,97 @@
+"""timm's ResNets for inference, as plain JAX functions of their safetensors weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Weights = dict[str, Any]
+STAGES = 4
+
+
+def convert(tensors: Mapping[str, np.ndarray]) -> Weights:
+    """Arrange timm's tensors for JAX, folding each batch norm into the convolution before it."""
+
+    def layer(conv: str, norm: str) -> Weights:
+        kernel, gain, bias, mean, variance = (
+            tensors[name].astype(np.float32)
+            for name in (
+                f"{conv}.weight",
+                f"{norm}.weight",
+                f"{norm}.bias",
+                f"{norm}.running_mean",
+                f"{norm}.running_var",
+            )
+        )
+        scale = gain / np.sqrt(variance + 1e-5)
+        return {"kernel": kernel.transpose(2, 3, 1, 0) * scale, "bias": bias - mean * scale}
+
+    def block(name: str) -> Weights:
+        depth = 3 if f"{name}.conv3.weight" in tensors else 2
+        weights: Weights = {
+            "layers": [layer(f"{name}.conv{i}", f"{name}.bn{i}") for i in range(1, depth + 1)]
+        }
+        if f"{name}.downsample.0.weight" in tensors:
+            weights["shortcut"] = layer(f"{name}.downsample.0", f"{name}.downsample.1")
+        return weights
+
+    def stage(name: str) -> list[Weights]:
+        count = len({key.split(".")[1] for key in tensors if key.startswith(f"{name}.")})
+        return [block(f"{name}.{i}") for i in range(max(count, 1))]
+
+    return {
+        "stem": layer("conv1", "bn1"),
+        "stages": [stage(f"layer{i + 1}") for i in range(STAGES)],
+        "classes": tensors["fc.weight"].astype(np.float32).T,
+        "class_bias": tensors["fc.bias"].astype(np.float32),
+    }
+
+
+def stem(weights: Weights, images: jax.Array) -> jax.Array:
+    """Normalized float32 (batch, height, width, 3) to features at a quarter of the size."""
+    features = jax.nn.relu(_conv(weights["stem"], images, 2))
+    padding = ((0, 0), (1, 1), (1, 1), (0, 0))
+    return jax.lax.reduce_window(
+        features, -jnp.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), padding
+    )
+
+
+def stages(weights: Weights, features: jax.Array, start: int = 0, stop: int = STAGES) -> jax.Array:
+    """Run the residual stages from `start` up to `stop` on (batch, height, width, channels)."""
+    for stage in range(start, stop):
+        for position, block in enumerate(weights["stages"][stage]):
+            features = _block(block, features, 2 if stage and not position else 1)
+    return features
+
+
+def logits(weights: Weights, features: jax.Array) -> jax.Array:
+    """The last stage's features to float32 (batch, classes)."""
+    pooled = features.mean((1, 2))
+    return jnp.dot(pooled, weights["classes"], precision="highest") + weights["class_bias"]
+
+
+def _block(block: Weights, features: jax.Array, stride: int) -> jax.Array:
+    strided = len(block["layers"]) - 2  # a bottleneck strides in its middle layer
+    branch = features
+    for position, layer in enumerate(block["layers"]):
+        branch = jax.nn.relu(branch) if position else branch
+        branch = _conv(layer, branch, stride if position == strided else 1)
+    if "shortcut" in block:
+        features = _conv(block["shortcut"], features, stride)
+    return jax.nn.relu(features + branch)
+
+
+def _conv(layer: Weights, features: jax.Array, stride: int) -> jax.Array:
+    margin = layer["kernel"].shape[0] // 2
+    return layer["bias"] + jax.lax.conv_general_dilated(
+        features,
+        layer["kernel"],
+        (stride, stride),
+        [(margin, margin)] * 2,
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        precision="highest",
+    )

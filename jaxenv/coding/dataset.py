@@ -1,0 +1,284 @@
+"""The coding tensors on the host: checked once, stored as one file."""
+
+from __future__ import annotations
+
+import functools
+import importlib.resources
+import lzma
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxenv.coding.grid import CTU, NUM_ACTIONS, grid_of, to_tiles
+from jaxenv.core import datafile
+from jaxenv.core.errors import InputError, check_choice
+from jaxenv.core.files import PathLike
+from jaxenv.core.splits import split_indices
+
+KIND = "coding"
+_CAM_DROP = 75
+_TABLE_PREFIX = "distortion/"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dataset:
+    """Pictures with their rate and distortion tables. Make one with `from_arrays` or `load`.
+
+    Attributes:
+        pixels: uint8 (pictures, CTUs, 64, 64, 2); luma and mask, CTUs in raster order.
+        bpp: float32 (pictures, 30, CTUs); bits per pixel at QP 22 to 51.
+        distortions: tables shaped like `bpp`, by name. The first is the default.
+        grid: rows and columns of CTUs.
+        names: one for each picture.
+        sources: the photo that each picture came from; `split` keeps each on one side.
+        sensitivity: float32 (pictures, CTUs), or None; task distortion for each bit at QP 43.
+        provenance: how the dataset was made.
+    """
+
+    pixels: np.ndarray
+    bpp: np.ndarray
+    distortions: Mapping[str, np.ndarray]
+    grid: tuple[int, int]
+    names: tuple[str, ...]
+    sources: tuple[str, ...]
+    sensitivity: np.ndarray | None = None
+    provenance: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        count, ctus = len(self.names), self.grid[0] * self.grid[1]
+        shape = (count, ctus, CTU, CTU, 2)
+        if self.pixels.shape != shape or self.pixels.dtype != np.uint8:
+            raise InputError(
+                f"pixels must be uint8 {shape}, not {self.pixels.dtype} {self.pixels.shape}"
+            )
+        if len(self.sources) != count:
+            raise InputError(f"{len(self.sources)} sources were given for {count} pictures")
+        if not self.distortions:
+            raise InputError("a dataset needs a distortion table")
+        self._check_table("bpp", self.bpp, (count, NUM_ACTIONS, ctus))
+        for name, table in self.distortions.items():
+            self._check_table(f"distortion {name!r}", table, (count, NUM_ACTIONS, ctus))
+        if self.sensitivity is not None:
+            self._check_table("sensitivity", self.sensitivity, (count, ctus))
+        self.pixels.flags.writeable = False  # Params may share this memory
+
+    def _check_table(self, name: str, table: np.ndarray, shape: tuple[int, ...]) -> None:
+        if table.shape != shape:
+            raise InputError(f"{name} must have shape {shape}, not {table.shape}")
+        bad = np.argwhere(~(np.isfinite(table) & (table >= 0)))
+        if len(bad):
+            raise InputError(
+                f"{name} must be finite and not negative, but holds {table[tuple(bad[0])]} "
+                f"for picture {self.names[bad[0][0]]}"
+            )
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __repr__(self) -> str:
+        return (
+            f"coding.Dataset({len(self)} pictures, {self.grid[0]}x{self.grid[1]} CTUs, "
+            f"distortions {', '.join(self.distortions)}, {self.pixels.nbytes / 1e6:,.0f} MB)"
+        )
+
+    @classmethod
+    def from_arrays(
+        cls,
+        luma: Any,
+        masks: Any,
+        bpp: Any,
+        distortion: Any = None,
+        *,
+        names: Sequence[str] | None = None,
+        sources: Sequence[str] | None = None,
+    ) -> Dataset:
+        """Make a dataset from your own measurements.
+
+        Args:
+            luma: (pictures, height, width), sides in whole CTUs; integers in 0..255 or floats
+                in 0..1.
+            masks: shaped like `luma`; or (pictures, 30, height, width), one for each QP, which
+                gives the paper's distortion, named "cam".
+            bpp: (pictures, 30, CTUs), bits per pixel of each CTU at QP 22 to 51.
+            distortion: a table shaped like `bpp`, named "custom"; or a dict of such tables.
+            names: one for each picture; by default its position.
+            sources: pictures with the same source stay together in `split`.
+        """
+        luma, masks = as_bytes("luma", luma), as_bytes("masks", masks)
+        if luma.ndim != 3 or not luma.size or luma.shape[1] % CTU or luma.shape[2] % CTU:
+            raise InputError(
+                f"luma must have shape (pictures, height, width), with sides that are multiples "
+                f"of {CTU}, not {luma.shape}"
+            )
+        per_qp = (len(luma), NUM_ACTIONS, *luma.shape[1:])
+        if masks.shape not in (luma.shape, per_qp):
+            raise InputError(f"masks must have shape {luma.shape} or {per_qp}, not {masks.shape}")
+        if not isinstance(distortion, Mapping):
+            distortion = {} if distortion is None else {"custom": distortion}
+        tables = {name: _as_floats(f"distortion {name!r}", t) for name, t in distortion.items()}
+        if masks.shape == per_qp:
+            tables.setdefault("cam", np.stack([cam_distortion(stack) for stack in masks]))
+            masks = masks[:, 0]
+        if not tables:
+            raise InputError("give a distortion table, or a mask for each of the 30 QPs")
+        names = tuple(map(str, range(len(luma)) if names is None else names))
+        if len(names) != len(luma):
+            raise InputError(f"{len(names)} names were given for {len(luma)} pictures")
+        grid = grid_of(*luma.shape[1:])
+        pixels = empty_pixels(len(luma), grid)
+        for index in range(len(luma)):
+            pixels[index] = pixel_tiles(luma[index], masks[index])
+        sources = names if sources is None else tuple(map(str, sources))
+        bpp = _as_floats("bpp", bpp)
+        return cls(pixels, bpp, tables, grid, names, sources, provenance={"made_by": "arrays"})
+
+    @functools.cached_property
+    def _ratio(self) -> np.ndarray:
+        """float32 (pictures, CTUs): each CTU's mean mask, from 0 to 1."""
+        sums = self.pixels[..., 1].sum((2, 3), dtype=np.uint32)
+        return (sums / (255 * CTU * CTU)).astype(np.float32)
+
+    def subset(self, indices: Any) -> Dataset:
+        """A copy of the pictures at a list of positions, a slice or a boolean mask."""
+        rows = datafile.row_indices(indices, len(self))
+        pixels = empty_pixels(len(rows), self.grid)
+        np.take(self.pixels, rows, axis=0, out=pixels, mode="clip")
+        return Dataset(
+            pixels,
+            self.bpp[rows],
+            {name: table[rows] for name, table in self.distortions.items()},
+            self.grid,
+            tuple(self.names[row] for row in rows),
+            tuple(self.sources[row] for row in rows),
+            None if self.sensitivity is None else self.sensitivity[rows],
+            self.provenance,
+        )
+
+    def split(self, test_fraction: float = 0.25, seed: int = 0) -> tuple[Dataset, Dataset]:
+        """Training and test sets that share no source photo."""
+        train, test = split_indices(self.sources, test_fraction, seed)
+        return self.subset(train), self.subset(test)
+
+    def save(self, path: PathLike) -> None:
+        """Write one safetensors file. An existing one is replaced only when the new is whole."""
+        arrays = {"pixels": self.pixels, "bpp": self.bpp}
+        arrays |= {_TABLE_PREFIX + name: table for name, table in self.distortions.items()}
+        if self.sensitivity is not None:
+            arrays["sensitivity"] = self.sensitivity
+        datafile.write(
+            path,
+            KIND,
+            arrays,
+            grid=self.grid,
+            distortions=list(self.distortions),
+            names=self.names,
+            sources=self.sources,
+            provenance=dict(self.provenance),
+        )
+
+
+def load(path: PathLike, indices: Any = None) -> Dataset:
+    """Read a dataset file, or only the pictures at `indices`."""
+    arrays, header, rows = datafile.read(path, KIND, indices)
+    details = header.details
+    with datafile.blamed(path):
+        return Dataset(
+            arrays["pixels"],
+            arrays["bpp"],
+            {name: arrays[_TABLE_PREFIX + name] for name in details["distortions"]},
+            tuple(details["grid"]),
+            tuple(details["names"][row] for row in rows),
+            tuple(details["sources"][row] for row in rows),
+            arrays.get("sensitivity"),
+            details["provenance"],
+        )
+
+
+def sample_dataset(split: str | None = None) -> Dataset:
+    """The packaged pictures: all, or the "train" or "test" side of a split by source photo."""
+    if split is None:
+        return _unpack_sample()
+    check_choice("split", split, ("train", "test"))
+    return _unpack_sample().split()[split == "test"]
+
+
+@functools.cache
+def _unpack_sample() -> Dataset:
+    packed = importlib.resources.files("jaxenv.coding") / "data" / "sample.safetensors.xz"
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "sample.safetensors"
+        path.write_bytes(lzma.decompress(packed.read_bytes()))
+        return load(path)
+
+
+def concatenate(count: int, parts: Any, provenance: Mapping[str, Any]) -> Dataset:
+    """Join an iterable of datasets of at most `count` pictures in all, one in memory at a time."""
+    columns: list[tuple[Any, ...]] = []
+    filled = 0
+    for part in parts:
+        layout = (part.grid, tuple(part.distortions), part.sensitivity is not None)
+        if not columns:
+            pixels, first = empty_pixels(count, part.grid), layout
+        if layout != first:
+            raise InputError(f"{part.names[0]} differs from the rest in its grid or its tables")
+        pixels[filled : filled + len(part)] = part.pixels
+        filled += len(part)
+        columns.append((part.bpp, part.distortions, part.names, part.sources, part.sensitivity))
+    bpp, tables, names, sources, sensitivity = zip(*columns, strict=True)
+    return Dataset(
+        pixels[:filled],
+        np.concatenate(bpp),
+        {name: np.concatenate([table[name] for table in tables]) for name in first[1]},
+        first[0],
+        tuple(name for group in names for name in group),
+        tuple(source for group in sources for source in group),
+        np.concatenate(sensitivity) if first[2] else None,
+        provenance,
+    )
+
+
+def empty_pixels(count: int, grid: tuple[int, int]) -> np.ndarray:
+    """Room for the tiles of `count` pictures."""
+    return datafile.aligned_empty((count, grid[0] * grid[1], CTU, CTU, 2), np.uint8)
+
+
+def pixel_tiles(luma: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Two uint8 (height, width) planes as uint8 (CTUs, 64, 64, 2)."""
+    return to_tiles(np.stack([luma, mask], axis=-1))
+
+
+def cam_distortion(masks: np.ndarray) -> np.ndarray:
+    """The paper's distortion, float32 (30, CTUs), from uint8 (30, height, width) masks."""
+    reference = masks[0].astype(np.int16)
+    counts = [to_tiles(reference - mask > _CAM_DROP).sum((1, 2)) for mask in masks]
+    return (np.stack(counts) / 16).astype(np.float32)
+
+
+def _as_numbers(name: str, values: Any) -> np.ndarray:
+    try:
+        values = np.asarray(values)
+    except ValueError as error:
+        raise InputError(f"{name} must be one array, but its parts differ in shape") from error
+    if values.dtype.kind not in "biuf":
+        raise InputError(f"{name} must hold numbers, not {values.dtype}")
+    return values
+
+
+def _as_floats(name: str, values: Any) -> np.ndarray:
+    return _as_numbers(name, values).astype(np.float32)
+
+
+def as_bytes(name: str, values: Any) -> np.ndarray:
+    """uint8 from numbers in 0..255, or from booleans or floats in 0..1."""
+    values = _as_numbers(name, values)
+    if values.dtype == np.uint8 or not values.size:
+        return values
+    low, high = values.min(), values.max()
+    if not (low >= 0 and high <= 255):
+        raise InputError(f"{name} must be finite and within 0..255, but spans {low} to {high}")
+    scale = 255 if values.dtype.kind in "bf" and high <= 1 else 1
+    return np.rint(values * scale).astype(np.uint8)

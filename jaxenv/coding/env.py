@@ -1,0 +1,219 @@
+"""The rules of semantic coding, as traced functions."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxenv.coding.grid import CTU, NUM_ACTIONS
+from jaxenv.coding.params import Params
+from jaxenv.core.checks import checked_integers, checked_weight, is_traced
+from jaxenv.core.errors import InputError
+from jaxenv.core.spaces import Box, Discrete
+from jaxenv.core.types import TimeStep, select
+
+_FIXED_FEATURES = 11
+POSITION_FEATURES = slice(13, 15)
+
+
+class Observation(NamedTuple):
+    """One CTU as the agent sees it. All zeros after the last.
+
+    Attributes:
+        pixels: uint8 (64, 64, 2), luma and mask; None with `features_only`.
+        features: float32 (15,), and more in the modes that add some.
+    """
+
+    pixels: Any
+    features: Any
+
+
+class State(NamedTuple):
+    """An episode in progress. Scalars, unless a shape is given.
+
+    Attributes:
+        key: what is left of the key given to `reset`.
+        index: int32, the picture; -1 after a bad traced index.
+        position: int32, the next CTU in raster order.
+        recent: float32 (columns,), the bits saved on the last row's worth of CTUs, oldest first.
+        bits_saved: float32 running sum.
+        distortion: float32 running sum.
+        weight: float32, this episode's distortion weight; None without `weight_range`.
+        budget: float32, the target in bits per pixel; None without `budget_range`.
+        spent: float32, the sum of the coded CTUs' bits per pixel; None without `budget_range`.
+    """
+
+    key: Any
+    index: jax.Array  # type: ignore[assignment]
+    position: jax.Array
+    recent: jax.Array
+    bits_saved: jax.Array
+    distortion: jax.Array
+    weight: Any
+    budget: Any
+    spent: Any
+
+
+def reset(
+    key: jax.Array, params: Params, index: Any = None, *, weight: Any = None, budget: Any = None
+) -> tuple[State, TimeStep]:
+    """Start on the first CTU of a picture.
+
+    Args:
+        key: draws whichever of the following is not given.
+        params: the dataset and settings.
+        index: int (), the picture. Out of range, it raises `ValueError`, or gives NaN rewards
+            if it is traced.
+        weight: float (), the distortion weight, with `weight_range`.
+        budget: float (), the target in bits per pixel, with `budget_range`.
+    """
+    state = initial_state(key, params, index, weight, budget)
+    return state, _first_timestep(state, params)
+
+
+def step(state: State, action: Any, params: Params) -> tuple[State, TimeStep]:
+    """Code the current CTU at QP `22 + action`.
+
+    The reward, float32 (), is `saved - distortion_weight * distortion`. An action outside 0..29
+    raises `ValueError`, or gives a NaN reward if it is traced. After the last CTU a step changes
+    nothing and pays 0.
+    """
+    return _step(state, checked_integers("action", action, NUM_ACTIONS), params)
+
+
+def observe(state: State, params: Params) -> Observation:
+    """The observation of a state, so that learners can store states instead of pixels."""
+    count = max_steps(params)
+    playing = state.position < count
+    fixed = _lookup(params.data.features, state)
+    left = jnp.where(state.position % params.grid[1] > 0, state.recent[-1], 0)
+    values = [state.recent[0], left, state.position, count]
+    values += [fixed[i] for i in range(_FIXED_FEATURES, fixed.shape[0])]
+    if state.weight is not None:
+        values.append(jnp.log(jnp.maximum(state.weight, 1e-12)))
+    if state.budget is not None:
+        unspent = count - state.spent / state.budget  # in CTUs' even shares of the budget
+        per_ctu = unspent / jnp.maximum(count - state.position, 1)
+        values += [jnp.log(state.budget), unspent / count, per_ctu]
+    features = jnp.concatenate([fixed[:_FIXED_FEATURES], jnp.array(values, jnp.float32)])
+    pixels = None
+    if params.data.pixels is not None:
+        pixels = jnp.where(playing, _lookup(params.data.pixels, state), 0)
+        pixels = jax.lax.bitcast_convert_type(pixels, jnp.uint8).reshape(CTU, CTU, 2)
+    return Observation(pixels, jnp.where(playing, features, 0))
+
+
+def action_rewards(state: State, params: Params) -> jax.Array:
+    """float32 (30,): what each action would pay in this state."""
+    actions = jnp.arange(NUM_ACTIONS, dtype=jnp.int32)
+    return jax.vmap(lambda action: _step(state, action, params)[1].reward)(actions)
+
+
+def flatten(observation: Observation) -> jax.Array:
+    """The paper's flat observation, float32 (..., 8207): pixels in C order, then features."""
+    if observation.pixels is None:
+        return observation.features
+    pixels = observation.pixels.reshape(*observation.features.shape[:-1], CTU * CTU * 2)
+    return jnp.concatenate([pixels.astype(jnp.float32), observation.features], axis=-1)
+
+
+def observation_space(params: Params) -> Observation:
+    """An `Observation` of spaces."""
+    count = params.data.features.shape[-1] + 4
+    count += (params.weight_range is not None) + 3 * (params.budget_range is not None)
+    pixels = None if params.data.pixels is None else Box(0, 255, (CTU, CTU, 2), np.uint8)
+    return Observation(pixels, Box(-np.inf, np.inf, (count,)))
+
+
+def action_space(params: Params) -> Discrete:
+    """Thirty actions, for QP 22 to 51."""
+    return Discrete(NUM_ACTIONS)
+
+
+def max_steps(params: Params) -> int:
+    """The number of CTUs, which is the length of every episode."""
+    return params.grid[0] * params.grid[1]
+
+
+def initial_state(key: jax.Array, params: Params, index: Any, weight: Any, budget: Any) -> State:
+    """The state that `reset` returns."""
+    key, index_key, weight_key, budget_key = jax.random.split(key, 4)
+    if index is None:
+        index = jax.random.randint(index_key, (), 0, len(params), jnp.int32)
+    else:
+        index = checked_integers("index", index, len(params))
+    if budget is not None and not is_traced(budget) and not np.all(budget):
+        raise InputError("budget must be above 0")
+    zero = jnp.zeros((), jnp.float32)
+    return State(
+        key=key,
+        index=index,
+        position=jnp.zeros((), jnp.int32),
+        recent=jnp.zeros(params.grid[1], jnp.float32),
+        bits_saved=zero,
+        distortion=zero,
+        weight=_given_or_drawn("weight", weight, params.weight_range, weight_key),
+        budget=_given_or_drawn("budget", budget, params.budget_range, budget_key),
+        spent=None if params.budget_range is None else zero,
+    )
+
+
+def distortion_weight(state: State, params: Params) -> jax.Array:
+    """The weight in force in this episode."""
+    return params.distortion_weight if state.weight is None else state.weight
+
+
+def _given_or_drawn(name: str, given: Any, bounds: Any, key: jax.Array) -> jax.Array | None:
+    if bounds is None:
+        if given is not None:
+            raise InputError(f"{name}= needs Params with a {name}_range")
+        return None
+    if given is not None:
+        return checked_weight(name, given).reshape(())
+    return bounds[0] * (bounds[1] / bounds[0]) ** jax.random.uniform(key, (), jnp.float32)
+
+
+@jax.jit
+def _first_timestep(state: State, params: Params) -> TimeStep:
+    return _timestep(state, jnp.where(state.index < 0, jnp.nan, jnp.float32(0)), params)
+
+
+@jax.jit
+def _step(state: State, action: jax.Array, params: Params) -> tuple[State, TimeStep]:
+    count = max_steps(params)
+    bpp = _lookup(params.data.bpp, state, action)
+    saved = _lookup(params.data.bpp, state, 0) - bpp
+    distortion = _lookup(params.data.distortion, state, action)
+    poison = jnp.where((action < 0) | (state.index < 0), jnp.nan, jnp.float32(0))
+    advanced = state._replace(
+        position=state.position + 1,
+        recent=jnp.append(state.recent[1:], saved),
+        bits_saved=state.bits_saved + saved + poison,
+        distortion=state.distortion + distortion + poison,
+    )
+    earned = saved
+    if state.budget is not None:
+        advanced = advanced._replace(spent=state.spent + bpp)
+        overshoot = jnp.clip(advanced.spent - count * state.budget, 0, bpp)
+        earned = -params.overshoot_weight * overshoot / state.budget
+    reward = earned - distortion_weight(state, params) * distortion + poison
+    playing = state.position < count
+    state = select(playing, advanced, state)
+    return state, _timestep(state, jnp.where(playing, reward, 0), params)
+
+
+def _timestep(state: State, reward: jax.Array, params: Params) -> TimeStep:
+    info = {"bits_saved": state.bits_saved, "distortion": state.distortion}
+    if state.budget is not None:
+        info["budget_used"] = state.spent / (max_steps(params) * state.budget)
+    terminated = state.position >= max_steps(params)
+    return TimeStep(observe(state, params), reward, terminated, jnp.zeros((), bool), info)
+
+
+def _lookup(table: jax.Array, state: State, *action: Any) -> jax.Array:
+    return table.at[(state.index, state.position, *action)].get(
+        mode="clip", wrap_negative_indices=False
+    )

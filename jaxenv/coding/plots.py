@@ -1,0 +1,54 @@
+"""Pictures of coding episodes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxenv.coding.dataset import Dataset
+from jaxenv.coding.grid import MAX_QP, MIN_QP, NUM_ACTIONS, from_tiles
+from jaxenv.core import datafile, figures
+from jaxenv.core.checks import checked_integers
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_LABELED_COLUMNS = 12
+
+
+def render(dataset: Dataset, index: Any, actions: Any) -> Figure:
+    """Draw a picture, its mask and its QP map.
+
+    Args:
+        dataset: the pictures.
+        index: one picture, or a list of them for a row each.
+        actions: int (CTUs,), or (pictures, CTUs) for a list; or a dict of such, by title.
+    """
+    indices = datafile.row_indices(index, len(dataset))
+    shape = (*np.shape(index), dataset.grid[0] * dataset.grid[1])
+    maps = {
+        title: MIN_QP + np.asarray(checked_integers("actions", chosen, NUM_ACTIONS, shape))
+        for title, chosen in (actions if isinstance(actions, Mapping) else {"QP": actions}).items()
+    }
+    figure, axes = figures.panels(len(indices), 2 + len(maps), pictures=True)
+    for row, picture in enumerate(indices):
+        luma, mask = np.moveaxis(from_tiles(dataset.pixels[picture], dataset.grid), -1, 0)
+        axes[row, 0].imshow(luma, cmap="gray", vmin=0, vmax=255)
+        axes[row, 0].set_title(dataset.names[picture][-32:], parse_math=False, fontsize=10)
+        axes[row, 1].imshow(mask, cmap="magma", vmin=0, vmax=255)
+        axes[row, 1].set_title("mask (CAM)", fontsize=10)
+        for axis, (title, qps) in zip(axes[row, 2:], maps.items(), strict=True):
+            shown = _draw_map(axis, qps.reshape(-1, *dataset.grid)[row])
+            axis.set_title(title, parse_math=False, fontsize=10)
+    figure.colorbar(shown, ax=axes, label="QP", shrink=0.8 / len(indices))
+    return figure
+
+
+def _draw_map(axis: Any, qps: np.ndarray) -> Any:
+    if max(qps.shape) <= _MOST_LABELED_COLUMNS:
+        for (row, column), qp in np.ndenumerate(qps):
+            color = "white" if qp > 36 else "black"
+            axis.text(column, row, str(qp), ha="center", va="center", fontsize=7, color=color)
+    return axis.imshow(qps, cmap="viridis_r", vmin=MIN_QP, vmax=MAX_QP)

@@ -1,0 +1,33 @@
+"""Instance coloring: every pixel writes its color one bit at a time, to differ from its neighbors.
+
+After Tuan, Khoa, Quan and Jeong, "ColorRL: Reinforced Coloring for End-to-End Instance
+Segmentation" (CVPR 2021).
+"""
+
+from jaxenv.coloring.cells import sample_dataset, touching_cells
+from jaxenv.coloring.dataset import Dataset, load
+from jaxenv.coloring.env import State, action_space, max_steps, observation_space, reset, step
+from jaxenv.coloring.folders import read_folder
+from jaxenv.coloring.metrics import instances, scores
+from jaxenv.coloring.params import Params
+from jaxenv.coloring.plots import render
+from jaxenv.coloring.settings import Augment
+
+__all__ = [
+    "Augment",
+    "Dataset",
+    "Params",
+    "State",
+    "action_space",
+    "instances",
+    "load",
+    "max_steps",
+    "observation_space",
+    "read_folder",
+    "render",
+    "reset",
+    "sample_dataset",
+    "scores",
+    "step",
+    "touching_cells",
+]

@@ -1,0 +1,98 @@
+"""Sets of pixels as bits, 32 to a word, so that dilating and counting them is cheap.
+
+The longest axis is cut into 32 bands, and bit k of a word belongs to band k. Moving a set by a
+pixel is then a plain slice, with a bit shift only where it crosses into the next band.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Packs masks (..., *size) into uint32 (..., *words), in a way that suits `stride`."""
+
+    size: tuple[int, ...]
+    stride: int
+
+    def pack(self, mask: jax.Array) -> jax.Array:
+        """Bits from a bool or 0/1 mask (*size)."""
+        mask = jnp.moveaxis(mask, int(np.argmax(self.size)), 0)
+        units = [32 * self.stride] + [self.stride] * (mask.ndim - 1)
+        padding = [(0, -length % unit) for length, unit in zip(mask.shape, units, strict=True)]
+        mask = jnp.pad(mask, padding)
+        bands = mask.reshape(32, -1, *mask.shape[1:]).astype(jnp.uint32)
+        return _any_of([bands[k] << k for k in range(-(-max(self.size) // bands.shape[1]))])
+
+    def pack_digits(self, values: jax.Array, count: int) -> jax.Array:
+        """uint32 (count, *words): a set for each binary digit of integers (*size)."""
+        return jax.vmap(lambda k: self.pack((values >> k) & 1))(
+            jnp.arange(count, dtype=values.dtype)
+        )
+
+    def dilate(self, sets: jax.Array, radius: int) -> jax.Array:
+        """Keep every `stride`-th pixel, dilate by a ball, and repeat back to full size."""
+        if radius < 0:
+            return jnp.full_like(sets, 0xFFFFFFFF)
+        axes = range(sets.ndim - len(self.size), sets.ndim)
+        coarse = sets[(..., *[slice(None, None, self.stride)] * len(self.size))]
+        reach = min(radius, math.ceil(math.hypot(*self.size)) + self.stride) // self.stride
+        grown = _ball(coarse, tuple(axes), reach)
+        for axis in axes:
+            grown = jnp.repeat(grown, self.stride, axis)
+        return grown
+
+
+def equal_to(digits: jax.Array, values: jax.Array) -> jax.Array:
+    """uint32 (len(values), *words): where the number that `digits` spell is each value."""
+    values = values.astype(jnp.uint32).reshape(-1, *(1,) * (digits.ndim - 1))
+    planes = [plane ^ (((values >> k) & 1) - 1) for k, plane in enumerate(digits)]
+    return functools.reduce(operator.and_, planes)
+
+
+def overlaps(first: jax.Array, second: jax.Array) -> jax.Array:
+    """int32 (len(first), len(second)): the pixels that each pair of sets shares."""
+    shared = first.reshape(len(first), 1, -1) & second.reshape(1, len(second), -1)
+    return lax.population_count(shared).sum(-1, dtype=jnp.uint32).astype(jnp.int32)
+
+
+def _ball(sets: jax.Array, axes: tuple[int, ...], radius: int) -> jax.Array:
+    """A ball is a stack of thinner balls, and each distinct one is computed once."""
+    bands = -(-radius // sets.shape[axes[0]])
+    zero = jnp.zeros_like(sets)
+    halo = [
+        zero if abs(k) > 31 else sets >> k if k >= 0 else sets << -k
+        for k in range(-bands, bands + 1)
+    ]
+    margins = {axis: radius for axis in axes} | {axes[0]: bands * sets.shape[axes[0]]}
+    padding = [(radius, radius) if axis in axes[1:] else (0, 0) for axis in range(sets.ndim)]
+    padded = lax.optimization_barrier(jnp.pad(jnp.concatenate(halo, axes[0]), padding))
+
+    @functools.cache
+    def ball(depth: int, squared: int) -> jax.Array:
+        """Dilated along the first `depth` axes, whose margins it no longer has."""
+        if depth == 0:
+            return padded
+        axis, reach = axes[depth - 1], math.isqrt(squared)
+        moved = []
+        for offset in range(-reach, reach + 1):
+            left = squared - offset**2
+            source = ball(depth - 1, (0, math.isqrt(left) ** 2, left)[depth - 1])
+            start = margins[axis] + offset
+            moved.append(lax.slice_in_dim(source, start, start + sets.shape[axis], axis=axis))
+        return lax.optimization_barrier(_any_of(moved))
+
+    return ball(len(axes), radius**2)
+
+
+def _any_of(sets: list[jax.Array]) -> jax.Array:
+    return functools.reduce(operator.or_, sets)

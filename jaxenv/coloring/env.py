@@ -1,0 +1,223 @@
+"""The rules of instance coloring, as traced functions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxenv.coloring import augment, geometry
+from jaxenv.coloring.params import Params
+from jaxenv.coloring.rewards import rewards
+from jaxenv.coloring.settings import Settings
+from jaxenv.core.checks import checked_integers, is_traced
+from jaxenv.core.errors import InputError
+from jaxenv.core.spaces import Box, MultiBinary
+from jaxenv.core.types import TimeStep
+
+
+class State(NamedTuple):
+    """An episode in progress.
+
+    Attributes:
+        key: what is left of the key given to `reset`.
+        image: uint8 (*size, channels), the crop.
+        colors: uint8 (*size), or uint16 beyond 8 steps; bit `t` is the action of step `t`.
+        played: int32 (), steps so far, warm start included.
+        loss_mask: bool, shaped like an action; where an agent's loss should count.
+        valid: bool (); false after a bad traced index or id, or with too many instances.
+        geometry: internal; None without labels.
+        digits: internal; the colors as packed bits.
+    """
+
+    key: jax.Array
+    image: jax.Array
+    colors: jax.Array
+    played: jax.Array
+    loss_mask: jax.Array
+    valid: jax.Array
+    geometry: Any
+    digits: Any
+
+
+def reset(
+    key: jax.Array, params: Params, index: Any = None, scored: Any = None
+) -> tuple[State, TimeStep]:
+    """Start on a crop.
+
+    Args:
+        key: draws the image, the crop, the scored instances and the loss mask.
+        params: the dataset and settings.
+        index: int (); take this image as it is, cropped at its center or resized.
+        scored: int (any length,); the ids, as in your labels, of the instances to score. 0 pads.
+
+    A bad index or id, or a crop with more than `max_instances` instances, raises `ValueError`.
+    Under `jit` it gives NaN rewards instead.
+    """
+    if index is not None:
+        index = checked_integers("index", index, len(params))
+    if scored is not None:
+        scored = _checked_ids(scored, index, params)
+    state, timestep = _reset(key, params, index, scored)
+    if not is_traced(state.valid) and not state.valid:
+        raise InputError(
+            f"this crop has more than max_instances={params.settings.max_instances} instances; "
+            "raise that setting"
+        )
+    return state, timestep
+
+
+def step(state: State, action: Any, params: Params) -> tuple[State, TimeStep]:
+    """Write one bit of every pixel's color.
+
+    The action is a map of 0 and 1, and the reward a float32 map of the same shape: the crop's, or
+    half of it with `half_resolution`. Other values raise `ValueError`, or give a NaN reward if
+    they are traced. After the last step, a step changes nothing and pays 0.
+    """
+    action = checked_integers("action", action, 2, params.settings.action_shape)
+    return _step(state, action, params)
+
+
+def observation_space(params: Params) -> Box:
+    """float32 (*size, channels): the image, the end plane, then colors and actions if observed."""
+    s = params.settings
+    channels = params.data.images.shape[-1] + 1 + s.observe_colors + s.steps * s.observe_actions
+    return Box(-1.0, 1.0, (*s.size, channels))
+
+
+def action_space(params: Params) -> MultiBinary:
+    """A bit for each pixel, or for each 2x2 block with `half_resolution`."""
+    return MultiBinary(params.settings.action_shape)
+
+
+def max_steps(params: Params) -> int:
+    """The length of every episode, after any warm start."""
+    return params.settings.last_step - params.settings.warm_start_steps
+
+
+def _checked_ids(scored: Any, index: Any, params: Params) -> Any:
+    if index is None or params.data.ids is None:
+        raise InputError("scored needs an index, and a dataset with labels")
+    ids = jnp.asarray(scored) if is_traced(scored) else np.asarray(scored)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise InputError(f"scored must be a list of ids, not {ids.dtype} {ids.shape}")
+    if not is_traced((ids, index, params.data.ids)):
+        known = np.isin(ids.astype(np.uint32), np.asarray(params.data.ids)[int(index)])
+        if not known.all():
+            raise InputError(f"scored names id {ids[~known][0]}, which image {index} does not have")
+    return ids.astype(np.uint32)
+
+
+@jax.jit
+def _reset(key: jax.Array, params: Params, index: Any, ids: Any) -> tuple[State, TimeStep]:
+    s = params.settings
+    key, pick_key, crop_key, label_key = jax.random.split(key, 4)
+    if index is None:
+        index = jax.random.randint(pick_key, (), 0, len(params), jnp.int32)
+        image, labels = augment.random_crop(crop_key, params.data, index, s)
+    else:
+        image, labels = augment.fitted(params.data, jnp.maximum(index, 0), s)
+    colors = jnp.zeros(s.size, jnp.uint8 if s.steps <= 8 else jnp.uint16)
+    played = jnp.int32(s.warm_start_steps)
+    state = State(key, image, colors, played, jnp.zeros(s.action_shape, bool), index >= 0, *[None] * 2)
+    if labels is not None:
+        state = _with_labels(label_key, state, labels, index, ids, params)
+    zeros = jnp.zeros(s.action_shape, jnp.float32)
+    paid = dict.fromkeys(_reward_names(s), zeros) | {"reward": jnp.where(state.valid, zeros, jnp.nan)}
+    return state, _timestep(state, paid, s)
+
+
+def _with_labels(
+    key: jax.Array, state: State, labels: jax.Array, index: jax.Array, ids: Any, params: Params
+) -> State:
+    s = params.settings
+    draw_key, mask_key, warm_key = jax.random.split(key, 3)
+    assert params.data.ids is not None
+    known, valid = params.data.ids[index], state.valid
+    labels = jax.lax.optimization_barrier(labels)
+    areas = geometry.histogram(labels, len(known))
+    scored, slots = None, s.scored_seeds * (1 + s.scored_neighbors)
+    if ids is not None:
+        named = known[:, None] == ids
+        scored, slots = named.any(1), max(slots, len(ids))
+        valid &= named.any(0).all()
+    if len(known) > s.max_instances + 1:  # number the crop's own instances, to keep tables small
+        present = (areas > 0).at[0].set(True)
+        valid &= present.sum() <= s.max_instances + 1
+        numbers = jnp.minimum(jnp.cumsum(present, dtype=jnp.int32) - 1, s.max_instances)
+        labels = geometry.lookup(numbers, labels)
+        kept = jnp.nonzero(present, size=s.max_instances + 1, fill_value=len(known))[0]
+        areas, scored = jax.tree.map(
+            lambda values: values.at[kept].get(mode="fill", fill_value=0), (areas, scored)
+        )
+    slots = s.max_instances if s.score_all else min(slots, s.max_instances)
+    built = geometry.build(draw_key, labels, areas, scored, slots, s)
+
+    share = jnp.where(built.scored, areas, 0).sum() / math.prod(s.size)
+    lucky = jax.random.uniform(mask_key, s.size, jnp.float32) < share
+    mask = jnp.where(labels > 0, geometry.lookup(built.scored, labels), lucky)
+    colors = state.colors
+    if s.warm_start_steps:
+        drawn = jax.random.randint(warm_key, areas.shape, 0, 2**s.warm_start_steps, jnp.int32)
+        colors = geometry.lookup((drawn | 1).at[0].set(0), labels).astype(colors.dtype)
+    return state._replace(
+        colors=colors,
+        loss_mask=_blocks(mask).any((1, 3)) if s.half_resolution else mask,
+        valid=valid,
+        geometry=built,
+        digits=geometry.packing(s).pack_digits(colors, s.steps),
+    )
+
+
+@jax.jit
+def _step(state: State, action: jax.Array, params: Params) -> tuple[State, TimeStep]:
+    s = params.settings
+    playing = state.played < s.last_step
+    t = jnp.minimum(state.played, s.last_step - 1)
+    bits = (action > 0) & playing
+    if s.half_resolution:
+        bits = bits.repeat(2, 0).repeat(2, 1)
+    colors = state.colors | (bits.astype(jnp.int32) << t).astype(state.colors.dtype)
+    state = state._replace(colors=colors, played=state.played + playing)
+    paid = dict.fromkeys(_reward_names(s), jnp.zeros(s.size, jnp.float32))
+    if state.geometry is not None:
+        is_now = (jnp.arange(s.steps) == t).reshape(-1, *(1,) * len(s.size))
+        digits = state.digits | jnp.where(is_now, geometry.packing(s).pack(bits), 0)
+        state = state._replace(digits=digits)
+        paid = rewards(state.geometry, colors, digits, t, params)
+    if s.half_resolution:
+        paid = {name: _blocks(values).mean((1, 3)) for name, values in paid.items()}
+    paid["reward"] = jnp.where(state.valid & (action >= 0), paid["reward"], jnp.nan)
+    return state, _timestep(state, {k: jnp.where(playing, v, 0) for k, v in paid.items()}, s)
+
+
+def _reward_names(s: Settings) -> tuple[str, ...]:
+    return ("reward", "split", "merge") if s.reward_parts else ("reward",)
+
+
+def _blocks(values: jax.Array) -> jax.Array:
+    return values.reshape(values.shape[0] // 2, 2, values.shape[1] // 2, 2)
+
+
+def _timestep(state: State, paid: dict[str, jax.Array], s: Settings) -> TimeStep:
+    info = paid | {"loss_mask": state.loss_mask}
+    reward, terminated = info.pop("reward"), state.played >= s.last_step
+    return TimeStep(_observe(state, s), reward, terminated, jnp.zeros((), bool), info)
+
+
+def _observe(state: State, s: Settings) -> jax.Array:
+    colors = state.colors.astype(jnp.int32)[..., None]
+    planes = [
+        state.image.astype(jnp.float32) / 255,
+        jnp.full(colors.shape, state.played >= s.steps, jnp.float32),
+    ]
+    if s.observe_colors:
+        planes.append(colors.astype(jnp.float32) / (2**s.steps - 1))
+    if s.observe_actions:
+        steps = jnp.arange(s.steps, dtype=jnp.int32)
+        signs = 2 * ((colors >> steps) & 1) - 1
+        planes.append(jnp.where(steps < state.played, signs, 0).astype(jnp.float32))
+    return jnp.concatenate(planes, axis=-1)

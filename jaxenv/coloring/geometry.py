@@ -1,0 +1,129 @@
+"""What `reset` works out once from a crop's labels: scored instances, cores and rings."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxenv.coloring.bitplanes import Packing, equal_to, overlaps
+from jaxenv.coloring.settings import Settings
+
+
+class Geometry(NamedTuple):
+    """A crop's instances, numbered from 1. Only scored instances have a slot, and rings.
+
+    Attributes:
+        regions: integers (*size), `instance << cores | a bit for each core that holds the pixel`.
+        scored: bool (instances + 1,).
+        slots: int32 (slots,), the instance in each; 0 for an empty one.
+        rings: uint32 (slots, radii, *words), packed; None for the instance split.
+        touched: bool (slots, radii, instances + 1), the others that each ring reaches; None for
+            the proximity split.
+    """
+
+    regions: jax.Array
+    scored: jax.Array
+    slots: jax.Array
+    rings: jax.Array | None
+    touched: jax.Array | None
+
+
+def packing(settings: Settings) -> Packing:
+    """How this crop's sets are packed."""
+    return Packing(settings.size, settings.ring_stride)
+
+
+def histogram(bins: jax.Array, count: int) -> jax.Array:
+    """int32 (count,): how often each value occurs. All must be in range."""
+    counts = jnp.zeros(count, jnp.int32).at[bins.ravel()]
+    return counts.add(1, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def lookup(table: jax.Array, bins: jax.Array) -> jax.Array:
+    """`table[bins]`, for values that are all in range."""
+    return table.at[bins].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def build(
+    key: jax.Array,
+    labels: jax.Array,
+    areas: jax.Array,
+    scored: jax.Array | None,
+    slot_count: int,
+    settings: Settings,
+) -> Geometry:
+    """From int32 labels (*size) and their areas. Without `scored`, a mask, instances are drawn."""
+    pack, count = packing(settings), len(areas)
+    digits = pack.pack_digits(labels, (count - 1).bit_length())
+    foreground = ~equal_to(digits, jnp.zeros(1))[0]
+    present = (areas > 0).at[0].set(False)
+    if scored is None:
+        scored = present if settings.score_all else _draw(key, digits, areas, settings)
+    scored &= present
+    slots = jnp.nonzero(scored, size=slot_count)[0].astype(jnp.int32)
+    bodies = equal_to(digits, slots) & foreground
+    dilations = jnp.stack([pack.dilate(bodies, radius) for radius in settings.ring_radii], 1)
+    rings = (dilations ^ bodies[:, None]) & foreground
+    regions = labels << len(settings.cores) | _core_bits(labels, areas, settings)
+    regions = regions.astype(jnp.uint16 if count << len(settings.cores) <= 2**16 else jnp.int32)
+    if settings.split == "proximity":
+        return Geometry(regions, scored, slots, rings, None)
+    everyone = jnp.arange(count)
+    shared = overlaps(rings.reshape(-1, *foreground.shape), equal_to(digits, everyone))
+    touched = (shared > 0).reshape(*rings.shape[:2], count) & (everyone != slots[:, None, None])
+    return Geometry(regions, scored, slots, None, touched)
+
+
+def _draw(key: jax.Array, digits: jax.Array, areas: jax.Array, settings: Settings) -> jax.Array:
+    """Seeds among the large instances, and for each some that its first dilation reaches."""
+    seed_key, neighbor_key = jax.random.split(key)
+    everyone = jnp.arange(len(areas))
+    seeds = _some(seed_key, (areas > settings.min_size) & (everyone > 0), settings.scored_seeds)
+    dilated = packing(settings).dilate(equal_to(digits, seeds), settings.ring_radii[0])
+    reached = overlaps(dilated, equal_to(digits, everyone)) > 0
+    reached &= (seeds[:, None] > 0) & (everyone > 0) & (everyone != seeds[:, None])
+    neighbors = _some(neighbor_key, reached, settings.scored_neighbors)
+    return jnp.zeros(len(areas), bool).at[jnp.append(seeds, neighbors)].set(True)
+
+
+def _some(key: jax.Array, allowed: jax.Array, count: int) -> jax.Array:
+    """Up to `count` random positions along the last axis where `allowed`; the rest are 0."""
+    lots = jnp.where(allowed, jax.random.uniform(key, allowed.shape, jnp.float32), -1)
+    lots, positions = jax.lax.top_k(lots, min(count, allowed.shape[-1]))
+    return jnp.where(lots >= 0, positions, 0)
+
+
+def _core_bits(labels: jax.Array, areas: jax.Array, settings: Settings) -> jax.Array | int:
+    """For each pixel, bit k says whether it lies in its instance's k-th core."""
+    if min(settings.cores) >= 1:  # no such ratio ever erodes
+        return 2 ** len(settings.cores) - 1
+    levels = (min(settings.size) + 1) // 2 + 1
+    depth = _depth(labels)
+    at_depth = histogram(labels * levels + depth, len(areas) * levels).reshape(-1, levels)
+    left = jax.lax.cumsum(at_depth, axis=1, reverse=True)
+    bits = jnp.zeros_like(labels)
+    for k, ratio in enumerate(settings.cores):
+        # The margin makes an exact tie stop the erosion, whichever way float32 rounds.
+        erodes = (left > ratio**2 * (1 + 1e-6) * areas[:, None]) & (left > settings.min_size**2)
+        bits |= (depth >= lookup(erodes.sum(1, dtype=jnp.int32), labels)).astype(jnp.int32) << k
+    return bits
+
+
+def _depth(labels: jax.Array) -> jax.Array:
+    """int32 (height, width): how many erosions of its own instance each pixel survives."""
+
+    def sides(values: jax.Array) -> list[jax.Array]:
+        padded = jnp.pad(values, 1)
+        return [padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:]]
+
+    def erode(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        alive, depth = carry
+        up, down, left, right = sides(alive)
+        return alive & up & down & left & right, depth + alive
+
+    up, down, left, right = (side == labels for side in sides(labels))
+    inner = (labels > 0) & up & down & left & right
+    start = inner, jnp.zeros(labels.shape, jnp.int16)
+    return jax.lax.while_loop(lambda carry: carry[0].any(), erode, start)[1].astype(jnp.int32)

@@ -1,0 +1,81 @@
+"""A step's reward. It depends only on a pixel's region and new color, so it is one small table."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxenv.coloring.bitplanes import equal_to, overlaps
+from jaxenv.coloring.geometry import Geometry, histogram, lookup
+from jaxenv.coloring.params import Params
+
+_COLORS_AT_ONCE = 4
+
+
+def rewards(
+    geometry: Geometry, colors: jax.Array, digits: jax.Array, t: jax.Array, params: Params
+) -> dict[str, jax.Array]:
+    """The reward of step `t`, float32 (*size), with "split" and "merge" parts where asked for.
+
+    Args:
+        geometry: from `reset`.
+        colors: integers (*size), after the step.
+        digits: uint32 (steps, *words), the colors' packed binary digits.
+        t: int32 (), from 0.
+        params: the weights and settings.
+    """
+    settings = params.settings
+    steps, cores = settings.steps, len(settings.cores)
+    count, palette = len(geometry.scored), jnp.arange(2**steps, dtype=jnp.int32)
+    bins = geometry.regions.astype(jnp.int32) << steps | colors.astype(jnp.int32)
+    counts = histogram(bins, count << cores + steps).reshape(count, 2**cores, -1)
+    in_core = (np.arange(2**cores)[:, None] >> np.arange(cores)) & 1 == 1
+
+    def parted(kept: jax.Array) -> jax.Array:
+        """o - n: pixels that had this old color, and took the other bit."""
+        return kept[..., palette ^ (1 << t) % 2**steps]
+
+    kept = jnp.where(in_core[..., None], counts[:, :, None], 0).sum(1).astype(jnp.float32)
+    core_sizes = kept.sum(-1, keepdims=True)
+    merge = ((kept / steps - parted(kept)) / (core_sizes + 1)).sum(1)
+
+    if geometry.touched is None:
+        ringed = _ring_counts(geometry.rings, digits, t).astype(jnp.float32)
+        by_ring = (parted(ringed) - ringed / steps) / (ringed.sum(-1, keepdims=True) + 1)
+    else:
+        by_other = (parted(kept) - kept / steps)[:, 0] / jnp.maximum(core_sizes[:, 0], 1)
+        touched = geometry.touched.astype(jnp.float32)
+        others = touched.sum(-1, keepdims=True)
+        total = jnp.matmul(touched, by_other, precision="highest")
+        by_ring = jnp.where(others > 0, total / jnp.maximum(others, 1), 1)
+    split = jnp.zeros_like(merge).at[geometry.slots].add(by_ring.sum(1))
+
+    paid = geometry.scored[:, None, None] & (t > 0)
+    merge = jnp.where(paid, params.merge_weight * merge[:, None], 0)
+    split = jnp.where(paid & in_core[:, :1], params.split_weight * split[:, None], 0)
+    background = (jnp.arange(count) == 0)[:, None, None]
+    first = params.first_background_weight
+    opening = jnp.where(background, -first, 1 - first) * (2 * (palette & 1) - 1)
+    lit = jnp.where(background & (palette == 1 << t), -params.background_weight, 0)
+    tables = {"reward": jnp.where(t == 0, opening, lit + merge + split)}
+    if settings.reward_parts:
+        tables |= {"split": split, "merge": jnp.broadcast_to(merge, split.shape)}
+    tables = jax.lax.optimization_barrier(tables)  # or XLA recomputes the table for every pixel
+    return {name: lookup(table.ravel(), bins) for name, table in tables.items()}
+
+
+def _ring_counts(rings: jax.Array | None, digits: jax.Array, t: jax.Array) -> jax.Array:
+    """int32 (slots, radii, colors), counting only the colors that exist by step `t`."""
+    assert rings is not None
+    flat = rings.reshape(-1, *digits.shape[1:])
+    width = min(_COLORS_AT_ONCE, 2 ** len(digits))
+
+    def count(group: jax.Array, counts: jax.Array) -> jax.Array:
+        colored = equal_to(digits, group * width + jnp.arange(width))
+        return counts.at[group].set(overlaps(jax.lax.optimization_barrier(colored), flat))
+
+    counts = jnp.zeros((2 ** len(digits) // width, width, len(flat)), jnp.int32)
+    groups = jnp.where(t > 0, jnp.minimum((2 << t) // width, len(counts)), 0)
+    counts = jax.lax.fori_loop(0, groups, count, counts)
+    return counts.reshape(-1, *rings.shape[:2]).transpose(1, 2, 0)

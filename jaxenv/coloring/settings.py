@@ -1,0 +1,120 @@
+"""The static settings of the coloring environment, and its two presets."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from jaxenv.core.errors import InputError, check_choice, check_positive
+
+MOST_STEPS = 12
+MOST_CORES = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Augment:
+    """Which random changes `reset` makes. Turns and rotations stay within a volume's slices.
+
+    Attributes:
+        mirror: flip left to right.
+        flip: flip along the other axes. Turn it off for street scenes.
+        turn: transpose, which with the flips gives every quarter turn. Off for street scenes.
+        affine: shift, scale and rotate.
+        distort: elastic, grid and optical distortion.
+        intensity: brightness and contrast.
+        noise: add noise.
+        blur: blur.
+        equalize: local contrast equalization, for RGB pictures in 2D.
+    """
+
+    mirror: bool = True
+    flip: bool = True
+    turn: bool = True
+    affine: bool = True
+    distort: bool = True
+    intensity: bool = True
+    noise: bool = True
+    blur: bool = True
+    equalize: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What shapes the compiled program. The defaults are the CREMI preset's."""
+
+    size: tuple[int, ...]
+    max_instances: int
+    max_steps: int
+    augment: Augment | None = None
+    steps: int = 6
+    split: str = "proximity"
+    ring_radii: tuple[int, ...] = (12, 18)
+    ring_stride: int = 2
+    core_ratios: tuple[float, ...] = (1.1,)
+    min_size: int = 20
+    scored_seeds: int = 8
+    scored_neighbors: int = 8
+    score_all: bool = False
+    observe_colors: bool = False
+    observe_actions: bool = True
+    half_resolution: bool = False
+    warm_start_steps: int = 0
+    fit: str = "crop"
+    reward_parts: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("split", self.split, ("proximity", "instance"))
+        check_choice("fit", self.fit, ("crop", "resize"))
+        check_positive(size=min(self.size), steps=self.steps, max_steps=self.max_steps)
+        check_positive(ring_stride=self.ring_stride, scored_seeds=self.scored_seeds)
+        check_positive(max_instances=self.max_instances)
+        for name in ("min_size", "scored_neighbors", "warm_start_steps"):
+            if getattr(self, name) < 0:
+                raise InputError(f"{name} must be 0 or above, not {getattr(self, name)}")
+        if self.steps > MOST_STEPS:
+            raise InputError(f"steps must be at most {MOST_STEPS}, not {self.steps}")
+        if not self.ring_radii:
+            raise InputError("ring_radii needs at least one radius")
+        if not 1 <= len(self.core_ratios) <= MOST_CORES or not min(self.core_ratios) >= 0:
+            raise InputError(f"core_ratios must be 1 to {MOST_CORES} numbers, none negative")
+        if self.warm_start_steps >= self.last_step:
+            raise InputError(f"warm_start_steps must be below the episode's {self.last_step} steps")
+        if self.half_resolution and (len(self.size) != 2 or any(side % 2 for side in self.size)):
+            raise InputError(f"half_resolution needs a 2D size with even sides, not {self.size}")
+
+    @property
+    def last_step(self) -> int:
+        """The episode ends once this many steps are played, warm start included."""
+        return min(self.steps, self.max_steps)
+
+    @property
+    def action_shape(self) -> tuple[int, ...]:
+        """The shape of an action, a reward and the loss mask."""
+        return tuple(side // 2 for side in self.size) if self.half_resolution else self.size
+
+    @property
+    def cores(self) -> tuple[float, ...]:
+        """The core ratios in force: a volume has one core, the body."""
+        return self.core_ratios if len(self.size) == 2 else (1.0,)
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "cremi": {
+        "split_weight": 1.5,
+        "merge_weight": 1.0,
+        "first_background_weight": 0.5,
+        "background_weight": 0.5,
+    },
+    "leaves": {
+        "split": "instance",
+        "split_weight": 3.0,
+        "merge_weight": 1.0,
+        "first_background_weight": 0.3,
+        "background_weight": 0.3,
+        "ring_radii": (16,),
+        "core_ratios": (0.8,),
+        "min_size": 12,
+        "scored_seeds": 20,
+        "scored_neighbors": 1,
+    },
+}

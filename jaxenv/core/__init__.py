@@ -1,0 +1,21 @@
+"""What every environment shares: its types, spaces, auto-reset and rollouts."""
+
+from jaxenv.core.errors import InputError
+from jaxenv.core.params import EnvParams
+from jaxenv.core.rollouts import Trajectory, rollout
+from jaxenv.core.spaces import Box, Discrete, MultiBinary
+from jaxenv.core.types import Env, TimeStep
+from jaxenv.core.wrappers import AutoReset
+
+__all__ = [
+    "AutoReset",
+    "Box",
+    "Discrete",
+    "Env",
+    "EnvParams",
+    "InputError",
+    "MultiBinary",
+    "TimeStep",
+    "Trajectory",
+    "rollout",
+]

@@ -1,0 +1,52 @@
+"""The one error for bad input, and checks that raise it."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from typing import Any
+
+
+class InputError(ValueError):
+    """A file or setting that cannot be used. The message names it and the cause, in one line."""
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"{module} is not installed; in the jaxenv checkout, run: pip install '.[{extra}]'"
+        ) from error
+
+
+def check_choice(setting: str, value: object, choices: Iterable[str]) -> None:
+    """Refuse a value that is not among the choices, naming the nearest one."""
+    choices = list(choices)
+    if value in choices:
+        return
+    nearest = difflib.get_close_matches(str(value), choices, n=1, cutoff=0.4)
+    hint = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices)}"
+    raise InputError(f"unknown {setting} {value!r}; {hint}")
+
+
+def check_positive(**settings: float) -> None:
+    """Refuse any setting that is not a finite number above zero."""
+    for name, value in settings.items():
+        if not 0 < value < float("inf"):
+            raise InputError(f"{name} must be above 0, not {value}")
+
+
+def check_fraction(**settings: float) -> None:
+    """Refuse any setting outside 0 to 1."""
+    for name, value in settings.items():
+        if not 0 <= value <= 1:
+            raise InputError(f"{name} must be from 0 to 1, not {value}")
+
+
+def first_line(error: BaseException) -> str:
+    """A library's exception as one line, for quoting in our own message."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

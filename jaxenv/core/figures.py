@@ -1,0 +1,47 @@
+"""Matplotlib figures that need no display and leave no global state."""
+
+from __future__ import annotations
+
+import functools
+import io
+from typing import TYPE_CHECKING, Any
+
+from jaxenv.core.files import PathLike, atomic
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def panels(
+    rows: int, columns: int, size: tuple[float, float] = (3, 3), pictures: bool = False
+) -> tuple[Figure, Any]:
+    """A figure and its (rows, columns) array of axes, each `size` inches; bare for `pictures`."""
+    figure = _figure_class()(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
+    axes = figure.subplots(rows, columns, squeeze=False)
+    for axis in axes.flat:
+        if pictures:
+            axis.set_axis_off()
+        else:
+            axis.grid(alpha=0.3)
+    return figure, axes
+
+
+def save(figure: Figure, path: PathLike) -> None:
+    """Write a figure atomically, in the format of the path's suffix."""
+    with atomic(path) as temporary:
+        figure.savefig(temporary, dpi=100)
+
+
+@functools.cache
+def _figure_class() -> type[Figure]:
+    from matplotlib.figure import Figure  # takes half a second, and most programs never plot
+
+    class NotebookFigure(Figure):
+        """Shows itself in a notebook even though pyplot does not know it."""
+
+        def _repr_png_(self) -> bytes:
+            buffer = io.BytesIO()
+            self.savefig(buffer, format="png")
+            return buffer.getvalue()
+
+    return NotebookFigure

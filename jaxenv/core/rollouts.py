@@ -1,0 +1,61 @@
+"""Playing a policy inside `lax.scan`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxenv.core.types import Env, TimeStep
+
+
+class Trajectory(NamedTuple):
+    """What `rollout` keeps by default, with a leading axis of steps. It holds no observation."""
+
+    action: Any
+    reward: jax.Array
+    terminated: jax.Array
+    truncated: jax.Array
+
+
+def _summarize(action: Any, timestep: TimeStep) -> Trajectory:
+    return Trajectory(action, timestep.reward, timestep.terminated, timestep.truncated)
+
+
+def rollout(
+    env: Env,
+    policy: Callable[[jax.Array, Any], Any],
+    key: jax.Array,
+    params: Any,
+    num_steps: int | None = None,
+    *,
+    record: Callable[[Any, TimeStep], Any] = _summarize,
+    **reset_options: Any,
+) -> tuple[Any, Any]:
+    """Reset, then play. Works under `jit` and `vmap`.
+
+    Args:
+        env: the environment; wrap it in `AutoReset` to play on after an episode ends.
+        policy: `(key, observation) -> action`.
+        key: the source of all randomness.
+        params: the environment's parameters.
+        num_steps: how long to play; by default one episode's greatest length.
+        record: `(action, the timestep that it led to) -> what to keep`.
+        **reset_options: passed to `env.reset`, such as `index=3`.
+
+    Returns:
+        The last state, and the records stacked along a leading axis of steps.
+    """
+    reset_key, policy_key = jax.random.split(key)
+    state, timestep = env.reset(reset_key, params, **reset_options)
+
+    def play(carry: tuple[Any, Any], key: jax.Array) -> tuple[tuple[Any, Any], Any]:
+        state, observation = carry
+        action = policy(key, observation)
+        state, timestep = env.step(state, action, params)
+        return (state, timestep.observation), record(action, timestep)
+
+    keys = jax.random.split(policy_key, env.max_steps(params) if num_steps is None else num_steps)
+    (state, _), records = jax.lax.scan(play, (state, timestep.observation), keys)
+    return state, records
