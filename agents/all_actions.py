@@ -53,7 +53,7 @@ class AllActions(OnPolicyAgent):
         entropy_weight = self.entropy_weight * (1 - self._progress(state, params)) ** 2
 
         def loss(policy: Any, stored: Any) -> jax.Array:
-            rewards = jax.vmap(self.env.action_rewards, (0, None))(stored, params)  # type: ignore[attr-defined]
+            rewards = jax.vmap(self.env.action_rewards, (0, None))(stored, params)
             regret = rewards.max(-1, keepdims=True) - rewards
             logits = self._logits(policy, self._observations(stored, params), params)
             log_probs = jax.nn.log_softmax(logits)

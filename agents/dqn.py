@@ -14,7 +14,7 @@ from agents.training.actors import Actors, Experience
 from agents.training.gradients import TrainState, finish_update
 from agents.training.learner import Mean, Metrics
 from agents.training.q_learning import QAgent, chosen
-from jaxenv.core import Env, TimeStep, mesh
+from jaxenv.core import TimeStep, mesh
 from jaxenv.core.errors import check_positive
 from jaxenv.core.types import select
 
@@ -58,7 +58,7 @@ class DQN(QAgent):
         check_positive(capacity=self.capacity, n_steps=self.n_steps)
 
     @classmethod
-    def paper(cls, env: Env, **changes: Any) -> DQN:
+    def paper(cls, env: Any, **changes: Any) -> DQN:
         """The network and settings of the semantic coding paper (Li, Shi and Chen, 2021)."""
         settings: dict[str, Any] = {
             "architecture": "paper",

@@ -97,6 +97,15 @@ def load(folder: PathLike) -> Run:
         )
 
 
+def opened(run: Run | PathLike, environment: str) -> Run:
+    """A run, or its folder, that must be a finished one on `environment`."""
+    run = run if isinstance(run, Run) else load(run)
+    if run._task.name != environment:
+        raise InputError(f"{run.folder} was trained on {run._task.name}, not on {environment}")
+    _ = run.policies  # fails now, before any long work, if there is none
+    return run
+
+
 def plan(folder: Path, task: Task, agent_name: str, agent: Any, seeds: range) -> Run:
     """A run that is not on disk yet."""
     task = task.anchored()

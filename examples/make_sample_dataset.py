@@ -16,14 +16,14 @@ from jaxenv.coding.build import build_dataset
 
 # How many square crops to take of each. Credits: jaxenv/coding/data/CREDITS.md.
 CROPS = {
-    "astronaut": 4,
-    "brick": 2,
-    "camera": 4,
+    "astronaut": 3,
+    "brick": 1,
+    "camera": 3,
     "cell": 2,
-    "chelsea": 4,
+    "chelsea": 3,
     "clock": 2,
-    "coffee": 4,
-    "hubble_deep_field": 2,
+    "coffee": 3,
+    "hubble_deep_field": 1,
     "retina": 3,
     "rocket": 4,
     "text": 2,

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 from typing import Literal
 
-from agents.cli.common import Output, Positional, command, warn
+from agents.cli.common import Output, Positional, command, save_dataset, warn
 from agents.training.progress import progress_bar
 from jaxenv import coding
 from jaxenv.coding.build import build_dataset, merge_datasets
@@ -61,7 +61,7 @@ def build(
             progress=report,
             warn=warn,
         )
-    _save(dataset, output)
+    save_dataset(dataset, output)
     print(f"Skipped {len(dataset.provenance['skipped'])} unreadable photos")
     shutil.rmtree(cache, ignore_errors=True)
 
@@ -91,7 +91,7 @@ def import_(
             dataset = coding.import_legacy(source, resample, progress=report)
     else:
         dataset = import_arrays(source)
-    _save(dataset, output)
+    save_dataset(dataset, output)
 
 
 @command("merge")
@@ -106,9 +106,4 @@ def merge(parts: Positional[list[Path]], output: Output, overwrite: bool = False
         overwrite: Replace the output if it exists.
     """
     check_output(output, overwrite)
-    _save(merge_datasets(parts), output)
-
-
-def _save(dataset: coding.Dataset, output: Path) -> None:
-    dataset.save(output)
-    print(f"Wrote {output}: {dataset}")
+    save_dataset(merge_datasets(parts), output)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +11,11 @@ import tyro
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from jaxenv.core import InputError
+from jaxenv.core.files import check_output
+from jaxenv.core.images import UnreadableImageError, find_images, output_stems
+from jaxenv.core.workers import in_parallel
 
 Output = Annotated[Path, tyro.conf.arg(aliases=["-o"])]
 Positional = tyro.conf.Positional
@@ -32,6 +37,47 @@ def command(name: str) -> Callable[[Callable[..., None]], Callable[[list[str]], 
 def warn(message: str) -> None:
     """One line on standard error."""
     print(f"jaxenv: {message}", file=sys.stderr, flush=True)
+
+
+def save_dataset(dataset: Any, output: Path) -> None:
+    """Write a dataset, and say what it holds."""
+    dataset.save(output)
+    print(f"Wrote {output}: {dataset}")
+
+
+def each_picture(
+    work: Callable[..., str],
+    places: Sequence[Path],
+    folder: Path,
+    endings: Sequence[str],
+    overwrite: bool,
+    workers: int | None = None,
+) -> None:
+    """Print `work(picture's path, *output paths)` for each picture, skipping unreadable ones."""
+    paths = find_images(places)
+    stems = output_stems(list(paths))
+    jobs = [(path, *(folder / (stems[name] + e) for e in endings)) for name, path in paths.items()]
+    for job in jobs:
+        for output in job[1:]:
+            check_output(output, overwrite)
+
+    def attempt(job: tuple[Path, ...]) -> str | UnreadableImageError:
+        try:
+            return work(*job)
+        except UnreadableImageError as error:
+            return error
+
+    skipped = 0
+    for result in in_parallel(attempt, jobs, workers=workers):
+        if isinstance(result, str):
+            print(result, flush=True)
+        else:
+            skipped += 1
+            warn(f"skipped {result}")
+    if skipped == len(jobs):
+        raise InputError("no picture could be read")
+    if skipped:
+        print(f"Skipped {skipped} unreadable pictures")
 
 
 def print_table(title: str, rows: Mapping[str, Mapping[str, Any]]) -> None:

@@ -24,7 +24,7 @@ from jaxenv.core import InputError, figures, mesh
 
 _PICTURES_AT_ONCE = 256
 _PICTURES_DRAWN = 4
-_ENV: Any = coding
+
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,15 +53,15 @@ class CodingTask(DatasetTask):
     def learners(self) -> dict[str, Learner]:
         """Only a budget links one step to the next, so only then is the discount above 0."""
         if self.preset == "paper":
-            return {"dqn": DQN.paper(_ENV)}
+            return {"dqn": DQN.paper(coding)}
         discount = 1.0 if self.budget_range else 0.0
         batch: dict[str, Any] = {"num_envs": 128, "rollout_steps": 27, "hidden": (64, 64)}
         values: dict[str, Any] = {"discount": discount, "dueling": True, "final_epsilon": 0.3}
         once: dict[str, Any] = {"epochs": 1, "minibatches": 9, "learning_rate": 2e-3}
         learners: dict[str, Learner] = {
-            "pqn": PQN(_ENV, total_steps=600_000, weight_decay=0.1, **batch, **values, **once),
+            "pqn": PQN(coding, total_steps=600_000, weight_decay=0.1, **batch, **values, **once),
             "dqn": DQN(
-                _ENV,
+                coding,
                 total_steps=300_000,
                 num_envs=64,
                 rollout_steps=2,
@@ -70,9 +70,9 @@ class CodingTask(DatasetTask):
                 weight_decay=0.1,
                 **values,
             ),
-            "ppo": PPO(_ENV, total_steps=600_000, discount=discount, **batch, **once),
-            "all-actions": AllActions(_ENV, total_steps=600_000, weight_decay=0.1, **batch, **once),
-            "hierarchy": Hierarchy(_ENV, total_steps=100_000, discount=discount),
+            "ppo": PPO(coding, total_steps=600_000, discount=discount, **batch, **once),
+            "all-actions": AllActions(coding, total_steps=600_000, weight_decay=0.1, **batch, **once),
+            "hierarchy": Hierarchy(coding, total_steps=100_000, discount=discount),
         }
         return {"ppo": learners["ppo"]} | learners if self.budget_range else learners
 

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
 from agents.training.learner import Learner, Mean, Metrics
@@ -19,6 +20,7 @@ class Engine:
 
     def __init__(self, learner: Learner, params: Any, seeds: range) -> None:
         self.params = mesh.distribute(params)
+        self._has_members = getattr(learner, "_has_members", False)
 
         def chunk(state: Any, params: Any, updates: jax.Array) -> tuple[Any, Metrics]:
             def update(state: Any) -> tuple[Any, Metrics]:
@@ -70,7 +72,11 @@ class Engine:
 
     def policies(self, state: Any) -> Any:
         """The policy on the host, with a leading axis of seeds."""
-        return jax.tree.map(np.array, mesh.first_device(state.policy))
+        if not self._has_members:
+            return jax.tree.map(np.array, mesh.first_device(state.policy))
+        # A population differs from device to device, so its parts are joined.
+        parts = multihost_utils.process_allgather(state.policy, tiled=True)
+        return jax.tree.map(lambda leaf: np.concatenate(leaf, axis=1), parts)
 
 
 def _over_seeds(function: Callable[..., Any], count: int) -> Callable[..., Any]:

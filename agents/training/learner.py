@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from tyro.conf import Suppress
 
-from jaxenv.core import Env, InputError, rollout
+from jaxenv.core import InputError, rollout
 from jaxenv.core.errors import check_positive
 
 
@@ -69,7 +69,8 @@ class Learner(ABC):
 class Agent(Learner):
     """A learner that acts in an environment, which is its one positional argument."""
 
-    env: Suppress[Env] = field(repr=False, metadata={"setting": False})
+    # Not typed as Env: the flag parser would test a module against that protocol, and fail.
+    env: Suppress[Any] = field(repr=False, metadata={"setting": False})
 
     @abstractmethod
     def act(self, policy: Any, observation: Any, params: Any) -> Any:

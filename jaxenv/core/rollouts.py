@@ -19,7 +19,8 @@ class Trajectory(NamedTuple):
     truncated: jax.Array
 
 
-def _summarize(action: Any, timestep: TimeStep) -> Trajectory:
+def summarize(action: Any, timestep: TimeStep) -> Trajectory:
+    """What `rollout` records by default."""
     return Trajectory(action, timestep.reward, timestep.terminated, timestep.truncated)
 
 
@@ -30,7 +31,7 @@ def rollout(
     params: Any,
     num_steps: int | None = None,
     *,
-    record: Callable[[Any, TimeStep], Any] = _summarize,
+    record: Callable[[Any, TimeStep], Any] = summarize,
     **reset_options: Any,
 ) -> tuple[Any, Any]:
     """Reset, then play. Works under `jit` and `vmap`.

@@ -1,0 +1,98 @@
+"""The actor: a softmax policy and a value for each action column, linear in the layer's code.
+
+Both learn from temporal differences, through eligibility traces.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from agents.hierarchy import fields
+from agents.hierarchy.codes import Grid
+
+_LIKENESS_WIDTH = 0.4
+_SPREAD_RATE = 0.001
+
+
+class Feedback(NamedTuple):
+    """What followed the last action: float32 and two bool scalars."""
+
+    reward: jax.Array
+    terminated: jax.Array
+    truncated: jax.Array
+
+
+class ActorMemory(NamedTuple):
+    """`traces` are shaped like the weights; `spread` is the running mean squared surprise."""
+
+    traces: jax.Array
+    spread: jax.Array
+    count: jax.Array  # type: ignore[assignment]
+
+
+@dataclass(frozen=True)
+class Actor:
+    """Its weights are float32 (rows, 1 + cells): the value's, then the policy's."""
+
+    hidden: Grid
+    count: int
+    target: Grid
+    ordered: bool
+    radius: int
+    discount: float
+    trace_decay: float
+    value_rate: float
+    policy_rate: float
+
+    def init(self) -> tuple[jax.Array, ActorMemory]:
+        """Zero weights, and no traces."""
+        rows = self._rows(jnp.zeros((self.count, self.hidden.columns), jnp.int32))
+        shape = rows.size * self.hidden.cells, 1 + self.target.cells
+        zero = jnp.zeros((), jnp.float32)
+        return jnp.zeros(shape, jnp.float32), ActorMemory(jnp.zeros(shape, jnp.float32), zero, zero)
+
+    def read(self, table: jax.Array, context: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Values (columns,) and logits (columns, cells) for int32 (count, hidden columns)."""
+        sums = fields.take(table, self._rows(context)).mean(1)
+        return sums[:, 0], sums[:, 1:]
+
+    def learn(
+        self,
+        table: jax.Array,
+        memory: ActorMemory,
+        contexts: tuple[jax.Array, jax.Array],
+        action: jax.Array,
+        feedback: Feedback,
+        learn: jax.Array,
+    ) -> tuple[jax.Array, ActorMemory]:
+        """Learn from the step between two contexts, in which the code `action` was played.
+
+        A time limit says nothing about the action, and the second context already belongs to the
+        next episode, so a truncated step only clears the traces.
+        """
+        (value, logits), (following, _) = (self.read(table, context) for context in contexts)
+        learn &= feedback.terminated | ~feedback.truncated
+        target = feedback.reward + self.discount * jnp.where(feedback.terminated, 0, following)
+        surprise = jnp.where(learn, target - value, 0)
+        count = jnp.minimum(memory.count + learn, 1 / _SPREAD_RATE)
+        spread = memory.spread + learn * ((surprise**2).mean() - memory.spread) / jnp.maximum(count, 1)
+
+        score = jax.nn.one_hot(action, self.target.cells, dtype=jnp.float32) - jax.nn.softmax(logits)
+        score @= fields.likeness(self.target.cells, self.ordered, _LIKENESS_WIDTH)
+        eligible = jnp.concatenate([jnp.ones_like(score[:, :1]), score], axis=1)[:, None]
+        traces = self.discount * self.trace_decay * memory.traces
+        traces = fields.add(traces, self._rows(contexts[0]), eligible)
+        # The policy's step is scaled by the usual surprise, so that the reward's unit is no matter.
+        policy_rate = self.policy_rate * jax.lax.rsqrt(spread + 1e-12)
+        rates = jnp.where(jnp.arange(table.shape[1]) == 0, self.value_rate, policy_rate)
+        table += rates * jnp.repeat(surprise, len(table) // len(surprise))[:, None] * traces
+        traces = jnp.where(feedback.terminated | feedback.truncated, 0, traces)
+        return table, ActorMemory(traces, spread, count)
+
+    def _rows(self, context: jax.Array) -> jax.Array:
+        seen = fields.field(self.target, self.hidden, self.radius)
+        return fields.active_rows(seen, context, self.hidden.cells)

@@ -1,0 +1,80 @@
+"""The image encoder: a small self-organizing map in each column, over a patch of the image."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from agents.hierarchy import fields
+from agents.hierarchy.codes import IMAGE_GRID, Grid
+from jaxenv.core import Box
+
+_GRID = Grid(*IMAGE_GRID)
+_COVERED_SIDE = 96  # eight patches of radius 8 span this with room to overlap
+_NEIGHBOR_PULL = 0.1
+_SLOWEST_RATE = 0.001
+
+
+@dataclass(frozen=True)
+class ImageEncoder:
+    """Pure functions over a dict of weights. Without a `scale`, large images shrink to fit."""
+
+    space: Box
+    scale: float | None
+    radius: int
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Height and width after resizing."""
+        height, width = self.space.shape[:2]
+        scale = self.scale or min(1, _COVERED_SIDE / max(height, width))
+        return max(round(height * scale), 1), max(round(width * scale), 1)
+
+    def init(self, key: jax.Array) -> dict[str, Any]:
+        """Random prototypes that have won nothing."""
+        patch = self._patches(jnp.zeros(self.space.shape)).shape[1]
+        shape = _GRID.columns, _GRID.cells
+        prototypes = jax.random.uniform(key, (*shape, patch), jnp.float32)
+        return {"prototypes": prototypes, "wins": jnp.zeros(shape, jnp.float32)}
+
+    def step(
+        self, weights: dict[str, Any], image: jax.Array, learn: jax.Array
+    ) -> tuple[dict[str, Any], jax.Array]:
+        """The code, int32 (64,): each column's nearest prototype, which moves toward its patch."""
+        offsets = self._patches(image)[:, None] - weights["prototypes"]
+        code = (offsets**2 * self._focus()[:, None]).sum(-1).argmin(1).astype(jnp.int32)
+        apart = jnp.abs(code[:, None] - jnp.arange(_GRID.cells))
+        # The winner becomes the mean of its patches. Its neighbors follow until they win their own.
+        wins = weights["wins"] + learn * (apart == 0)
+        rate = jnp.where(
+            apart == 0,
+            jnp.maximum(1 / jnp.maximum(wins, 1), _SLOWEST_RATE),
+            (apart == 1) * _NEIGHBOR_PULL / (1 + wins) ** 2,
+        )
+        prototypes = weights["prototypes"] + (learn * rate)[..., None] * offsets
+        return {"prototypes": prototypes, "wins": wins}, code
+
+    def _patches(self, image: jax.Array) -> jax.Array:
+        """float32 (columns, patch pixels * channels), from 0 to 1."""
+        low, high = np.float32(np.min(self.space.low)), np.float32(np.max(self.space.high))
+        image = jnp.atleast_3d(jnp.clip((image.astype(jnp.float32) - low) / (high - low), 0, 1))
+        if image.shape[:2] != self.size:
+            image = jax.image.resize(image, (*self.size, image.shape[2]), "linear")
+        seen = fields.field(_GRID, Grid(*self.size, 1), self.radius)
+        return fields.take(image.reshape(-1, image.shape[2]), seen).reshape(len(seen), -1)
+
+    def _focus(self) -> np.ndarray:
+        """A patch's middle counts most, so that columns differ even where patches coincide."""
+        seen = fields.field(_GRID, Grid(*self.size, 1), self.radius)
+        positions = np.unravel_index(seen, self.size)
+        columns = np.unravel_index(np.arange(_GRID.columns), _GRID[:2])
+        squared = sum(
+            (((position + 0.5) / side - (column[:, None] + 0.5) / count) * count / 2) ** 2
+            for position, column, side, count in zip(positions, columns, self.size, _GRID, strict=False)
+        )
+        channels = (*self.space.shape, 1)[2]
+        return np.exp(-squared / 2).repeat(channels, 1).astype(np.float32)

@@ -1,0 +1,213 @@
+"""The stack: encoders going up, predictions coming down, and a clock that halves at each layer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from agents.hierarchy.actor import Actor, Feedback
+from agents.hierarchy.codes import Grid
+from agents.hierarchy.decoder import Decoder
+from agents.hierarchy.encoder import Encoder, Source
+from jaxenv.core import InputError
+from jaxenv.core.errors import check_choice, check_fraction, check_positive
+from jaxenv.core.types import select
+
+_MOST_LAYERS = 16
+
+
+class Input(NamedTuple):
+    """One signal into the first layer.
+
+    Attributes:
+        grid: (width, height, cells) of its code.
+        role: "observed"; "predicted", for its next code; or "action", which the actor chooses.
+        ordered: its cells are levels of a number, so neighboring cells are alike.
+        importance: its weight in the first layer's code, beside the other inputs.
+    """
+
+    grid: tuple[int, int, int]
+    role: Literal["observed", "predicted", "action"] = "predicted"
+    ordered: bool = False
+    importance: float = 1.0
+
+
+class LayersState(NamedTuple):
+    """`weights` is what has been learned, as nested dicts; the rest is short-term memory."""
+
+    weights: Any
+    clock: jax.Array
+    recent: list[jax.Array]  # each layer's last two codes, oldest first
+    contexts: list[jax.Array]  # what each layer last predicted from
+    chances: dict[str, jax.Array]  # each decoder's last prediction
+    actors: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerSettings:
+    """The shape and learning rates of a stack."""
+
+    layers: int = 2
+    """Each doubles the span of memory."""
+    hidden: tuple[int, int, int] = (5, 5, 16)
+    """Width, height and cells of each layer's code."""
+    radius: int = 2
+    """How far a column sees."""
+    vigilance: float = 0.8
+    """How well an input must match a cell before no new cell is recruited for it."""
+    encoder_rate: float = 0.001
+    """How fast a cell follows the inputs that it wins."""
+    decoder_rate: float = 2.0
+    """The step size of predictions."""
+    value_rate: float = 0.03
+    """The step size of the actor's values."""
+    policy_rate: float = 0.1
+    """The step size of the actor's policy."""
+    discount: float = 0.98
+    """The worth of a reward one step later."""
+    trace_decay: float = 0.8
+    """Lambda of the eligibility traces."""
+
+    def __post_init__(self) -> None:
+        check_positive(layers=self.layers, hidden=min(self.hidden), radius=self.radius)
+        check_positive(decoder_rate=self.decoder_rate, value_rate=self.value_rate)
+        check_positive(policy_rate=self.policy_rate)
+        check_fraction(vigilance=self.vigilance, encoder_rate=self.encoder_rate)
+        check_fraction(discount=self.discount, trace_decay=self.trace_decay)
+        if self.layers > _MOST_LAYERS:
+            raise InputError(f"layers must be at most {_MOST_LAYERS}, not {self.layers}")
+
+
+@dataclass(frozen=True)
+class Layers(LayerSettings):
+    """A hierarchy over codes, with pure `init` and `step`. Its one positional argument is inputs."""
+
+    inputs: tuple[Input, ...]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for signal in self.inputs:
+            check_choice("role", signal.role, ("observed", "predicted", "action"))
+
+    def init(self, key: jax.Array) -> LayersState:
+        """A hierarchy that has seen nothing."""
+        weights = {
+            f"encoder{layer}": self._encoder(layer).init(jax.random.fold_in(key, layer))
+            for layer in range(self.layers)
+        }
+        weights |= {name: decoder.init() for name, decoder in self._decoders.items()}  # type: ignore[misc]
+        return self.recall(weights | {name: a.init()[0] for name, a in self._actors.items()})
+
+    def recall(self, weights: Any) -> LayersState:
+        """Learned weights with a blank short-term memory."""
+        columns = Grid(*self.hidden).columns
+        return LayersState(
+            jax.tree.map(jnp.asarray, weights),
+            jnp.zeros((), jnp.int32),
+            [jnp.zeros((2, columns), jnp.int32) for _ in range(self.layers)],
+            [jnp.zeros((self._context_size(i), columns), jnp.int32) for i in range(self.layers)],
+            {
+                name: jnp.zeros((d.ahead, d.target.columns, d.target.cells), jnp.float32)
+                for name, d in self._decoders.items()
+            },
+            {name: actor.init()[1] for name, actor in self._actors.items()},
+        )
+
+    def step(
+        self,
+        state: LayersState,
+        codes: Sequence[Any],
+        reward: Any = 0.0,
+        terminated: Any = False,
+        truncated: Any = False,
+        learn: Any = True,
+    ) -> tuple[LayersState, list[Any]]:
+        """Take in one code, int32 (columns,), for each input; for an action, the one last played.
+
+        Returns:
+            The state, and for each input float32 (columns, cells): the probabilities of its next
+            code, or the policy's. None for an input that is only observed.
+        """
+        codes = [jnp.asarray(code, jnp.int32).reshape(1, -1) for code in codes]
+        if [code.size for code in codes] != [Grid(*i.grid).columns for i in self.inputs]:
+            raise InputError("give one code for each input, with an index for each of its columns")
+        learn = jnp.asarray(learn, bool)
+        weights, chances, actors = dict(state.weights), dict(state.chances), dict(state.actors)
+        recent, contexts = list(state.recent), list(state.contexts)
+        clock = state.clock + 1
+        ticks = [clock % 2**layer == 0 for layer in range(self.layers)]
+
+        # A layer that does not tick is computed and dropped: under vmap a cond would cost more.
+        for layer, tick in enumerate(ticks):
+            name, below = f"encoder{layer}", [recent[layer - 1]] if layer else codes
+            weights[name], code = self._encoder(layer).step(weights[name], below, learn & tick)
+            recent[layer] = jnp.where(tick, jnp.stack([recent[layer][1], code]), recent[layer])
+
+        def decode(name: str, layer: int, came: jax.Array) -> None:
+            decoder, seasoned = self._decoders[name], ticks[layer] & (clock > 2**layer)
+            weights[name] = decoder.learn(
+                weights[name], state.contexts[layer], chances[name], came, learn & seasoned
+            )
+            fresh = decoder.predict(weights[name], contexts[layer])
+            chances[name] = jnp.where(ticks[layer], fresh, chances[name])
+
+        for layer in reversed(range(self.layers)):
+            context = [recent[layer][1]]
+            if layer + 1 < self.layers:
+                upcoming = chances[f"decoder{layer + 1}"].argmax(-1).astype(jnp.int32)
+                context.append(select(ticks[layer + 1], upcoming[0], upcoming[1]))
+            contexts[layer] = jnp.where(ticks[layer], jnp.stack(context), contexts[layer])
+            if layer:
+                decode(f"decoder{layer}", layer, recent[layer - 1])
+
+        feedback = Feedback(jnp.float32(reward), jnp.bool_(terminated), jnp.bool_(truncated))
+        outputs: list[Any] = []
+        for i, (signal, code) in enumerate(zip(self.inputs, codes, strict=True)):
+            name = f"input{i}"
+            if signal.role == "predicted":
+                decode(name, 0, code)
+                outputs.append(chances[name][0])
+            elif signal.role == "action":
+                actor, both = self._actors[name], (state.contexts[0], contexts[0])
+                weights[name], actors[name] = actor.learn(
+                    weights[name], actors[name], both, code[0], feedback, learn & (clock > 1)
+                )
+                outputs.append(jax.nn.softmax(actor.read(weights[name], contexts[0])[1]))
+            else:
+                outputs.append(None)
+        return LayersState(weights, clock, recent, contexts, chances, actors), outputs
+
+    def _context_size(self, layer: int) -> int:
+        return 1 if layer == self.layers - 1 else 2
+
+    def _encoder(self, layer: int) -> Encoder:
+        hidden = Grid(*self.hidden)
+        first = tuple(Source(Grid(*i.grid), 1, i.ordered, i.importance) for i in self.inputs)
+        sources = (Source(hidden, 2),) if layer else first
+        return Encoder(hidden, sources, self.radius, self.vigilance, self.encoder_rate)
+
+    @property
+    def _decoders(self) -> dict[str, Decoder]:
+        hidden, shared = Grid(*self.hidden), (self.radius, self.decoder_rate)
+        return {
+            f"decoder{layer}": Decoder(hidden, self._context_size(layer), hidden, 2, *shared)
+            for layer in range(1, self.layers)
+        } | {
+            f"input{i}": Decoder(hidden, self._context_size(0), Grid(*signal.grid), 1, *shared)
+            for i, signal in enumerate(self.inputs)
+            if signal.role == "predicted"
+        }
+
+    @property
+    def _actors(self) -> dict[str, Actor]:
+        context = Grid(*self.hidden), self._context_size(0)
+        rates = self.discount, self.trace_decay, self.value_rate, self.policy_rate
+        return {
+            f"input{i}": Actor(*context, Grid(*signal.grid), signal.ordered, self.radius, *rates)
+            for i, signal in enumerate(self.inputs)
+            if signal.role == "action"
+        }

@@ -1,0 +1,180 @@
+"""From an environment's spaces to a hierarchy, and its one act-and-learn step."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from tyro.conf import Suppress
+
+from agents.hierarchy import codes
+from agents.hierarchy.image import ImageEncoder
+from agents.hierarchy.layers import Input, Layers, LayerSettings, LayersState
+from jaxenv.core import Box, spaces
+from jaxenv.core.errors import check_fraction, check_positive
+
+_AVERAGE_RATE = 0.01
+
+
+@dataclass(frozen=True, kw_only=True)
+class MindSettings(LayerSettings):
+    """How an environment's values become codes, and how the agent explores."""
+
+    observation_resolution: int = 32
+    """Cells for each observed number."""
+    action_resolution: int = 16
+    """Cells for each continuous action."""
+    sensitivity: float = 1.0
+    """The slope of the tanh that squeezes an unbounded observation."""
+    image_scale: float | None = None
+    """Images are resized by this; by default to at most 96 pixels a side."""
+    image_radius: int = 8
+    """The radius of the patch that each of the image encoder's columns sees."""
+    action_importance: float = 0.1
+    """The last action's weight in the first layer's code, where an observation has 1."""
+    epsilon: float = 0.0
+    """The chance that each action column is replaced with a random cell."""
+    reward_scale: float = 1.0
+    """The agent learns from reward * reward_scale + terminated * terminal_reward."""
+    terminal_reward: float = 0.0
+    """Added when an episode terminates, but not at a time limit."""
+    preprocess: Suppress[Callable[[Any], Any] | None] = field(
+        default=None, metadata={"setting": False}
+    )
+    """A JAX function applied to each observation. A result of a new shape keeps the old range."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_positive(sensitivity=self.sensitivity, image_radius=self.image_radius)
+        check_positive(image_scale=1 if self.image_scale is None else self.image_scale)
+        for name in ("observation_resolution", "action_resolution"):
+            check_positive(**{f"{name} - 1": getattr(self, name) - 1})
+        check_fraction(epsilon=self.epsilon, action_importance=self.action_importance)
+
+
+class MindState(NamedTuple):
+    """One agent. `action` is the code that it has chosen, and `healthy` is false after a NaN."""
+
+    layers: LayersState
+    images: dict[str, Any]
+    key: jax.Array
+    action: jax.Array
+    average_reward: jax.Array
+    healthy: jax.Array
+
+    @property
+    def policy(self) -> dict[str, Any]:
+        """Everything learned, as nested dicts of arrays."""
+        return self.layers.weights | self.images
+
+
+class Mind:
+    """Pure functions for one agent, given its settings and its environment's spaces."""
+
+    def __init__(self, settings: MindSettings, observation_space: Any, action_space: Any) -> None:
+        self._settings, self._action_space = settings, action_space
+        space = _preprocessed(observation_space, settings.preprocess)
+        # A named tuple, such as coding's, is one input for each part. Other containers are errors.
+        self._parts = jax.tree.leaves(space) if hasattr(space, "_fields") else [space]
+        self._images = {
+            f"image{i}": ImageEncoder(part, settings.image_scale, settings.image_radius)
+            for i, part in enumerate(self._parts)
+            if codes.is_image(part)
+        }
+        inputs = [
+            Input(
+                codes.observation_grid(part, settings.observation_resolution),
+                "observed",
+                isinstance(part, Box) and not codes.is_image(part),
+            )
+            for part in self._parts
+        ]
+        self._grid = codes.action_grid(action_space, settings.action_resolution)
+        ordered = isinstance(action_space, Box)
+        inputs.append(Input(self._grid, "action", ordered, settings.action_importance))
+        shared = {f.name: getattr(settings, f.name) for f in dataclasses.fields(LayerSettings)}
+        self._layers = Layers(tuple(inputs), **shared)
+
+    def init(self, key: jax.Array) -> MindState:
+        """An agent that knows nothing."""
+        key, layers_key, image_key = jax.random.split(key, 3)
+        images = {name: encoder.init(image_key) for name, encoder in self._images.items()}
+        return self.recall(self._layers.init(layers_key).weights | images, key)
+
+    def recall(self, policy: Any, key: jax.Array) -> MindState:
+        """An agent with learned weights and a blank short-term memory."""
+        return MindState(
+            self._layers.recall({k: v for k, v in policy.items() if k not in self._images}),
+            {name: policy[name] for name in self._images},
+            key,
+            jnp.zeros(self._grid.columns, jnp.int32),
+            jnp.zeros((), jnp.float32),
+            jnp.ones((), bool),
+        )
+
+    def holding(self, state: MindState, policy: Any) -> MindState:
+        """The same short-term memory with other weights, or with None."""
+        images = {name: policy[name] for name in self._images} if policy else {}
+        weights = policy and {name: part for name, part in policy.items() if name not in images}
+        return state._replace(layers=state.layers._replace(weights=weights), images=images)
+
+    def step(
+        self,
+        state: MindState,
+        observation: Any,
+        reward: Any = 0.0,
+        terminated: Any = False,
+        truncated: Any = False,
+        learn: bool = True,
+    ) -> tuple[MindState, jax.Array]:
+        """Take in what the last action led to, and choose the next; the likeliest if not learning.
+
+        An untrained policy is uniform, so the first action is random.
+        """
+        s = self._settings
+        values = jax.tree.leaves(s.preprocess(observation) if s.preprocess else observation)
+        healthy = ~jnp.any(jnp.array([jnp.isnan(value).any() for value in values]))
+        reward = jnp.float32(reward * s.reward_scale + terminated * s.terminal_reward)
+        learning = learn & healthy & jnp.isfinite(reward)
+        reward = jnp.where(jnp.isfinite(reward), reward, 0)
+        images, seen = dict(state.images), []
+        for i, (part, value) in enumerate(zip(self._parts, values, strict=True)):
+            name, value = f"image{i}", jnp.nan_to_num(value)
+            if name in images:
+                images[name], code = self._images[name].step(images[name], value, learning)
+            else:
+                code = codes.encode(value, part, s.observation_resolution, s.sensitivity)
+            seen.append(code)
+        layers, outputs = self._layers.step(
+            state.layers, [*seen, state.action], reward, terminated, truncated, learning
+        )
+        key, action = self._choose(state.key, outputs[-1], learn)
+        average = state.average_reward + _AVERAGE_RATE * (reward - state.average_reward)
+        state = MindState(layers, images, key, action, average, healthy)
+        return state, codes.decode(action, self._action_space, s.action_resolution)
+
+    def _choose(self, key: jax.Array, chances: jax.Array, explore: bool) -> tuple[jax.Array, Any]:
+        key, draw_key = jax.random.split(key)
+        if explore:
+            chances += self._settings.epsilon * (1 / self._grid.cells - chances)
+        else:
+            chances = (chances == chances.max(1, keepdims=True)).astype(jnp.float32)
+        ends = jnp.cumsum(chances, axis=1)
+        lot = jax.random.uniform(draw_key, (len(ends), 1), jnp.float32) * ends[:, -1:]
+        return key, (ends[:, :-1] <= lot).sum(1, dtype=jnp.int32)
+
+
+def _preprocessed(space: Any, preprocess: Callable[[Any], Any] | None) -> Any:
+    if preprocess is None:
+        return space
+    result = jax.eval_shape(lambda: preprocess(spaces.zeros(space)))
+    if not isinstance(result, jax.ShapeDtypeStruct) or result.shape == getattr(space, "shape", None):
+        return space
+    if not isinstance(space, Box):
+        return Box(-np.inf, np.inf, result.shape)
+    return Box(np.min(space.low), np.max(space.high), result.shape)

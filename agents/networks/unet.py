@@ -1,0 +1,140 @@
+"""A U-Net for 2D and 3D, and the per-pixel policy that is built from two of them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from agents.networks.conv import Conv
+
+
+def fold(values: jax.Array, block: int = 2) -> jax.Array:
+    """Move each block of pixels into the channels of (batch, *space, channels), padding with 0."""
+    batch, *space, _ = values.shape
+    values = jnp.pad(values, [(0, 0), *((0, -side % block) for side in space), (0, 0)])
+    coarse = [-(-side // block) for side in space]
+    split = values.reshape(batch, *(n for side in coarse for n in (side, block)), -1)
+    last = split.ndim - 1
+    return split.transpose(0, *range(1, last, 2), *range(2, last, 2), last).reshape(
+        batch, *coarse, -1
+    )
+
+
+def unfold(values: jax.Array, space: tuple[int, ...], block: int = 2) -> jax.Array:
+    """The inverse of `fold`, for an array whose sides were `space`."""
+    batch, *coarse, _ = values.shape
+    axes = len(coarse)
+    split = values.reshape(batch, *coarse, *(block,) * axes, -1)
+    order = (n for axis in range(1, axes + 1) for n in (axis, axis + axes))
+    joined = split.transpose(0, *order, 2 * axes + 1).reshape(
+        batch, *(side * block for side in coarse), -1
+    )
+    return joined[(slice(None), *map(slice, space))]
+
+
+class UNet(nn.Module):
+    """(batch, *space, widths[0]) to the same shape, for any 2D or 3D size.
+
+    It changes scale with dense layers on blocks of pixels, whose gradients are cheap on a CPU.
+
+    Attributes:
+        widths: channels at each scale, finest first.
+        attention: gate each skip connection by the coarser path (Oktay et al., 2018).
+    """
+
+    widths: tuple[int, ...]
+    attention: bool = False
+
+    @nn.compact
+    def __call__(self, hidden: jax.Array) -> jax.Array:
+        """Compute in the dtype of the input."""
+
+        def dense(width: int, values: jax.Array) -> jax.Array:
+            return nn.Dense(width, dtype=values.dtype)(values)
+
+        def block(values: jax.Array) -> jax.Array:
+            inner = nn.relu(nn.RMSNorm(use_scale=False, dtype=values.dtype)(values))
+            return values + Conv(values.shape[-1])(inner)
+
+        skips = []
+        for width in self.widths[1:]:
+            skips.append(block(hidden))
+            hidden = dense(width, fold(nn.relu(skips[-1])))
+        hidden = block(block(hidden))
+        for skip in reversed(skips):
+            width, space = skip.shape[-1], skip.shape[1:-1]
+            coarse = unfold(dense(width * 2 ** len(space), nn.relu(hidden)), space)
+            if self.attention:
+                skip *= 2 * nn.sigmoid(dense(1, nn.relu(dense(width, skip) + coarse)))
+            hidden = block(skip + coarse)
+        return hidden
+
+
+class PixelNetwork(nn.Module):
+    """A logit and a value for each pixel of a coloring observation.
+
+    The image never changes within an episode, so the large U-Net reads it once (`see`), and only a
+    small one runs at every step (`decide`). Both work on blocks of 2x2 pixels.
+
+    Attributes:
+        widths: of the U-Net over the image.
+        step_widths: of the U-Net over its features and the colors so far.
+        attention: use attention gates in both.
+        action_planes: how many of the observation's last channels are past actions.
+        half_resolution: give one result for each 2x2 block.
+        dtype: what the U-Nets compute in.
+    """
+
+    widths: tuple[int, ...]
+    step_widths: tuple[int, ...]
+    attention: bool
+    action_planes: int
+    half_resolution: bool
+    dtype: Any
+
+    def __call__(self, image: jax.Array, planes: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Logits and values, float32 (batch, *action shape), from an observation's two parts."""
+        return self.decide(self.see(image), planes)
+
+    @nn.compact_name_scope
+    def see(self, image: jax.Array) -> jax.Array:
+        """Features at half size from float (batch, *space, channels) in 0..1."""
+        hidden = Conv(self.widths[0])(fold(4 * image.astype(self.dtype) - 2))
+        return nn.RMSNorm(dtype=self.dtype)(UNet(self.widths, self.attention)(hidden))
+
+    @nn.compact_name_scope
+    def decide(self, features: jax.Array, planes: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Logits and values from `see`'s features and the observation's other channels."""
+        space, width = planes.shape[1:-1], self.step_widths[0]
+        seen = jnp.concatenate([nn.relu(features), fold(planes.astype(self.dtype))], axis=-1)
+        hidden = UNet(self.step_widths, self.attention)(nn.Dense(width, dtype=self.dtype)(seen))
+        hidden = jnp.concatenate([features, nn.RMSNorm(dtype=self.dtype)(hidden)], axis=-1)
+
+        corner = planes.reshape(len(planes), -1, planes.shape[-1])[:, 0]
+        played = jnp.count_nonzero(corner[:, corner.shape[1] - self.action_planes :], axis=1)
+        pixels = 1 if self.half_resolution else 2 ** len(space)
+        results = _StepHeads(self.action_planes + 1, pixels)(hidden.astype(jnp.float32), played)
+        results = results if self.half_resolution else unfold(results, space)
+        return results[..., 0], results[..., 1]
+
+
+class _StepHeads(nn.Module):
+    """A last layer for each step, so that the steps can split along different lines."""
+
+    steps: int
+    pixels: int
+
+    @nn.compact
+    def __call__(self, hidden: jax.Array, played: jax.Array) -> jax.Array:
+        def alike(key: jax.Array) -> jax.Array:
+            """The pixels of a block start with the same weights, so colors start smooth."""
+            small = 0.03 * jax.random.normal(key, (self.steps, hidden.shape[-1], 2), jnp.float32)
+            return jnp.tile(small, self.pixels)
+
+        kernel = self.param("kernel", alike)[played]
+        bias = self.param("bias", nn.initializers.zeros, (self.steps, 2), jnp.float32)[played]
+        bias = jnp.tile(bias, self.pixels).reshape(len(hidden), *(1,) * (hidden.ndim - 2), -1)
+        return jnp.einsum("b...c,bco->b...o", hidden, kernel) + bias
