@@ -32,7 +32,7 @@ class PixelA2C(Agent, GradientLearner):
     """Episodes in each update, over all devices."""
     widths: tuple[int, ...] = (16, 32, 48, 64)
     """Channels at each scale of the U-Net that reads the image."""
-    step_widths: tuple[int, ...] = (8, 16, 32)
+    step_widths: tuple[int, ...] = (24, 32)
     """Channels at each scale of the U-Net that runs at every step."""
     attention: bool = False
     """Put attention gates on the skip connections."""

@@ -79,11 +79,7 @@ def load(folder: PathLike) -> Run:
     except (OSError, ValueError) as error:
         raise InputError(f"{path}: cannot read it: {first_line(error)}") from error
     with datafile.blamed(path):
-        if config["format_version"] > FORMAT_VERSION:
-            raise InputError(
-                f"format version {config['format_version']} is newer than this jaxenv reads "
-                f"({FORMAT_VERSION}); upgrade jaxenv"
-            )
+        datafile.check_version(config["format_version"], FORMAT_VERSION)
         task = _with_settings(default_task(config["environment"]), config["task"])
         agent = _with_settings(task.learners()[config["agent"]], config["settings"])
         return Run(

@@ -14,7 +14,7 @@ import tyro
 from agents import runs
 from agents.tasks import default_task
 from agents.tasks.base import Task
-from jaxenv.core.errors import InputError, check_choice, check_positive, first_line
+from jaxenv.core.errors import InputError, check_choice, check_positive, check_seed, first_line
 
 _DESCRIPTION = """\
 Train an agent on ENV, then score it on unseen data. ENV is coding, coloring, world-model,
@@ -57,8 +57,7 @@ class RunOptions:
 
     def __post_init__(self) -> None:
         check_positive(seeds=self.seeds)
-        if not 0 <= self.seed <= 2**31 - self.seeds:
-            raise InputError(f"seed must be from 0 to 2147483647, not {self.seed}")
+        check_seed(self.seed, self.seeds)
         if self.resume and self.output is None:
             raise InputError("--resume needs the run folder: add -o DIR")
 
@@ -75,7 +74,7 @@ def parse(arguments: list[str]) -> tuple[RunOptions, Task, Any]:
     early, options, stored = _peek(flags), RunOptions(), None
     if early.resume and early.output and (early.output / "config.json").exists():
         stored = runs.load(early.output)
-        if stored._task.name != task.name:
+        if stored._task.name != task.anchored_name:
             raise InputError(f"cannot resume {early.output}: it trained on {stored._task.name}")
         task = stored._task
         options = RunOptions(

@@ -62,7 +62,7 @@ class Encoder:
             seen = fields.field(self.hidden, source.grid, self.radius)
             rows.append(fields.active_rows(seen, codes, source.grid.cells))
             found = fields.take(weights["tables"][str(i)], rows[i])
-            match += (found * weights["attention"][str(i)][..., None]).sum(1)
+            match += jnp.einsum("hs,hsc->hc", weights["attention"][str(i)], found)
         match /= jnp.maximum(weights["mass"], 1)
         used = jnp.count_nonzero(weights["mass"], axis=1)
         resonates = match.max(1) >= self.vigilance

@@ -52,7 +52,9 @@ class Runner:
 
     def step(self, learn: bool = True) -> float:
         """Choose an action and play it. Returns the environment's reward."""
-        observation, reward, terminated, truncated, _ = self.env.step(self._choose(learn))
+        observation, reward, terminated, truncated, _ = self.env.step(
+            self.choose(self._observation, learn)
+        )
         self._return, self._length = self._return + float(reward), self._length + 1
         if terminated or truncated:
             self.episodes.append((self._return, self._length))
@@ -65,8 +67,9 @@ class Runner:
         """What the environment's render mode gives."""
         return self.env.render()
 
-    def _choose(self, learn: bool) -> Any:
-        observation = np.asarray(self._observation) - getattr(self.env.observation_space, "start", 0)
+    def choose(self, observation: Any, learn: bool = True) -> Any:
+        """The action for an observation, without playing it."""
+        observation = np.asarray(observation) - getattr(self.env.observation_space, "start", 0)
         if observation.dtype.kind == "f" and np.isnan(observation).any():
             raise InputError("the environment gave a NaN observation; nothing was learned from it")
         self._state, action = self._think(self._state, observation, self._feedback, learn)

@@ -77,7 +77,7 @@ class PixelNetwork(nn.Module):
     """A logit and a value for each pixel of a coloring observation.
 
     The image never changes within an episode, so the large U-Net reads it once (`see`), and only a
-    small one runs at every step (`decide`). Both work on blocks of 2x2 pixels.
+    small one runs at every step (`decide`). They work on blocks of 2x2 and 4x4 pixels.
 
     Attributes:
         widths: of the U-Net over the image.
@@ -100,23 +100,26 @@ class PixelNetwork(nn.Module):
         return self.decide(self.see(image), planes)
 
     @nn.compact_name_scope
-    def see(self, image: jax.Array) -> jax.Array:
-        """Features at half size from float (batch, *space, channels) in 0..1."""
+    def see(self, image: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Fine and coarse features from float (batch, *space, channels) in 0..1."""
         hidden = Conv(self.widths[0])(fold(4 * image.astype(self.dtype) - 2))
-        return nn.RMSNorm(dtype=self.dtype)(UNet(self.widths, self.attention)(hidden))
+        fine = nn.RMSNorm(dtype=self.dtype)(UNet(self.widths, self.attention)(hidden))
+        return fine, nn.Dense(self.step_widths[0], dtype=self.dtype)(fold(nn.relu(fine)))
 
     @nn.compact_name_scope
-    def decide(self, features: jax.Array, planes: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def decide(self, features: Any, planes: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Logits and values from `see`'s features and the observation's other channels."""
-        space, width = planes.shape[1:-1], self.step_widths[0]
-        seen = jnp.concatenate([nn.relu(features), fold(planes.astype(self.dtype))], axis=-1)
-        hidden = UNet(self.step_widths, self.attention)(nn.Dense(width, dtype=self.dtype)(seen))
-        hidden = jnp.concatenate([features, nn.RMSNorm(dtype=self.dtype)(hidden)], axis=-1)
-
+        (fine, coarse), space = features, planes.shape[1:-1]
         corner = planes.reshape(len(planes), -1, planes.shape[-1])[:, 0]
         played = jnp.count_nonzero(corner[:, corner.shape[1] - self.action_planes :], axis=1)
-        pixels = 1 if self.half_resolution else 2 ** len(space)
-        results = _StepHeads(self.action_planes + 1, pixels)(hidden.astype(jnp.float32), played)
+        history = fold(planes.astype(self.dtype), 4)
+        hidden = coarse + nn.Dense(self.step_widths[0], dtype=self.dtype)(history)
+        hidden = nn.RMSNorm(dtype=self.dtype)(UNet(self.step_widths, self.attention)(hidden))
+
+        steps, block = self.action_planes + 1, 2 ** len(space)
+        pixels = 1 if self.half_resolution else block
+        results = unfold(_StepHeads(steps, block * pixels)(hidden, played), fine.shape[1:-1])
+        results += _StepHeads(steps, pixels)(fine, played)
         results = results if self.half_resolution else unfold(results, space)
         return results[..., 0], results[..., 1]
 
@@ -137,4 +140,4 @@ class _StepHeads(nn.Module):
         kernel = self.param("kernel", alike)[played]
         bias = self.param("bias", nn.initializers.zeros, (self.steps, 2), jnp.float32)[played]
         bias = jnp.tile(bias, self.pixels).reshape(len(hidden), *(1,) * (hidden.ndim - 2), -1)
-        return jnp.einsum("b...c,bco->b...o", hidden, kernel) + bias
+        return jnp.einsum("b...c,bco->b...o", hidden.astype(jnp.float32), kernel) + bias

@@ -48,11 +48,16 @@ class Task(ABC):
         """A hash of the training data, which a resumed run must match."""
         return None
 
+    @property
+    def anchored_name(self) -> str:
+        """The name as a run folder stores it."""
+        return self.name
+
     def anchored(self) -> Self:
         """A copy whose paths work from any folder."""
         paths = {name: getattr(self, name, None) for name in ("data", "test_data")}
         absolute = {name: os.path.abspath(path) for name, path in paths.items() if path}
-        return dataclasses.replace(self, **absolute)
+        return dataclasses.replace(self, name=self.anchored_name, **absolute)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import inspect
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from tyro.conf import Suppress
 
 from agents.all_actions import AllActions
 from agents.dqn import DQN
@@ -20,7 +23,8 @@ from agents.tasks.base import DatasetTask, Report, seed_rows
 from agents.training import Agent, Learner
 from jaxenv import coding
 from jaxenv.coding.grid import MIN_QP, NUM_ACTIONS
-from jaxenv.core import InputError, figures, mesh
+from jaxenv.coding.plots import episode_frames
+from jaxenv.core import InputError, animation, figures, mesh
 
 _PICTURES_AT_ONCE = 256
 _PICTURES_DRAWN = 4
@@ -49,6 +53,19 @@ class CodingTask(DatasetTask):
     """Hide the pixels."""
     legacy_flags: bool = False
     """Reproduce the published environment's slip in features 0, 2 and 3."""
+    # Kept with the run, so that `encode` makes its masks as the training data's were made.
+    guide_model: Suppress[str | None] = None
+
+    @property
+    def ranges(self) -> dict[str, tuple[float, float]]:
+        """The bounds of each option of `reset` that episodes draw."""
+        bounds = {"weight": self.weight_range, "budget": self.budget_range}
+        return {name: pair for name, pair in bounds.items() if pair}
+
+    def anchored(self) -> Self:
+        """Also note which classifier made the data."""
+        model = self._load([0]).provenance.get("model")
+        return dataclasses.replace(super().anchored(), guide_model=model)
 
     def learners(self) -> dict[str, Learner]:
         """Only a budget links one step to the next, so only then is the discount above 0."""
@@ -76,19 +93,10 @@ class CodingTask(DatasetTask):
         }
         return {"ppo": learners["ppo"]} | learners if self.budget_range else learners
 
-    def params(self, dataset: coding.Dataset, features_only: bool = False) -> coding.Params:
+    def params(self, dataset: coding.Dataset, **changes: Any) -> coding.Params:
         """The environment's parameters for any dataset, with this task's settings."""
-        return coding.Params(
-            dataset,
-            self.distortion_weight,
-            self.legacy_flags,
-            distortion=self.distortion,
-            features_only=self.features_only or features_only,
-            observe_sensitivity=self.observe_sensitivity,
-            weight_range=self.weight_range,
-            budget_range=self.budget_range,
-            overshoot_weight=self.overshoot_weight,
-        )
+        names = list(inspect.signature(coding.Params).parameters)[1:]
+        return coding.Params(dataset, **{name: getattr(self, name) for name in names} | changes)
 
     def training_params(self) -> coding.Params:
         """This process's part of the training pictures. Unusable test data fails here, early."""
@@ -130,6 +138,8 @@ class CodingTask(DatasetTask):
             shown = np.unique(np.linspace(0, len(dataset) - 1, _PICTURES_DRAWN).astype(int))
             maps = {"agent's QP": played[0][shown], f"{best_row} QP": optimal[shown]}
             figures.save(coding.render(dataset, shown, maps), folder / "qp_maps.png")
+            frames = episode_frames(dataset, 0, np.asarray(played[0][0]))
+            animation.save_gif(frames, folder / "episode.gif")
         note = "A constant QP is optimal here, so there is no gap to close."
         if share is not None:
             note = f"The agent closed {share:.1%} of the gap from the constant QP to the {best_row}."
@@ -156,9 +166,8 @@ class CodingTask(DatasetTask):
         """`reset`'s options for each picture, spread evenly over any range and the same for all."""
         episodes = {"index": np.arange(len(rows), dtype=np.int32)}
         spread = (rows + 0.5) * (5**0.5 - 1) / 2 % 1
-        for name, bounds in (("weight", self.weight_range), ("budget", self.budget_range)):
-            if bounds:
-                episodes[name] = (bounds[0] * (bounds[1] / bounds[0]) ** spread).astype(np.float32)
+        for name, (low, high) in self.ranges.items():
+            episodes[name] = (low * (high / low) ** spread).astype(np.float32)
         return episodes
 
     def _built_in(self) -> coding.Dataset:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxenv.coding.dataset import Dataset
-from jaxenv.coding.grid import MAX_QP, MIN_QP, NUM_ACTIONS, from_tiles
+from jaxenv.coding.grid import CTU, MAX_QP, MIN_QP, NUM_ACTIONS, from_tiles
 from jaxenv.core import datafile, figures
 from jaxenv.core.checks import checked_integers
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_LABELED_COLUMNS = 12
+_MOST_FRAMES = 81
 
 
 def render(dataset: Dataset, index: Any, actions: Any) -> Figure:
@@ -44,6 +45,17 @@ def render(dataset: Dataset, index: Any, actions: Any) -> Figure:
             axis.set_title(title, parse_math=False, fontsize=10)
     figure.colorbar(shown, ax=axes, label="QP", shrink=0.8 / len(indices))
     return figure
+
+
+def episode_frames(dataset: Dataset, index: int, actions: np.ndarray) -> Iterator[np.ndarray]:
+    """Small uint8 RGB frames of a picture whose CTUs darken, step by step, with their QPs."""
+    skip = 2 * -(-max(dataset.grid) // _MOST_LABELED_COLUMNS)
+    luma = from_tiles(dataset.pixels[index], dataset.grid)[::skip, ::skip, :1]
+    rows, columns = np.indices(luma.shape[:2]) * skip // CTU
+    ctu = (rows * dataset.grid[1] + columns)[..., None]
+    coded = (luma * (1 - actions[ctu] / NUM_ACTIONS * np.array([0.9, 0.8, 0.4]))).astype(np.uint8)
+    for done in np.linspace(0, len(actions), min(len(actions), _MOST_FRAMES) + 1):
+        yield np.where(ctu < done, coded, luma)
 
 
 def _draw_map(axis: Any, qps: np.ndarray) -> Any:

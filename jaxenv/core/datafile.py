@@ -62,11 +62,8 @@ def read_header(path: PathLike, kind: str | None = None) -> Header:
         if "jaxenv_kind" not in metadata:
             raise InputError(f"{path}: a safetensors file, but not one that jaxenv wrote")
         version = int(metadata["format_version"])
-        if version > FORMAT_VERSION:
-            raise InputError(
-                f"{path}: format version {version} is newer than this jaxenv reads "
-                f"({FORMAT_VERSION}); upgrade jaxenv"
-            )
+        with blamed(path):
+            check_version(version, FORMAT_VERSION)
         if kind not in (None, metadata["jaxenv_kind"]):
             raise InputError(f"{path}: holds {metadata['jaxenv_kind']} data, not {kind} data")
         rows = file.get_slice(file.keys()[0]).get_shape()[0]
@@ -101,6 +98,14 @@ def blamed(path: PathLike) -> Iterator[None]:
         raise InputError(f"{path}: {error}") from error
     except (KeyError, IndexError, TypeError) as error:
         raise InputError(f"{path}: damaged contents ({first_line(error)})") from error
+
+
+def check_version(stored: int, newest: int) -> None:
+    """Refuse a format from a later release."""
+    if stored > newest:
+        raise InputError(
+            f"format version {stored} is newer than this jaxenv reads ({newest}); upgrade jaxenv"
+        )
 
 
 def row_indices(indices: Any, count: int) -> np.ndarray:

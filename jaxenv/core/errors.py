@@ -46,6 +46,12 @@ def check_fraction(**settings: float) -> None:
             raise InputError(f"{name} must be from 0 to 1, not {value}")
 
 
+def check_seed(seed: int, count: int = 1) -> None:
+    """Refuse `count` consecutive seeds that do not all fit in 31 bits."""
+    if not 0 <= seed <= 2**31 - count:
+        raise InputError(f"seed must be from 0 to {2**31 - count}, not {seed}")
+
+
 def first_line(error: BaseException) -> str:
     """A library's exception as one line, for quoting in our own message."""
     lines = str(error).strip().splitlines()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -42,11 +43,16 @@ def find_masks(folder: PathLike, names: Sequence[str]) -> dict[str, Path]:
 
 def read_mask(path: Path, shape: tuple[int, int]) -> np.ndarray:
     """An importance mask of any size as uint8 `shape`. A mask of 0 and 1 spans 0 to 255."""
-    if path.suffix.lower() == ".npy":
-        mask = as_bytes(str(path), np.squeeze(load_npy(path)))
-        if mask.ndim != 2 or not mask.size:
-            raise InputError(f"{path}: a mask must have shape (height, width), not {mask.shape}")
-    else:
-        mask = images.read_rgb(path, background="black").max(-1)
+    is_array = path.suffix.lower() == ".npy"
+    mask = load_npy(path) if is_array else images.read_rgb(path, background="black").max(-1)
+    return as_mask(str(path), mask, shape)
+
+
+def as_mask(name: str, values: Any, shape: tuple[int, int]) -> np.ndarray:
+    """`read_mask` for an array."""
+    mask = as_bytes(name, values)
+    mask = np.squeeze(mask) if mask.ndim > 2 else mask
+    if mask.ndim != 2 or not mask.size:
+        raise InputError(f"{name}: a mask must have shape (height, width), not {mask.shape}")
     mask = np.ascontiguousarray(mask * 255 if mask.max() == 1 else mask)
     return images.resize(mask, shape, Image.Resampling.BILINEAR)

@@ -1,0 +1,246 @@
+"""Prepared episodes on the device, at one bit a pixel."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxenv.core import datafile
+from jaxenv.core.errors import InputError, first_line
+from jaxenv.core.files import PathLike, load_npy
+from jaxenv.core.params import EnvParams
+from jaxenv.sequences.frames import Preparation, prepare
+
+FORMAT_VERSION = 1
+NOTES = "recording.json"
+MOST_ACTIONS = 4096
+_CHUNK_BYTES = 16 * 2**20
+
+
+class Arrays(NamedTuple):
+    """Arrays with a leading axis of episodes."""
+
+    frames: jax.Array  # uint8 (steps + 1, height, ceil(width / 8)), packed bits
+    actions: jax.Array  # int32 (steps,)
+    rewards: jax.Array  # float32 (steps,)
+    lengths: jax.Array  # int32 (), the real steps; the rest is padding
+
+
+class Episodes(EnvParams):
+    """Prepared episodes: a pytree to pass as an argument. `load` reads them from files.
+
+    Args:
+        states: (episodes, steps + 1, height, width), with or without a last axis of 1, 3 or 4
+            channels; numbers in 0..255, or floats in 0..1.
+        actions: whole numbers (episodes, steps).
+        rewards: (episodes, steps).
+        preparation: how pictures become frames.
+        lengths: (episodes,), the real steps of episodes that ended early.
+        num_actions: by default one more than the highest action.
+    """
+
+    data: Arrays
+    size: tuple[int, int]
+    num_actions: int
+
+    def __init__(
+        self,
+        states: Any,
+        actions: Any,
+        rewards: Any,
+        preparation: Preparation = Preparation(),  # noqa: B008
+        *,
+        lengths: Any = None,
+        num_actions: int | None = None,
+    ) -> None:
+        states = _numbers("states", states)
+        self._fill(lambda: states, actions, rewards, lengths, num_actions, preparation, None)
+
+    def __repr__(self) -> str:
+        return (
+            f"sequences.Episodes({len(self)} episodes of {self.steps} steps, "
+            f"{self.size[0]}x{self.size[1]}, {self.num_actions} actions)"
+        )
+
+    @property
+    def steps(self) -> int:
+        """The steps in each episode, padding included."""
+        return self.data.actions.shape[1]
+
+    def subset(self, indices: Any) -> Episodes:
+        """The episodes at an array of positions."""
+        return self._with(data=jax.tree.map(lambda leaf: leaf[jnp.asarray(indices)], self.data))
+
+    def frames(self, episode: Any, time: Any) -> jax.Array:
+        """uint8 (..., height, width) of 0 and 1, for positions that broadcast together."""
+        packed = self.data.frames.at[episode, time].get(mode="clip")
+        return jnp.unpackbits(packed, axis=-1, count=self.size[1])
+
+    def _fill(
+        self,
+        states: Callable[[], np.ndarray],
+        actions: Any,
+        rewards: Any,
+        lengths: Any,
+        num_actions: int | None,
+        preparation: Preparation,
+        indices: Any,
+    ) -> None:
+        shape = states().shape
+        if len(shape) not in (4, 5) or shape[4:] not in ((), (1,), (3,), (4,)) or not all(shape):
+            raise InputError(
+                f"states must have shape (episodes, steps + 1, height, width, 1, 3 or 4), not {shape}"
+            )
+        count, steps = shape[0], shape[1] - 1
+        actions, rewards = _per_step("actions", actions, shape), _per_step("rewards", rewards, shape)
+        lengths = np.full(count, steps) if lengths is None else _numbers("lengths", lengths)
+        if lengths.shape != (count,) or not np.isin(lengths, np.arange(1, steps + 1)).all():
+            raise InputError(f"lengths must be {count} whole numbers from 1 to {steps}")
+        known = np.isin(actions, np.arange(num_actions or MOST_ACTIONS))
+        if not known.all():
+            highest = (num_actions or MOST_ACTIONS) - 1
+            raise InputError(f"actions must be whole, 0 to {highest}, not {actions[~known][0]}")
+        rows = datafile.row_indices(indices, count)
+        arrays = (
+            _prepared(states, rows, preparation),
+            actions[rows].astype(np.int32),
+            rewards[rows].astype(np.float32),
+            lengths[rows].astype(np.int32),
+        )
+        self._set(
+            data=Arrays(*jax.device_put(arrays, may_alias=True)),
+            size=tuple(preparation.size),
+            num_actions=num_actions or int(actions.max()) + 1,
+        )
+
+
+def load(
+    folder: PathLike,
+    preparation: Preparation = Preparation(),  # noqa: B008
+    *,
+    indices: Any = None,
+    num_actions: int | None = None,
+) -> Episodes:
+    """Read `states.npy`, `actions.npy` and `rewards.npy`, and `lengths.npy` if it is there.
+
+    The states are mapped and prepared in chunks, so they may be far larger than memory.
+    `indices` picks episodes.
+    """
+    folder, episodes = Path(folder), object.__new__(Episodes)
+    load_npy(folder / "states.npy")
+    actions, rewards = (load_npy(folder / f"{name}.npy") for name in ("actions", "rewards"))
+    lengths = load_npy(folder / "lengths.npy") if (folder / "lengths.npy").exists() else None
+    num_actions = num_actions or _notes(folder).get("num_actions")
+
+    def states() -> np.ndarray:
+        """Mapping the file afresh for each chunk lets the pages already read leave memory."""
+        return _numbers("states", load_npy(folder / "states.npy"))
+
+    with datafile.blamed(folder):
+        episodes._fill(states, actions, rewards, lengths, num_actions, preparation, indices)
+    return episodes
+
+
+def split(key: jax.Array, episodes: Episodes, train_ratio: float = 0.8) -> tuple[Episodes, Episodes]:
+    """Shuffle the episodes; the first `int(train_ratio * episodes)` train, and the rest test."""
+    train, test = split_rows(key, len(episodes), train_ratio)
+    return episodes.subset(train), episodes.subset(test)
+
+
+def split_rows(key: jax.Array, count: int, train_ratio: float) -> tuple[jax.Array, jax.Array]:
+    """The positions that `split` gives to each side."""
+    cut = int(train_ratio * count) if 0 < train_ratio < 1 else 0
+    if not 0 < cut < count:
+        raise InputError(f"train_ratio {train_ratio} of {count} episodes leaves one side empty")
+    order = jax.random.permutation(key, count)
+    return order[:cut], order[cut:]
+
+
+def fingerprint(folder: PathLike) -> str:
+    """A hash of the actions, the rewards, and each episode's first and last picture."""
+    digest = hashlib.sha256()
+    for name in ("actions", "rewards"):
+        digest.update(load_npy(Path(folder) / f"{name}.npy").tobytes())
+    states = np.atleast_3d(load_npy(Path(folder) / "states.npy"))
+    for episode in states:
+        digest.update(episode[:1].tobytes() + episode[-1:].tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _notes(folder: Path) -> dict[str, Any]:
+    """What `record` wrote about a recording; nothing for a user's own files."""
+    with contextlib.suppress(FileNotFoundError), datafile.blamed(folder / NOTES):
+        try:
+            notes = json.loads((folder / NOTES).read_text(encoding="utf-8-sig"))
+        except ValueError as error:
+            raise InputError(f"not valid JSON: {first_line(error)}") from error
+        datafile.check_version(notes["format_version"], FORMAT_VERSION)
+        return notes
+    return {}
+
+
+def _numbers(name: str, values: Any) -> np.ndarray:
+    values = np.asarray(values)
+    if values.dtype.kind not in "biuf":
+        raise InputError(f"{name} must be one array of numbers, not of {values.dtype}")
+    return values
+
+
+def _per_step(name: str, values: Any, states_shape: tuple[int, ...]) -> np.ndarray:
+    values, shape = _numbers(name, values), (states_shape[0], states_shape[1] - 1)
+    if values.shape not in (shape, (*shape, 1)) or not values.size:
+        raise InputError(
+            f"states hold {shape[0]} episodes of {shape[1]} steps and a last picture, "
+            f"but {name} have shape {values.shape}"
+        )
+    if not np.isfinite(values).all():
+        raise InputError(f"{name} hold NaN or infinite values")
+    return values.reshape(shape)
+
+
+def _prepared(
+    states: Callable[[], np.ndarray], rows: np.ndarray, preparation: Preparation
+) -> np.ndarray:
+    (_, length, *_), dtype = states().shape, states().dtype
+    height, width = preparation.size
+    frames = datafile.aligned_empty((len(rows), length, height, -(-width // 8)), np.uint8)
+    parts = -(-states()[0].nbytes // _CHUNK_BYTES)
+    chunk = -(-length // parts)
+
+    def chunks() -> Iterator[tuple[Any, np.ndarray]]:
+        for position, row in enumerate(rows):
+            for start in range(0, length, chunk):
+                span = slice(min(start, length - chunk), start + chunk)  # one shape, one program
+                pictures = states()[row, span]
+                yield (position, span), pictures.reshape(*pictures.shape[:3], -1)
+
+    scale = 1
+    if dtype != np.uint8:
+        ends = np.array([(pictures.min(), pictures.max()) for _, pictures in chunks()], float)
+        if not (ends.min() >= 0 and ends.max() <= 255):
+            raise InputError(f"states must be within 0..255, but span {ends.min()} to {ends.max()}")
+        scale = 255 if ends.max() <= 1 else 1
+    for place, pictures in chunks():
+        if dtype != np.uint8:
+            pictures = np.rint(pictures * np.float32(scale)).astype(np.uint8)
+        frames[place] = _packed(jax.device_put(pictures, may_alias=True), preparation)
+    shown = frames[:, :, preparation.cleared_rows :]
+    for blank, cause in ((0, "no pixel is above"), (1, "every pixel is above")):
+        row = np.packbits(np.full(width, blank, np.uint8))
+        if all((episode == row).all() for episode in shown):
+            raise InputError(f"every frame comes out blank: {cause} threshold {preparation.threshold}")
+    return frames
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _packed(pictures: jax.Array, preparation: Preparation) -> jax.Array:
+    return jnp.packbits(prepare(pictures, preparation), axis=-1)

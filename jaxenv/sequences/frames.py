@@ -1,0 +1,74 @@
+"""From recorded pictures to binary frames, on the device."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxenv.core.errors import InputError, check_positive
+
+_LARGEST_SIDE = 4096  # keeps the resize's whole-number weights within int32
+_GRAY_WEIGHTS = (9798, 19235, 3735)  # ITU-R BT.601, in 32768ths
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preparation:
+    """How a picture becomes a frame. The defaults suit Pong."""
+
+    threshold: int = 89
+    """A pixel is on where its gray value, from 0 to 255, is above this."""
+    size: tuple[int, int] = (96, 96)
+    """Height and width to resize to."""
+    cleared_rows: int = 15
+    """Rows at the top that are turned off, after resizing; in Pong, the score."""
+
+    def __post_init__(self) -> None:
+        check_positive(size=min(self.size))
+        if max(self.size) > _LARGEST_SIDE:
+            raise InputError(f"size must be at most {_LARGEST_SIDE} a side, not {self.size}")
+        if not 0 <= self.threshold < 255:
+            raise InputError(f"threshold must be from 0 to 254, not {self.threshold}")
+        if not 0 <= self.cleared_rows < self.size[0]:
+            raise InputError(f"cleared_rows must be from 0 to {self.size[0] - 1}")
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def prepare(pictures: Any, preparation: Preparation = Preparation()) -> jax.Array:  # noqa: B008
+    """uint8 (..., *size) of 0 and 1, from (..., height, width, 1, 3 or 4) in 0..255.
+
+    Gray, then threshold, then a bilinear resize with half-pixel centers and no anti-aliasing, in
+    exact arithmetic and rounded half up.
+    """
+    if pictures.ndim < 3 or pictures.shape[-1] not in (1, 3, 4):
+        raise InputError(f"pictures must end in (height, width, 1, 3 or 4), not {pictures.shape}")
+    (height, width), cleared = preparation.size, preparation.cleared_rows
+    rows, row_weights = (part[:, cleared:] for part in _taps(pictures.shape[-3], height))
+    columns, column_weights = _taps(pictures.shape[-2], width)
+    values = (jnp.rint(pictures) if pictures.dtype.kind == "f" else pictures).astype(jnp.int32)
+    gray = values[..., 0]
+    if pictures.shape[-1] > 1:
+        gray = sum(w * values[..., i] for i, w in enumerate(_GRAY_WEIGHTS)) + 2**14 >> 15  # type: ignore[assignment]
+    on = jax.lax.optimization_barrier((gray > preparation.threshold).astype(jnp.uint8))
+    blended = sum(
+        _taken(on, rows[tap], -2) * row_weights[tap, :, None].astype(np.int16) for tap in (0, 1)
+    )
+    blended = jax.lax.optimization_barrier(blended)
+    total = sum(_taken(blended, columns[tap], -1) * column_weights[tap] for tap in (0, 1))
+    frames = (total >= 2 * height * width).astype(jnp.uint8)  # type: ignore[attr-defined]
+    return jnp.pad(frames, [(0, 0)] * (frames.ndim - 2) + [(cleared, 0), (0, 0)])
+
+
+def _taps(length: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """int32 (2, size) each: the two source positions, and weights that sum to `2 * size`."""
+    first, share = np.divmod((2 * np.arange(size) + 1) * length - size, 2 * size)
+    positions = np.clip([first, first + 1], 0, length - 1)
+    return positions.astype(np.int32), np.int32([2 * size - share, share])  # type: ignore[return-value]
+
+
+def _taken(values: Any, positions: np.ndarray, axis: int) -> jax.Array:
+    return jnp.take(values, positions, axis, mode="clip")
