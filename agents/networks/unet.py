@@ -118,7 +118,8 @@ class PixelNetwork(nn.Module):
 
         steps, block = self.action_planes + 1, 2 ** len(space)
         pixels = 1 if self.half_resolution else block
-        results = unfold(_StepHeads(steps, block * pixels)(hidden, played), fine.shape[1:-1])
+        broad = jnp.tile(_StepHeads(steps, 1)(hidden, played), block * pixels)
+        results = unfold(broad, fine.shape[1:-1])
         results += _StepHeads(steps, pixels)(fine, played)
         results = results if self.half_resolution else unfold(results, space)
         return results[..., 0], results[..., 1]

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import NamedSharding, PartitionSpec
 
 from agents.training.learner import Learner, Mean, Metrics
 from jaxenv.core import mesh
@@ -40,11 +39,7 @@ class Engine:
 
         # Raw keys, unlike typed ones, are plain arrays to Orbax and NumPy.
         keys = np.stack([np.asarray(jax.random.PRNGKey(seed)) for seed in seeds])
-        self._keys = jax.make_array_from_callback(
-            (jax.device_count(), *keys.shape),
-            NamedSharding(mesh.all_devices(), PartitionSpec(mesh.AXIS)),
-            lambda _: keys[None],
-        )
+        self._keys = mesh.on_every_device(keys)
         self._init = jax.jit(mesh.on_devices(_over_seeds(learner.init, len(seeds)), self.params))
         self._chunk = jax.jit(
             mesh.on_devices(_over_seeds(chunk, len(seeds)), self.params), donate_argnums=0

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 else:
     gymnax = import_extra("gymnax", "gymnax")
 
-__all__ = ["from_gymnax", "to_gymnax"]
+__all__ = ["from_gymnax", "to_gymnax", "with_one_done_flag"]
 
 
 def from_gymnax(env: Any, params: Any = None) -> tuple[Env, Any]:
@@ -42,6 +42,28 @@ def to_gymnax(env: Env, params: Any) -> tuple[Any, Any]:
     """
     wrapped = _ToGymnaxParams(params, env.max_steps(params))
     return _ToGymnax(env, wrapped), wrapped
+
+
+def with_one_done_flag(env: Any) -> Any:
+    """A gymnax environment whose `step` gives `done` in place of terminated and truncated.
+
+    That was gymnax's earlier form, and learners such as Rejax 0.1 expect it.
+    """
+    return _OneDoneFlag(env)
+
+
+class _OneDoneFlag:
+    def __init__(self, env: Any) -> None:
+        self._env = env
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # copying asks for these before `_env` exists
+            raise AttributeError(name)
+        return getattr(self._env, name)
+
+    def step(self, key: jax.Array, state: Any, action: Any, params: Any = None) -> Any:
+        *results, terminated, truncated, info = self._env.step(key, state, action, params)
+        return *results, terminated | truncated, info
 
 
 class _State(NamedTuple):

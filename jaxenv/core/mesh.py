@@ -66,6 +66,13 @@ def distribute(params: Any) -> Any:
     return jax.tree.map(place, params, _specs(params))
 
 
+def on_every_device(array: np.ndarray) -> jax.Array:
+    """A copy for each device, along a new leading axis, to start an `on_devices` state from."""
+    sharding = NamedSharding(all_devices(), PartitionSpec(AXIS))
+    shape = (jax.device_count(), *array.shape)
+    return jax.make_array_from_callback(shape, sharding, lambda _: array[None])
+
+
 def on_devices(function: Callable[..., Any], params: Any) -> Callable[..., Any]:
     """Run `function(state, params, *shared) -> state` on each device, with its part of the data.
 

@@ -1,0 +1,121 @@
+"""The hierarchy on CartPole beside pyaogmaneo, if that is installed: learning curves and speed.
+
+pyaogmaneo has a non-commercial license, and is never a dependency.
+Usage: python benchmarks/hierarchy.py
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import timing
+import tyro
+
+from agents.cli.common import Output
+from agents.hierarchy import Hierarchy, Runner
+from jaxenv.adapters.gymnax import from_gymnax
+from jaxenv.adapters.host import make_env
+from jaxenv.core import figures
+
+REWARDS: dict[str, Any] = {"reward_scale": 0.0, "terminal_reward": -10.0}
+WINDOW = 10_000
+
+
+def scanned(seeds: int, steps: int, population: int = 1) -> tuple[np.ndarray, float]:
+    """Mean episode lengths (seeds, windows), and agent-steps per second, inside one scan."""
+    env, params = from_gymnax("CartPole-v1")
+    window = min(WINDOW, steps)
+    agent = Hierarchy(env, total_steps=steps, rollout_steps=window, population=population, **REWARDS)
+    program, _ = timing.compiled(lambda key: agent.train(key, params)[1], jax.random.key(0))
+    start = time.perf_counter()
+    lengths = [np.asarray(program(jax.random.key(seed))["episode_length"]) for seed in range(seeds)]
+    return np.array(lengths), population * seeds * steps / (time.perf_counter() - start)
+
+
+def hosted(seed: int, steps: int) -> tuple[list[int], float]:
+    """Our agent in Gymnasium's CartPole: episode lengths, and seconds after compiling."""
+    runner = Runner("CartPole-v1", seed, **REWARDS)
+    runner.step()
+    start = time.perf_counter()
+    for _ in range(steps):
+        runner.step()
+    return [length for _, length in runner.episodes], time.perf_counter() - start
+
+
+def peer(seed: int, steps: int) -> tuple[list[int], float]:
+    """The same for pyaogmaneo, with the same layers, codes and rewards."""
+    import pyaogmaneo as neo
+
+    neo.set_num_threads(1)
+    neo.set_global_state(seed + 1)
+    env = make_env("CartPole-v1")
+    low, high = env.observation_space.low, env.observation_space.high
+    bounded = np.isfinite(high)
+    low, span = np.where(bounded, low, 0), np.where(bounded, high - low, 1)
+    signals = [neo.IODesc((2, 2, 32), neo.none), neo.IODesc((1, 1, 2), neo.action)]
+    brain = neo.Hierarchy(signals, [neo.LayerDesc(hidden_size=(5, 5, 16)) for _ in range(2)])
+    seen, action, lengths, start = env.reset(seed=seed)[0], 0, [0], time.perf_counter()
+    for _ in range(steps):
+        seen, _, terminated, truncated, _ = env.step(action)
+        unit = np.where(bounded, np.clip((seen - low) / span, 0, 1), np.tanh(seen) / 2 + 0.5)
+        codes = [(unit * 31 + 0.5).astype(np.int32), np.int32([action])]
+        brain.step(codes, True, REWARDS["terminal_reward"] * terminated)
+        action = int(brain.get_prediction_cis(1)[0])
+        lengths[-1] += 1
+        if terminated or truncated:
+            env.reset()
+            lengths.append(0)
+    return lengths[:-1], time.perf_counter() - start
+
+
+def by_window(run: Any, seeds: int, steps: int) -> tuple[np.ndarray, float]:
+    """`scanned`'s results for an agent that steps on the host."""
+    curves, spent = [], 0.0
+    for seed in range(seeds):
+        lengths, seconds = run(seed, steps)
+        windows = (np.cumsum(lengths) - 1) // WINDOW
+        curves.append([np.mean(lengths, where=windows == w) for w in range(steps // WINDOW)])
+        spent += seconds
+    return np.array(curves), seeds * steps / spent
+
+
+def main(
+    seeds: int = 5,
+    total_steps: int = 150_000,
+    population: int = 16,
+    output: Output = Path("results"),
+) -> None:
+    """Train each seed in turn, and report the median episode length in windows of 10,000 steps.
+
+    Args:
+        seeds: How many agents to train.
+        total_steps: Steps for each, at least 10,000.
+        population: The size of the population whose speed is measured; thousands on a GPU.
+        output: The folder to write to.
+    """
+    results = {"jaxenv, in scan": scanned(seeds, total_steps)}
+    if importlib.util.find_spec("pyaogmaneo"):
+        results["pyaogmaneo"] = by_window(peer, seeds, total_steps)
+    rows: dict[str, dict[str, Any]] = {}
+    figure, ((axis,),) = figures.panels(1, 1, (5.5, 3.5))
+    for name, (curves, rate) in results.items():
+        median, ends = np.median(curves, 0), WINDOW * (np.arange(curves.shape[1]) + 1)
+        shown = {min(2, len(ends) - 1), len(ends) - 1}
+        rows[name] = {"steps/s": round(rate)} | {f"length by {ends[i]:,}": float(median[i]) for i in sorted(shown)}
+        axis.plot(ends, median, label=name)
+        axis.fill_between(ends, curves.min(0), curves.max(0), alpha=0.2)
+    rows["jaxenv, on the host"] = {"steps/s": round(by_window(hosted, 1, WINDOW)[1])}
+    rows[f"jaxenv, {population} at once"] = {"steps/s": round(scanned(1, 1000, population)[1])}
+    axis.set(xlabel="steps", ylabel=f"episode length, median and range of {seeds} seeds")
+    axis.legend()
+    figures.save(figure, output / "hierarchy.png")
+    timing.report("hierarchy", rows, output)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

@@ -1,0 +1,179 @@
+"""Steps per second against batch size, resets included, beside plain NumPy and a bare gather.
+
+Usage: python benchmarks/throughput.py [--only coding] [--batches 1024 65536]
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import timing
+import tyro
+from numpy_coding import CodingEpisode
+
+from agents.cli.common import Output
+from agents.training import cluster
+from jaxenv import coding, coloring
+from jaxenv.core import figures, mesh
+
+Rows = Iterator[tuple[str, int, dict[str, Any]]]
+
+
+def keep(values: Any) -> Any:
+    """Make XLA write every value to memory. Without it, the work is dropped as unused."""
+    return jax.lax.optimization_barrier(values)
+
+
+def episodes(env: Any, batch: int, key: jax.Array, params: Any) -> jax.Array:
+    """Reset a batch and play it to the end at random. Every observation and reward is written."""
+    reset_key, action_key = jax.random.split(mesh.own_key(key))
+    keys = jax.random.split(reset_key, mesh.share("batch", batch))
+    state, first = jax.vmap(env.reset, (0, None))(keys, params)
+    space = env.action_space(params)
+    # Drawing the actions is the agent's work, so one draw is varied cheaply from step to step.
+    drawn = jax.vmap(space.sample)(jax.random.split(action_key, len(keys)))
+
+    def step(carry: Any, t: jax.Array) -> tuple[Any, None]:
+        if drawn.ndim == 1:
+            action = (drawn + t) % space.n
+        else:
+            action = jnp.roll(drawn, t, axis=1)
+        state, timestep = jax.vmap(env.step, (0, 0, None))(carry[0], action, params)
+        return keep((state, timestep.observation, timestep.reward)), None
+
+    times = jnp.arange(env.max_steps(params), dtype=jnp.int32)
+    return jax.lax.scan(step, keep((state, first.observation, first.reward)), times)[0][1:]
+
+
+def bare_gather(batch: int, key: jax.Array, params: coding.Params) -> jax.Array:
+    """The same tiles in the same order, and nothing else."""
+    pixels: Any = params.data.pixels
+    index = jax.random.randint(mesh.own_key(key), (mesh.share("batch", batch),), 0, len(pixels))
+
+    def step(_: jax.Array, t: jax.Array) -> tuple[jax.Array, None]:
+        return keep(pixels.at[index, t].get(mode="promise_in_bounds")), None
+
+    return jax.lax.scan(step, pixels[index, 0], jnp.arange(pixels.shape[1]))[0]
+
+
+def measured(play: Callable[..., Any], params: Any, steps: int, at_least: float) -> dict[str, Any]:
+    """Time `play(key, params)` over all devices."""
+    params = mesh.distribute(params)
+    keys = mesh.on_every_device(np.asarray(jax.random.PRNGKey(0)))
+    program, compile_seconds = timing.compiled(mesh.on_devices(play, params), keys, params)
+    return {
+        "steps/s": round(steps / timing.seconds(lambda: program(keys, params), at_least)),
+        "compile s": compile_seconds,
+        "memory MB": round(timing.program_bytes(program) / 1e6),
+    }
+
+
+def coding_rows(dataset: coding.Dataset, batches: tuple[int, ...], at_least: float) -> Rows:
+    """The environment with and without pixels, the bare gather, and NumPy."""
+    params, features = coding.Params(dataset), coding.Params(dataset, features_only=True)
+    steps = coding.max_steps(params)
+
+    def plain() -> None:
+        episode = CodingEpisode(dataset, 0)
+        episode.observe()
+        for t in range(steps):
+            episode.step(t % 30)
+
+    yield "coding, NumPy", 1, {"steps/s": round(steps / timing.seconds(plain, at_least))}
+    for batch in batches:
+        play, gather = functools.partial(episodes, coding, batch), functools.partial(bare_gather, batch)
+        yield "bare gather", batch, measured(gather, params, batch * steps, at_least)
+        yield "coding", batch, measured(play, params, batch * steps, at_least)
+        yield "coding, features only", batch, measured(play, features, batch * steps, at_least)
+
+
+def coloring_rows(counts: tuple[int, ...], batches: tuple[int, ...], at_least: float) -> Rows:
+    """The CREMI preset at 224x224, on generated scenes with each count of instances."""
+    from numpy_coloring import ColoringEpisode, draw_scored  # needs the coloring extra
+
+    for cells in counts:
+        dataset = coloring.touching_cells(4, (224, 224), cells)
+        params, name = coloring.Params(dataset), f"coloring, {cells} instances"
+        steps, random = coloring.max_steps(params), np.random.default_rng(0)
+        actions = random.integers(2, size=(steps, 224, 224))
+
+        def plain(dataset: Any = dataset, params: Any = params) -> None:
+            image, labels = dataset.example(0)
+            scored = draw_scored(labels, params.settings, random)  # noqa: B023
+            episode = ColoringEpisode(image, labels, scored, params)
+            episode.observe()
+            for action in actions:  # noqa: B023
+                episode.step(action)
+
+        yield f"{name}, NumPy", 1, {"steps/s": round(steps / timing.seconds(plain, at_least))}
+        for batch in batches:
+            play = functools.partial(episodes, coloring, batch)
+            yield name, batch, measured(play, params, batch * steps, at_least)
+    play = functools.partial(episodes, coloring, batches[-1])
+    augmented = measured(play, coloring.Params(dataset, augment=True), batch * steps, at_least)
+    yield f"{name}, augmented", batch, augmented
+
+
+def main(
+    only: Literal["coding", "coloring"] | None = None,
+    batches: tuple[int, ...] = (),
+    data: Path | None = None,
+    pictures: int | None = None,
+    instances: tuple[int, ...] = (200, 20),
+    seconds: float = 1.0,
+    output: Output = Path("results"),
+) -> None:
+    """Measure the environments on every device, and write throughput.json and throughput.png.
+
+    Args:
+        only: Measure one environment.
+        batches: Episodes at once, over all devices; by default a range that suits the hardware.
+        data: A coding dataset; by default the sample.
+        pictures: Repeat the coding dataset up to this many pictures.
+        instances: The instances in each coloring scene.
+        seconds: The least time to spend on each figure.
+        output: The folder to write to.
+    """
+    with cluster.joined(None, None, None):
+        on_cpu, rows = jax.default_backend() == "cpu", []
+
+        def sizes(cpu: tuple[int, ...], accelerator: tuple[int, ...]) -> tuple[int, ...]:
+            return batches or tuple(n * jax.device_count() for n in (cpu if on_cpu else accelerator))
+
+        if only != "coloring":
+            dataset = coding.load(data) if data else coding.sample_dataset()
+            dataset = dataset.subset(np.arange(pictures) % len(dataset)) if pictures else dataset
+            rows += coding_rows(dataset, sizes((16, 128, 1024, 4096), (256, 4096, 65536)), seconds)
+        if only != "coding":
+            rows += coloring_rows(instances, sizes((2, 16), (16, 128, 1024)), seconds)
+    if jax.process_index() == 0:
+        timing.report("throughput", {f"{name} x {n}": row for name, n, row in rows}, output)
+        print(f"Peak memory of the process: {timing.peak_process_bytes() / 1e9:.2f} GB")
+        plot(rows, output / "throughput.png")
+
+
+def plot(rows: list[tuple[str, int, dict[str, Any]]], path: Path) -> None:
+    """A panel for each environment, with NumPy as a dashed line."""
+    groups = sorted({name.startswith("coloring") for name, *_ in rows})
+    figure, (axes,) = figures.panels(1, len(groups), (5.2, 3.8))
+    for axis, is_coloring in zip(axes, groups, strict=True):
+        names = dict.fromkeys(name for name, *_ in rows if name.startswith("coloring") == is_coloring)
+        for color, name in enumerate(names):
+            batches, rates = zip(*((n, row["steps/s"]) for of, n, row in rows if of == name), strict=True)
+            if name.endswith("NumPy"):
+                axis.axhline(rates[0], linestyle="--", color=f"C{color}", label=name)
+            else:
+                axis.loglog(batches, rates, marker="o", color=f"C{color}", label=name)
+        axis.set(xlabel="episodes at once", ylabel="steps per second")
+        axis.legend(fontsize=7)
+    figures.save(figure, path)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

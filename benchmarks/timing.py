@@ -1,0 +1,59 @@
+"""What the benchmarks share: honest timing, and their output."""
+
+from __future__ import annotations
+
+import json
+import platform
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from agents.cli.common import print_table
+from jaxenv.core.files import write_text
+from jaxenv.core.workers import core_count
+
+
+def compiled(function: Any, *arguments: Any, **options: Any) -> tuple[Any, float]:
+    """The compiled function, and the seconds that tracing and compiling took."""
+    start = time.perf_counter()
+    program = jax.jit(function, **options).lower(*arguments).compile()
+    return program, time.perf_counter() - start
+
+
+def seconds(run: Callable[[], Any], at_least: float = 1.0, repeats: int = 3) -> float:
+    """The median time of a call, after one to warm up, waiting for its results each time."""
+    jax.block_until_ready(run())
+    times: list[float] = []
+    while len(times) < repeats or sum(times) < at_least:
+        start = time.perf_counter()
+        jax.block_until_ready(run())
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def program_bytes(program: Any) -> int:
+    """The memory that a compiled program needs on one device, with its arguments."""
+    use = program.memory_analysis()
+    held = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
+    return held + use.temp_size_in_bytes
+
+
+def peak_process_bytes() -> int:
+    """The most memory that this process has had resident."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1024 if sys.platform == "linux" else 1)
+
+
+def report(name: str, rows: dict[str, dict[str, Any]], folder: Path) -> None:
+    """Print a table, and store it as JSON with a description of the hardware."""
+    machine = (
+        f"{jax.device_count()} x {jax.devices()[0].device_kind}, {core_count()} cores, "
+        f"jax {jax.__version__}, Python {platform.python_version()}"
+    )
+    print_table(f"{name}: {machine}", rows)
+    write_text(folder / f"{name}.json", json.dumps({"machine": machine, "rows": rows}, indent=2))

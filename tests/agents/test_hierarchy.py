@@ -1,0 +1,105 @@
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import toys
+
+from agents.hierarchy import Hierarchy, Input, Layers, Runner, codes
+from agents.hierarchy.image import ImageEncoder
+from agents.training import TrainingError, fit
+from jaxenv.core import Box, Discrete, InputError, MultiBinary
+
+KEY = jax.random.key(0)
+
+
+def test_observation_codes_on_worked_examples():
+    space = Box(np.array([-1, 0, 0, -np.inf, -2e5]), np.array([1, 10, 10, np.inf, 0]), (5,))
+    assert codes.observation_grid(space) == (3, 3, 32)
+    assert codes.encode([0, 10, -3, 1, -0.5], space).tolist() == [16, 31, 0, 27, 8, 0, 0, 0, 0]
+    assert codes.encode([9, 1, 5, np.inf, -0.5], space, 32, 2)[:5].tolist() == [31, 3, 16, 31, 4]
+    assert codes.observation_grid(Discrete(7)) == codes.action_grid(Discrete(7)) == (1, 1, 7)
+    assert codes.encode(5, Discrete(7)).tolist() == [5]
+
+
+def test_action_codes_on_worked_examples():
+    vector, matrix = Box(-2, np.array([2, 13, 1]), (3,)), Box(0, 30, (2, 3))
+    assert (codes.action_grid(vector), codes.action_grid(matrix)) == ((2, 2, 16), (2, 3, 16))
+    np.testing.assert_allclose(codes.decode(jnp.array([0, 7, 15, 3]), vector), [-2, 5, 1], 1e-6)
+    np.testing.assert_allclose(codes.decode(jnp.arange(6), matrix), [[0, 2, 4], [6, 8, 10]], 1e-6)
+
+
+@pytest.mark.parametrize("shape", [(60, 90), (90, 50, 3)])
+def test_an_image_column_answers_only_to_its_own_patch(shape):
+    space = Box(0, 255, shape, np.uint8)
+    encoder, image = ImageEncoder(space, 0.5, 8), np.zeros(shape, np.uint8)
+    assert codes.observation_grid(space) == (8, 8, 16) and encoder.size == (shape[0] / 2, shape[1] / 2)
+    weights, dark = encoder.step(encoder.init(KEY), image, False)
+    image[:12, -12:] = 255
+    changed = (encoder.step(weights, image, False)[1] != dark).reshape(8, 8)
+    assert changed[:2, -2:].any() and not changed[-2:].any() and not changed[:, :2].any()
+
+
+def test_an_unsupported_space_is_named():
+    with pytest.raises(InputError, match="MultiBinary action space"):
+        codes.action_grid(MultiBinary((3, 3)))
+    with pytest.raises(InputError, match=r"Box observation space of shape \(4, 4, 9\)"):
+        codes.observation_grid(Box(0, 1, (4, 4, 9)))
+    with pytest.raises(InputError, match="Tuple space"):
+        Runner("Blackjack-v1")
+
+
+@pytest.mark.parametrize(("layers", "delay", "recalls"), [(1, 1, False), (2, 1, True), (3, 3, True)])
+def test_more_layers_recall_a_cue_across_a_delay(layers, delay, recalls):
+    """A trial is a cue (1 or 2), blanks, a prompt (3), the answer (the cue + 3), and a pause."""
+    random, symbols = np.random.RandomState(0), []
+    for cue in random.randint(1, 3, 500):
+        symbols += [cue, *[0] * (delay - 1), 3, cue + 3, *[0] * random.randint(1, 3)]
+    stack, symbols = Layers((Input((1, 1, 6)),), layers=layers), np.array(symbols)
+    chances = jax.lax.scan(lambda state, s: stack.step(state, [s]), stack.init(KEY), symbols)[1][0]
+    prompts = np.flatnonzero(symbols == 3)[-200:]
+    accuracy = np.mean(chances[prompts, 0].argmax(-1) == symbols[prompts + 1])
+    assert accuracy > 0.95 if recalls else accuracy < 0.62
+
+
+@pytest.mark.parametrize(
+    ("name", "steps", "options", "bar"),
+    [
+        ("CartPole-v1", 10_000, {"reward_scale": 0, "terminal_reward": -10}, 100),
+        ("Pendulum-v1", 30_000, {}, -900),
+        ("Catch-bsuite", 10_000, {}, 0),
+    ],
+)
+def test_it_learns(name, steps, options, bar):
+    """Random play scores about 22, -1,230 and -0.6."""
+    pytest.importorskip("gymnax")
+    from jaxenv.adapters.gymnax import from_gymnax
+
+    env, params = from_gymnax(name)
+    agent = Hierarchy(env, total_steps=steps, rollout_steps=steps // 4, layers=1, **options)
+    assert jax.jit(agent.train)(KEY, params)[1]["return"][-1] > bar
+
+
+def test_a_nan_observation_is_reported_and_never_reaches_the_weights():
+    agent = Hierarchy(toys.Counter(5, nan_at=2), total_steps=20, rollout_steps=10, population=2)
+    policy = jax.jit(agent.train)(KEY, None)[0].policy
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(policy))
+    assert policy["input1"].any()
+    with pytest.raises(TrainingError, match="NaN observation"):
+        fit(agent, None, progress=False)
+    env = gymnasium.make("CartPole-v1")
+    broken = gymnasium.wrappers.TransformObservation(env, lambda x: x * np.nan, None)
+    with pytest.raises(InputError, match="NaN observation"):
+        Runner(broken).step()
+
+
+def test_the_runner_on_the_host_shapes_rewards_and_can_stop_learning():
+    runner = Runner("CartPole-v1", reward_scale=2, layers=1, preprocess=lambda seen: seen[2:])
+    for _ in range(4):
+        runner.step()
+    assert runner.average_reward == pytest.approx(2 * (1 - 0.99**3), rel=1e-4)
+    before = runner.policy
+    while len(runner.episodes) < 2:
+        runner.step(learn=False)
+    toys.same_trees(runner.policy, before)
+    assert before["input1"].any()

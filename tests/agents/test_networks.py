@@ -1,0 +1,30 @@
+import jax
+import numpy as np
+import pytest
+
+from agents.networks import conv
+from agents.networks.unet import fold, unfold
+
+
+@pytest.mark.parametrize(
+    ("space", "size", "stride"), [((7, 8), 3, 1), ((9, 8), 5, 2), ((5, 7), 2, 3), ((4, 5, 6), 3, 2)]
+)
+def test_the_fast_gradient_is_the_true_one_under_vmap(space, size, stride):
+    random = np.random.RandomState(0)
+    inputs = np.float32(random.randn(2, 3, *space, 2))
+    kernels = np.float32(random.randn(2, *(size,) * len(space), 2, 4))
+
+    def gradients(convolve):
+        loss = jax.grad(lambda x, k: jax.numpy.sin(convolve(x, k, stride)).sum(), (0, 1))
+        return jax.jit(jax.vmap(loss))(inputs, kernels)
+
+    for ours, true in zip(gradients(conv.convolve), gradients(conv._plain), strict=True):
+        np.testing.assert_allclose(ours, true, atol=1e-3)
+
+
+@pytest.mark.parametrize("space", [(5, 8), (3, 4, 5)])
+def test_folding_gathers_blocks_and_unfolding_undoes_it(space):
+    values = np.arange(np.prod(space) * 2).reshape(1, *space, 2)
+    folded, corner = fold(values), values[(0, *[slice(2)] * len(space))]
+    np.testing.assert_array_equal(folded.reshape(-1, corner.size)[0], corner.ravel())
+    np.testing.assert_array_equal(unfold(folded, space), values)

@@ -1,0 +1,137 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tifffile
+import toys
+from PIL import Image
+
+from agents import runs
+from agents.cli import _COMMANDS
+from jaxenv import coloring
+
+TINY = ("--total-steps", 96, "--num-envs", 4, "--rollout-steps", 6, "--minibatches", 2)
+
+
+@pytest.fixture
+def data(tmp_path):
+    toys.coding_dataset(8).save(tmp_path / "data.safetensors")
+    return tmp_path / "data.safetensors"
+
+
+def table_of(printed):
+    return [line for line in printed.splitlines() if "│" in line]
+
+
+def test_the_main_job_leaves_a_run_that_scores_the_same_again(tmp_path, cli):
+    run = tmp_path / "run"
+    printed = cli("train", "coding", *TINY, "-o", run, "--tensorboard", "--profile")
+    files = {"config.json", "metrics.jsonl", "summary.json", "learning_curve.png", "qp_maps.png"}
+    assert files | {"policy", "tensorboard", "profile"} <= {path.name for path in run.iterdir()}
+    summary = json.loads((run / "summary.json").read_text())
+    random, constant, agent, optimum = (row["return"] for row in summary["scores"].values())
+    assert max(random, constant, agent) < optimum and summary["steps"] == 96
+    assert summary["gap_closed"] == pytest.approx((agent - constant) / (optimum - constant))
+    assert table_of(cli("evaluate", run)) == table_of(printed) != []
+
+
+def test_a_toml_file_stands_for_flags_and_seeds_train_together(tmp_path, cli, refused, data):
+    config, run = tmp_path / "run.toml", tmp_path / "run"
+    text = '\ufeffagent = "ppo"\r\nseeds = 2\r\n[task]\r\nbudget-range = [0.1, 1]\r\ntotal_steps = 1e6'
+    config.write_bytes(text.encode())
+    command = ("train", "coding", "--data", data, "--features-only", "--config", config, *TINY)
+    assert "Lagrangian search" in cli(*command, "-o", run)
+    stored = runs.load(run)
+    assert (stored.agent.total_steps, stored.agent.discount, len(stored.policies)) == (96, 1, 2)
+    assert stored.metrics[-1]["loss"] != stored.metrics[-2]["loss"]
+
+    assert "pass --resume" in refused(*command, "-o", run)
+    assert "clip was 0.2 and is now 0.3" in refused(*command, "-o", run, "--resume", "--clip", 0.3)
+    toys.coding_dataset(8, seed=1).save(data)
+    assert "data_fingerprint was" in refused("train", "coding", "-o", run, "--resume")
+    config.write_text("lerning_rate = 1")
+    assert "did you mean 'learning_rate'" in refused(*command)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("trian",), "did you mean 'train'"),
+        (("train", "codeing"), "did you mean 'coding'"),
+        (("train", "coding", "--total-step", 1), "did you mean '--total-steps'"),
+        (("train", "coding", "--total-steps", 0), "total_steps must be above 0"),
+        (("train", "coding", "--data", "none"), "none: no such file"),
+        (("train", "coding", "--agent", "dqn", "--capacity", 10**12), "GB of memory"),
+        (("train", "coloring", "--agent", "pqn"), "pixel-a2c"),
+        (("train", "world-model"), "needs --data"),
+        (("train", "gym:Nothing-v0"), "cannot make Nothing-v0"),
+        (("evaluate", "."), "not a run folder"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_nothing(tmp_path, monkeypatch, refused, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    assert message in refused(*arguments)
+    assert not list(tmp_path.iterdir())
+
+
+def test_coloring_from_training_to_label_files(tmp_path, cli, refused):
+    coloring.touching_cells(4, (32, 32), 3).save(tmp_path / "cells")
+    small = ("--widths", 8, "--step-widths", 8, "--steps", 2, "--ring-radii", 2, "--augment", "none")
+    run = tmp_path / "run"
+    printed = cli("train", "coloring", "--data", tmp_path / "cells", "--total-steps", 8, *small, "-o", run)
+    assert [row.split("│")[1].strip() for row in table_of(printed)] == ["watershed", "first step", "agent"]
+    (tmp_path / "cells").unlink()
+    Image.fromarray(toys.photo(45, 70)).save(tmp_path / "slide.png")
+    segment = ("segment", "--run", run, "-o", tmp_path, "--tile", 32, "--min-pixels", 1)
+    count = int(cli(*segment, tmp_path / "slide.png").split()[-2])
+    labels = tifffile.imread(tmp_path / "slide_labels.tif")
+    assert (labels.shape, labels.dtype, labels.max()) == ((45, 70), np.uint16, count) and count
+    assert Image.open(tmp_path / "slide_overlay.png").size == (70, 45)
+    tifffile.imwrite(tmp_path / "stack.tif", np.zeros((5, 8, 8), np.uint8))
+    assert "trained in 2D, but this is 3D" in refused(*segment, tmp_path / "stack.tif")
+
+
+def test_a_world_model_then_an_agent_inside_it_then_a_recording_by_that_agent(tmp_path, cli):
+    pong, model, agent = tmp_path / "pong", tmp_path / "model", tmp_path / "agent"
+    cli("record", "ALE/Pong-v5", "--episodes", 3, "--steps", 8, "--gray", "-o", pong)
+    small = ("--total-steps", 48, "--width", 4, "--size", 32, 32, "--cleared-rows", 5)
+    assert "last frame" in cli("train", "world-model", "--data", pong, *small, "-o", model)
+    assert (model / "prediction.gif").exists() and (model / "f1.png").exists()
+    cli("train", f"model:{model}", *TINY, "--horizon", 4, "--episodes", 2, "-o", agent)
+    options = ("--episodes", 1, "--steps", 4, "--run", agent, "--epsilon", 0)
+    for seed in "01":
+        cli("record", "ALE/Pong-v5", *options, "--seed", seed, "-o", tmp_path / seed)
+    toys.same_trees(*(np.load(tmp_path / seed / "actions.npy") for seed in "01"))
+
+
+@pytest.mark.parametrize(
+    ("env", "options"),
+    [
+        ("gymnax:CartPole-v1", ("--episodes", 2, "--population", 2)),
+        ("gym:ALE/Pong-v5", ("--episodes", 1, "--episode-limit", 30)),
+        ("gym:Pendulum-v1", ("--episodes", 1)),
+        ("coding", ()),
+    ],
+)
+def test_the_hierarchy_trains_saves_and_records(tmp_path, cli, data, env, options):
+    if env.startswith("gymnax"):
+        pytest.importorskip("gymnax")
+    run, options = tmp_path / "run", options or ("--data", data)
+    command = ("train", env, "--agent", "hierarchy", "--layers", 1, "--total-steps", 200, *options)
+    printed = cli(*command, "-o", run)
+    assert Image.open(run / "episode.gif").n_frames > 1
+    assert table_of(cli("train", env, "-o", run, "--resume")) == table_of(printed)
+    assert len(runs.load(run).metrics) == 2
+
+
+@pytest.mark.parametrize("command", _COMMANDS)
+def test_each_commands_help_has_an_example(cli, command):
+    assert f"Example: jaxenv {command}" in " ".join(cli(*command.split(), "--help").split())
+
+
+def test_the_first_help_imports_nothing_heavy():
+    script = "import sys, agents.cli; agents.cli.main(['--help']); print('numpy' in sys.modules)"
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert "usage: jaxenv" in printed and printed.endswith("False\n")

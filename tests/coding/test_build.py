@@ -1,0 +1,113 @@
+import av
+import numpy as np
+import pytest
+import toys
+from PIL import Image
+
+from jaxenv import coding
+from jaxenv.coding import bitstream
+from jaxenv.coding.build import Classifier, build_dataset, folder
+from jaxenv.coding.grid import to_tiles
+from jaxenv.core import InputError, images
+
+SMALL = ("--size", 64, 128)
+
+
+def test_each_ctus_qp_reaches_the_bitstream():
+    picture = toys.photo(192, 256)
+    qps = np.random.RandomState(0).choice([22, 32, 42, 51], (3, 4))
+
+    def errors(qp):
+        decoded = bitstream.decode(bitstream.encode(picture, qp))
+        return np.log(to_tiles((decoded - picture.astype(float)) ** 2).mean((1, 2, 3)))
+
+    levels = np.unique(qps)
+    nearest = np.abs([errors(qps) - errors(qp) for qp in levels]).argmin(0)
+    np.testing.assert_array_equal(levels[nearest], qps.ravel())
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (30, 200), (65, 131), (128, 66)])
+def test_ffmpeg_opens_a_file_of_any_size(tmp_path, shape):
+    picture, path = toys.photo(*shape), tmp_path / "a.hevc"
+    path.write_bytes(bitstream.encode(picture, np.full([-(-side // 64) for side in shape], 22)))
+    with av.open(path) as container:
+        (frame,) = container.decode(video=0)
+    assert np.abs(frame.to_ndarray(format="rgb24") - picture.astype(int)).mean() < 12
+
+
+def test_an_ffmpeg_without_x265_is_reported(monkeypatch):
+    monkeypatch.setattr(av, "codecs_available", set())
+    with pytest.raises(InputError, match="no x265"):
+        bitstream.encode(toys.photo(), 30)
+
+
+@pytest.mark.parametrize("model", ["resnet18", "resnet50"])
+def test_the_classifiers_agree_with_timm(model):
+    try:
+        classifier = Classifier(model)
+    except InputError as error:
+        pytest.skip(str(error))
+    expected = np.load(toys.GOLDEN / "timm_logits.npz")
+    np.testing.assert_allclose(classifier.logits(expected["picture"]), expected[model], atol=1e-3)
+
+
+def test_a_messy_folder_builds(tmp_path, cli, tiny_model):
+    photos, output = toys.write_photos(tmp_path / "photos", 1), tmp_path / "data"
+    (photos / "mes été").mkdir()
+    Image.fromarray(toys.photo(50, 333)).save(photos / "mes été" / "un café.JPG")
+    (photos / ".DS_Store").write_bytes(b"\0")
+    (photos / "broken.png").write_bytes((photos / "0.png").read_bytes()[:200])
+    printed = cli("build", "coding", photos, "-o", output, "--model", tiny_model, *SMALL)
+    assert "broken.png" in printed and "Skipped 1" in printed
+    dataset = coding.load(output)
+    assert dataset.names == ("0.png", "mes été/un café.JPG")
+    assert list(dataset.distortions) == ["cam", "task", "masked_error", "squared_error"]
+    real = len(bitstream.encode(images.resize(toys.photo(), (64, 128)), 30))
+    assert dataset.bpp[0, 8].sum() * 64**2 / 8 == pytest.approx(real, rel=1e-4)
+    for kind in ("task", "squared_error"):
+        assert (dataset.distortions[kind][:, 29] > dataset.distortions[kind][:, 0]).all()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["data", "photos"]
+
+
+def test_a_stopped_build_goes_on_where_it_was(tmp_path, monkeypatch, tiny_model):
+    photos, measured, measure = toys.write_photos(tmp_path / "photos"), [], folder.measure
+
+    def stop_at_the_third(*arguments):
+        measured.append(1)
+        if len(measured) == 3:
+            raise KeyboardInterrupt
+        return measure(*arguments)
+
+    monkeypatch.setattr(folder, "measure", stop_at_the_third)
+    options = {"model": tiny_model, "size": (64, 64), "cache": tmp_path / "cache", "workers": 1}
+    with pytest.raises(KeyboardInterrupt):
+        build_dataset(photos, **options)
+    assert len(build_dataset(photos, **options)) == 3 and len(measured) == 4
+
+
+def test_parts_built_with_own_masks_merge(tmp_path, cli, refused):
+    photos, masks = toys.write_photos(tmp_path / "photos", 2), tmp_path / "masks"
+    masks.mkdir()
+    np.save(masks / "0.npy", np.float32([[0, 1]]).repeat(64, 1))
+    build = ("build", "coding", photos, "--masks", masks, *SMALL, "-o")
+    assert "1.png has no mask" in refused(*build, tmp_path / "1")
+    Image.new("1", (9, 9), 1).save(masks / "1_mask.png")
+    for part in (1, 2):
+        cli(*build, tmp_path / str(part), "--part", part, 2)
+    assert "part 2 of 2 is missing" in refused("merge", tmp_path / "1", "-o", tmp_path / "all")
+    cli("merge", tmp_path / "2", tmp_path / "1", "-o", tmp_path / "all")
+    np.testing.assert_allclose(coding.load(tmp_path / "all")._ratio, [[0, 1], [1, 1]])
+
+
+def test_bad_input_gets_one_line(tmp_path, refused, monkeypatch):
+    def offline(*_):
+        raise ConnectionError("no route\nand a long story")
+
+    build = ("build", "coding", tmp_path, "-o", tmp_path / "out")
+    assert "holds no pictures" in refused(*build)
+    toys.write_photos(tmp_path, 1)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
+    assert "cannot download some/model (no route)" in refused(*build, "--model", "some/model")
+    assert "multiples of 64" in refused(*build, "--size", 64, 100)
+    monkeypatch.setattr(images, "MAX_PIXELS", 1000)
+    assert "0.png: over the limit of 1,000 pixels" in refused(*build)

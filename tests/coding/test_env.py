@@ -1,0 +1,115 @@
+import itertools
+
+import jax
+import numpy as np
+import pytest
+import toys
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy_coding import CodingEpisode
+
+from jaxenv import coding
+from jaxenv.core import InputError
+
+KEY = jax.random.key(0)
+
+
+@jax.jit
+def replay(params, actions, options):
+    state, first = coding.reset(KEY, params, **options)
+    return first, jax.lax.scan(lambda s, a: coding.step(s, a, params), state, actions)[1]
+
+
+def test_golden_episodes():
+    golden = dict(np.load(toys.GOLDEN / "coding/episodes.npz"))
+    dataset = coding.import_legacy(toys.GOLDEN / "coding/original_layout")
+    params = coding.Params(dataset, legacy_flags=True)
+    for i, position in enumerate(golden["position"]):
+        first, steps = replay(params, golden["actions"][i], {"index": position})
+        flat = np.vstack([coding.flatten(first.observation), coding.flatten(steps.observation)])
+        np.testing.assert_array_equal(flat[:, :8192], golden["pixels"][position])
+        np.testing.assert_allclose(flat[:, 8192:], golden["features"][i], atol=1e-4)
+        np.testing.assert_allclose(steps.reward, golden["rewards"][i], atol=1e-4)
+        totals = steps.info["distortion"][-1], steps.info["bits_saved"][-1]
+        np.testing.assert_allclose(totals, golden["info"][i], rtol=1e-5)
+        assert steps.terminated.tolist() == [False] * 80 + [True]
+
+
+@settings(max_examples=20)
+@given(st.sampled_from([(1, 1), (1, 3), (3, 1), (2, 3)]), st.integers(0, 999), st.floats(0, 2))
+def test_any_grid_follows_the_numpy_rules(grid, seed, weight):
+    dataset = toys.coding_dataset(2, grid, seed)
+    actions = np.random.RandomState(seed).randint(30, size=grid[0] * grid[1])
+    first, steps = jax.device_get(replay(coding.Params(dataset, weight), actions, {"index": 1}))
+    episode = CodingEpisode(dataset, 1, weight)
+    np.testing.assert_allclose(first.observation.features, episode.observe()[1], atol=1e-5)
+    for t, action in enumerate(actions):
+        (pixels, features), reward = episode.step(action)
+        np.testing.assert_array_equal(steps.observation.pixels[t], pixels)
+        np.testing.assert_allclose(steps.observation.features[t], features, atol=1e-5)
+        assert steps.reward[t] == pytest.approx(reward, abs=1e-4)
+
+
+def every_return(params, **options):
+    plans = np.array(list(itertools.product(range(30), repeat=2)))
+    return jax.vmap(lambda plan: replay(params, plan, options)[1].reward.sum())(plans)
+
+
+def test_no_plan_beats_the_optimum():
+    params = coding.Params(toys.coding_dataset(grid=(1, 2)), features_only=True)
+    best = replay(params, coding.optimal_actions(params, 2), {"index": 2})[1].reward.sum()
+    assert best == pytest.approx(every_return(params, index=2).max())
+
+
+def test_the_lagrangian_search_meets_a_budget_and_nears_the_best_plan():
+    dataset = toys.coding_dataset(grid=(1, 2), seed=3)
+    params = coding.Params(dataset, features_only=True, budget_range=(0.1, 1), overshoot_weight=50)
+    options = {"index": 0, "budget": 0.3}
+    steps = replay(params, coding.optimal_actions(params, **options), options)[1]
+    assert 0.85 < steps.info["budget_used"][-1] <= 1
+    assert steps.reward.sum() == pytest.approx(every_return(params, **options).max(), rel=0.15)
+
+
+def test_only_overshoot_costs_bits_and_the_rest_of_the_budget_is_observed():
+    dataset = toys.coding_dataset()
+    params = coding.Params(dataset, 0, budget_range=(0.1, 1), overshoot_weight=2)
+    steps = replay(params, np.zeros(6, int), {"index": 0, "budget": 0.5})[1]
+    spent = np.cumsum(dataset.bpp[0, 0])
+    np.testing.assert_allclose(np.cumsum(steps.reward), -4 * np.maximum(spent - 3, 0), atol=1e-4)
+    np.testing.assert_allclose(steps.observation.features[:-1, 16], 1 - spent[:-1] / 3, atol=1e-5)
+
+
+def test_a_drawn_weight_is_shown_and_paid():
+    dataset = toys.coding_dataset()
+    first, steps = replay(coding.Params(dataset, weight_range=(1, 9)), np.full(6, 9), {"index": 0})
+    weight = np.exp(first.observation.features[15])
+    fixed = replay(coding.Params(dataset, weight), np.full(6, 9), {"index": 0})[1]
+    assert 1 < weight < 9
+    np.testing.assert_allclose(steps.reward, fixed.reward, rtol=1e-4)
+
+
+def test_weights_sweep_under_vmap():
+    params, weights = coding.Params(toys.coding_dataset()), np.float32([0, 0.1, 100])
+    best = jax.vmap(lambda w: coding.optimal_actions(params.replace(distortion_weight=w), 0))(weights)
+    assert best[0].mean() > best[1].mean() > best[2].mean()
+    with pytest.raises(InputError, match="not a weight"):
+        params.replace(legacy_flags=True)
+
+
+@pytest.mark.parametrize("index", [-1, 4])
+def test_a_bad_index_raises_or_poisons_the_rewards(index):
+    params = coding.Params(toys.coding_dataset())
+    with pytest.raises(ValueError, match="index"):
+        coding.reset(KEY, params, index=index)
+    assert np.isnan(replay(params, np.zeros(6, int), {"index": index})[1].reward).all()
+
+
+def test_the_state_is_small_and_the_pixels_are_held_once():
+    dataset = coding.sample_dataset()
+    params = coding.Params(dataset)
+    state, _ = coding.reset(jax.random.PRNGKey(0), params)
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(state)) < 1024
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(params)) / len(dataset) * 2400 < 1.8e9
+    if jax.default_backend() == "cpu":
+        assert params.data.pixels.unsafe_buffer_pointer() == dataset.pixels.ctypes.data
+    assert len(repr(params)) < 120 and len(repr(dataset)) < 120

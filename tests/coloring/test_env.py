@@ -1,0 +1,150 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+import toys
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy_coloring import ColoringEpisode, dilation
+
+from jaxenv import coloring
+from jaxenv.core import InputError
+
+KEY = jax.random.key(0)
+
+
+def one(image, labels, size=None, **options):
+    return coloring.Params(coloring.Dataset.from_arrays([image], [labels]), size, **options)
+
+
+def scene(shape, seed, cells=6):
+    """Random cells with holes. The ids are always 1 to `cells`, so shapes stay the same."""
+    image, labels = coloring.touching_cells(1, shape, cells, seed).example(0)
+    random = np.random.RandomState(seed)
+    labels = labels * (random.rand(*shape) > random.choice([0, 0.02, 0.5]))
+    labels.flat[random.choice(labels.size, cells, replace=False)] = range(1, cells + 1)
+    return image, labels
+
+
+@pytest.mark.parametrize("path", sorted(toys.GOLDEN.glob("coloring/*.npz")), ids=lambda p: p.stem)
+def test_golden_episodes(path):
+    golden = dict(np.load(path))
+    options = json.loads(str(golden["settings"]))
+    params = one(golden["image"], golden["labels"], golden["labels"].shape, **options)
+    state, timestep = coloring.reset(KEY, params, index=0, scored=golden["scored"])
+    np.testing.assert_allclose(timestep.observation, golden["observations"][0], atol=1e-5)
+    for t, action in enumerate(golden["actions"]):
+        state, timestep = coloring.step(state, action, params)
+        np.testing.assert_allclose(timestep.reward, golden["rewards"][t], atol=1e-5)
+        np.testing.assert_allclose(timestep.observation, golden["observations"][t + 1], atol=1e-5)
+        assert timestep.terminated == golden["done"][t]
+    np.testing.assert_array_equal(state.colors, golden["colors"])
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((37, 71), {"ring_radii": (5, -1), "core_ratios": (0.5, 0.8), "min_size": 3}),
+        ((33, 19), {"preset": "leaves", "ring_radii": 7, "ring_stride": 3, "min_size": 2}),
+        ((7, 9, 11), {"ring_radii": 3, "ring_stride": 1, "observe_colors": True}),
+    ],
+)
+@settings(max_examples=12)
+@given(seed=st.integers(0, 9999))
+def test_random_scenes_follow_the_numpy_rules(shape, options, seed):
+    (image, labels), random = scene(shape, seed), np.random.RandomState(seed)
+    params, scored = one(image, labels, steps=4, **options), random.permutation(6)[:4] + 1
+    state, _ = coloring.reset(KEY, params, index=0, scored=scored)
+    episode = ColoringEpisode(image, labels, scored, params)
+    for _ in range(4):
+        action = random.rand(*shape) < random.rand(7)[labels]
+        state, timestep = coloring.step(state, action, params)
+        observation, reward = episode.step(action)
+        np.testing.assert_allclose(timestep.reward, reward, atol=1e-5)
+        np.testing.assert_allclose(timestep.observation, observation, atol=1e-6)
+
+
+def test_scored_instances_are_a_seed_and_its_neighbors_and_set_the_loss_mask():
+    image, labels = coloring.touching_cells(1, (64, 64), 30).example(0)
+    labels = labels * (np.arange(64) < 48)
+    params = one(image, labels, scored_seeds=1, scored_neighbors=2, ring_radii=4, min_size=60)
+    drawn = set()
+    for key in jax.random.split(KEY, 5):
+        mask = np.asarray(coloring.reset(key, params, index=0)[1].info["loss_mask"])
+        ids = np.unique(labels[mask & (labels > 0)])
+        assert len(ids) == 3 and mask[np.isin(labels, ids)].all()
+        assert any(set(ids) <= set(labels[dilation(labels == i, 4, 2)]) for i in ids)
+        assert mask[labels == 0].mean() == pytest.approx(np.isin(labels, ids).mean(), abs=0.04)
+        drawn.add(tuple(ids))
+    assert len(drawn) > 1
+
+
+def test_a_warm_start_gives_each_instance_one_color_and_the_parts_add_up():
+    image, labels = scene((24, 24), 1)
+    params = one(image, labels, warm_start_steps=3, score_all=True, reward_parts=True, ring_radii=4)
+    state, _ = coloring.reset(KEY, params, index=0)
+    np.testing.assert_array_equal(state.colors & 1, labels > 0)
+    assert all(len(np.unique(state.colors[labels == i])) == 1 for i in range(7))
+    assert coloring.max_steps(params) == 3
+    state, timestep = coloring.step(state, labels % 2, params)
+    np.testing.assert_allclose(timestep.info["split"] + timestep.info["merge"], timestep.reward, 1e-5)
+    titles = [axis.get_title() for axis in coloring.render(state, [timestep], params).axes]
+    assert "action 3" in titles and any(title.startswith("summed split") for title in titles)
+
+
+def test_without_labels_colors_change_and_nothing_is_paid():
+    params = coloring.Params(coloring.Dataset.from_arrays([toys.photo(8, 8)]), max_steps=1)
+    state, timestep = coloring.step(coloring.reset(KEY, params)[0], np.eye(8), params)
+    np.testing.assert_array_equal(state.colors, np.eye(8))
+    assert timestep.terminated and not timestep.reward.any()
+
+
+@pytest.mark.parametrize("label", [0, 7])
+def test_a_small_image_with_no_instance_or_no_background(label):
+    params = one(np.full((5, 6), 200, np.uint8), np.full((5, 6), label), 8, ring_radii=2)
+    state, _ = coloring.reset(KEY, params)
+    assert np.count_nonzero(state.image) == 30
+    for expected in (0.5 * (60 * (label > 0) - 64), None):
+        state, timestep = coloring.step(state, np.ones((8, 8)), params)
+        assert np.isfinite(timestep.reward).all() and expected in (None, timestep.reward.sum())
+
+
+@pytest.mark.parametrize("shape", [(40, 56, 3), (10, 20, 24, 1)])
+def test_labels_move_with_the_image(shape):
+    labels = coloring.touching_cells(1, shape[:-1], 4).labels[0]
+    image = np.broadcast_to(60 * labels[..., None], shape).astype(np.uint8)
+    geometric = coloring.Augment(intensity=False, noise=False, blur=False, equalize=False)
+    size = (8, 16, 20)[-labels.ndim :]
+    params = one(image, labels, size, augment=geometric, ring_radii=2, score_all=True)
+    states, _ = jax.vmap(coloring.reset, (0, None))(jax.random.split(KEY, 16), params)
+    moved = np.asarray(states.geometry.regions >> 1)
+    assert np.mean(np.abs(states.image[..., 0] / 60 - moved) < 0.5) > 0.95
+    assert len({crop.tobytes() for crop in moved}) == 16
+
+
+def test_too_many_instances_are_never_dropped_in_silence():
+    labels = np.arange(256).reshape(16, 16) + 1
+    with pytest.raises(InputError, match="has 256 instances"):
+        one(labels, labels, max_instances=20)
+    params = one(labels, labels, 8, max_instances=20, ring_radii=2)
+    with pytest.raises(InputError, match="max_instances=20"):
+        coloring.reset(KEY, params)
+    assert np.isnan(jax.jit(coloring.reset)(KEY, params)[1].reward).all()
+
+
+def test_a_large_image_numbers_only_its_crops_instances():
+    image, labels = coloring.touching_cells(1, (48, 48), 40).example(0)
+    labels, action = labels.astype(int) * 1000, np.random.RandomState(0).rand(12, 12) < 0.5
+    params = one(image, labels, 12, max_instances=16, score_all=True, ring_radii=4)
+    crop = np.s_[18:30, 18:30]
+    episode = ColoringEpisode(image[crop], labels[crop], np.unique(labels[crop]), params)
+    state, _ = coloring.reset(KEY, params, index=0)
+    for played in (action, action.T):
+        state, timestep = coloring.step(state, played, params)
+        np.testing.assert_allclose(timestep.reward, episode.step(played)[1], atol=1e-5)
+
+
+def test_an_unknown_setting_names_the_nearest():
+    with pytest.raises(InputError, match="did you mean 'split_weight'"):
+        coloring.Params(coloring.touching_cells(1), split_wieght=2)

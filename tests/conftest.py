@@ -1,0 +1,76 @@
+"""Fixtures that several test folders share."""
+
+import json
+import os
+import tempfile
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+from safetensors.numpy import save_file
+
+from agents.cli import main
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+# Tests and the processes that they start compile many of the same programs. Compiling dominates
+# their time, so they also skip the backend's slowest optimizations.
+os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_backend_optimization_level=1"
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    _cache = tempfile.TemporaryDirectory()
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
+    jax.config.update("jax_compilation_cache_dir", _cache.name)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run `jaxenv` in this process, check its status, and return all that it printed."""
+
+    def run(*arguments, status=0):
+        code = main([str(argument) for argument in arguments])
+        captured = capsys.readouterr()
+        assert code == status, captured.out + captured.err
+        return captured.out + captured.err
+
+    return run
+
+
+@pytest.fixture
+def refused(cli):
+    """Run `jaxenv` on bad input, and return its one-line message."""
+
+    def run(*arguments):
+        last = cli(*arguments, status=2).strip().splitlines()[-1]
+        assert last.startswith("jaxenv: ")
+        return last
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A folder with a small random ResNet in timm's layout, so that tests need no download."""
+    folder, random, tensors = tmp_path_factory.mktemp("model"), np.random.RandomState(0), {}
+
+    def layer(conv, norm, inputs, size):
+        scale = (2 / inputs / size**2) ** 0.5
+        tensors[f"{conv}.weight"] = random.normal(0, scale, (8, inputs, size, size))
+        for name, value in (("weight", 1), ("bias", 0), ("running_mean", 0), ("running_var", 1)):
+            tensors[f"{norm}.{name}"] = np.full(8, value)
+
+    layer("conv1", "bn1", 3, 7)
+    for stage in range(1, 5):
+        block = f"layer{stage}.0"
+        for i in (1, 2):
+            layer(f"{block}.conv{i}", f"{block}.bn{i}", 8, 3)
+        layer(f"{block}.downsample.0", f"{block}.downsample.1", 8, 1)
+    tensors |= {"fc.weight": random.normal(0, 0.1, (10, 8)), "fc.bias": np.zeros(10)}
+    save_file({k: v.astype(np.float32) for k, v in tensors.items()}, folder / "model.safetensors")
+    inputs = {"input_size": [3, 64, 64], "mean": [0.5] * 3, "std": [0.25] * 3}
+    config = {"architecture": "resnet18", "pretrained_cfg": inputs}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
