@@ -30,7 +30,9 @@ def scanned(seeds: int, steps: int, population: int = 1) -> tuple[np.ndarray, fl
     """Mean episode lengths (seeds, windows), and agent-steps per second, inside one scan."""
     env, params = from_gymnax("CartPole-v1")
     window = min(WINDOW, steps)
-    agent = Hierarchy(env, total_steps=steps, rollout_steps=window, population=population, **REWARDS)
+    agent = Hierarchy(
+        env, total_steps=steps, rollout_steps=window, population=population, **REWARDS
+    )
     program, _ = timing.compiled(lambda key: agent.train(key, params)[1], jax.random.key(0))
     start = time.perf_counter()
     lengths = [np.asarray(program(jax.random.key(seed))["episode_length"]) for seed in range(seeds)]
@@ -106,7 +108,9 @@ def main(
     for name, (curves, rate) in results.items():
         median, ends = np.median(curves, 0), WINDOW * (np.arange(curves.shape[1]) + 1)
         shown = {min(2, len(ends) - 1), len(ends) - 1}
-        rows[name] = {"steps/s": round(rate)} | {f"length by {ends[i]:,}": float(median[i]) for i in sorted(shown)}
+        rows[name] = {"steps/s": round(rate)} | {
+            f"length by {ends[i]:,}": float(median[i]) for i in sorted(shown)
+        }
         axis.plot(ends, median, label=name)
         axis.fill_between(ends, curves.min(0), curves.max(0), alpha=0.2)
     rows["jaxenv, on the host"] = {"steps/s": round(by_window(hosted, 1, WINDOW)[1])}

@@ -1,4 +1,4 @@
-"""The coloring rules in plain NumPy, looping over instances: a baseline and the tests' reference."""
+"""The coloring rules in plain NumPy, looping over instances: a baseline and a reference."""
 
 from __future__ import annotations
 

@@ -40,10 +40,7 @@ def episodes(env: Any, batch: int, key: jax.Array, params: Any) -> jax.Array:
     drawn = jax.vmap(space.sample)(jax.random.split(action_key, len(keys)))
 
     def step(carry: Any, t: jax.Array) -> tuple[Any, None]:
-        if drawn.ndim == 1:
-            action = (drawn + t) % space.n
-        else:
-            action = jnp.roll(drawn, t, axis=1)
+        action = (drawn + t) % space.n if drawn.ndim == 1 else jnp.roll(drawn, t, axis=1)
         state, timestep = jax.vmap(env.step, (0, 0, None))(carry[0], action, params)
         return keep((state, timestep.observation, timestep.reward)), None
 
@@ -87,7 +84,10 @@ def coding_rows(dataset: coding.Dataset, batches: tuple[int, ...], at_least: flo
 
     yield "coding, NumPy", 1, {"steps/s": round(steps / timing.seconds(plain, at_least))}
     for batch in batches:
-        play, gather = functools.partial(episodes, coding, batch), functools.partial(bare_gather, batch)
+        play, gather = (
+            functools.partial(episodes, coding, batch),
+            functools.partial(bare_gather, batch),
+        )
         yield "bare gather", batch, measured(gather, params, batch * steps, at_least)
         yield "coding", batch, measured(play, params, batch * steps, at_least)
         yield "coding, features only", batch, measured(play, features, batch * steps, at_least)
@@ -144,7 +144,9 @@ def main(
         on_cpu, rows = jax.default_backend() == "cpu", []
 
         def sizes(cpu: tuple[int, ...], accelerator: tuple[int, ...]) -> tuple[int, ...]:
-            return batches or tuple(n * jax.device_count() for n in (cpu if on_cpu else accelerator))
+            return batches or tuple(
+                n * jax.device_count() for n in (cpu if on_cpu else accelerator)
+            )
 
         if only != "coloring":
             dataset = coding.load(data) if data else coding.sample_dataset()
@@ -163,9 +165,13 @@ def plot(rows: list[tuple[str, int, dict[str, Any]]], path: Path) -> None:
     groups = sorted({name.startswith("coloring") for name, *_ in rows})
     figure, (axes,) = figures.panels(1, len(groups), (5.2, 3.8))
     for axis, is_coloring in zip(axes, groups, strict=True):
-        names = dict.fromkeys(name for name, *_ in rows if name.startswith("coloring") == is_coloring)
+        names = dict.fromkeys(
+            name for name, *_ in rows if name.startswith("coloring") == is_coloring
+        )
         for color, name in enumerate(names):
-            batches, rates = zip(*((n, row["steps/s"]) for of, n, row in rows if of == name), strict=True)
+            batches, rates = zip(
+                *((n, row["steps/s"]) for of, n, row in rows if of == name), strict=True
+            )
             if name.endswith("NumPy"):
                 axis.axhline(rates[0], linestyle="--", color=f"C{color}", label=name)
             else:

@@ -46,7 +46,9 @@ def program_bytes(program: Any) -> int:
 
 def peak_process_bytes() -> int:
     """The most memory that this process has had resident."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1024 if sys.platform == "linux" else 1)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1024 if sys.platform == "linux" else 1
+    )
 
 
 def report(name: str, rows: dict[str, dict[str, Any]], folder: Path) -> None:

@@ -51,7 +51,10 @@ def paddle_moves(env: LearnedEnv, params: LearnedParams, starts: int = 128) -> d
         rows = (lit * jnp.arange(lit.shape[1])).sum(1) / lit.sum(1)
         return rows[1] - rows[0]
 
-    keys, shifts = jax.random.split(jax.random.key(0), starts), jax.jit(jax.vmap(shift, (0, None, None)))
+    keys, shifts = (
+        jax.random.split(jax.random.key(0), starts),
+        jax.jit(jax.vmap(shift, (0, None, None))),
+    )
     up, down = (np.asarray(shifts(keys, action, params)) for action in (UP, DOWN))
     means = {"up": float(np.nanmean(up)), "down": float(np.nanmean(down))}
     return means | {"share with up above down": float(np.mean(up < down))}
@@ -71,10 +74,15 @@ def main(
     count = len(prepared) * (prepared.steps + 1)
     rate = count / timing.seconds(lambda: sequences.load(recording))
     rows: dict[str, dict[str, Any]] = {
-        f"prepare {count:,}": {"per second": round(rate), "peak GB": timing.peak_process_bytes() / 1e9}
+        f"prepare {count:,}": {
+            "per second": round(rate),
+            "peak GB": timing.peak_process_bytes() / 1e9,
+        }
     }
     if importlib.util.find_spec("cv2"):
-        rows["OpenCV"] = {"per second": round(count / timing.seconds(lambda: with_opencv(recording)))}
+        rows["OpenCV"] = {
+            "per second": round(count / timing.seconds(lambda: with_opencv(recording)))
+        }
     if run:
         trained = runs.opened(run, "world-model")
         env, params = LearnedEnv(trained.agent), LearnedParams(prepared, trained.policy)

@@ -51,7 +51,11 @@ def encode(
     """
     check_target(quality, bpp)
     found = find_photos(photos)
-    mask_of = {found[name]: path for name, path in find_masks(masks, list(found)).items()} if masks else {}
+    mask_of = (
+        {found[name]: path for name, path in find_masks(masks, list(found)).items()}
+        if masks
+        else {}
+    )
     encoder = hevc.Encoder(run, model)
 
     def code(path: Path, stream_path: Path, map_path: Path | None = None) -> str:
@@ -132,7 +136,9 @@ def _report(result: hevc.Comparison, judge: str) -> dict[str, Any]:
         stored[score] = {method: {"curve": v.mean(0).tolist()} for method, v in methods.items()}
         for method, row in rows.items():
             try:
-                rate, low, high = stored[score][method]["bd_rate"] = result.bd_rate(judge, score, method)
+                rate, low, high = stored[score][method]["bd_rate"] = result.bd_rate(
+                    judge, score, method
+                )
                 row[score] = f"{rate:+.1%} ({low:+.0%} to {high:+.0%})"
             except InputError as error:
                 warn(f"no BD-rate for {method} by {score}: {error}")

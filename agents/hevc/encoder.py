@@ -53,7 +53,9 @@ class Encoder:
         model: the classifier that makes the masks; by default the one that made the run's data.
     """
 
-    def __init__(self, run: runs.Run | PathLike | None = None, model: PathLike | None = None) -> None:
+    def __init__(
+        self, run: runs.Run | PathLike | None = None, model: PathLike | None = None
+    ) -> None:
         bitstream.require_x265()
         self._run = runs.opened(run or SHIPPED_RUN, "coding")
         self._model = model or self._run._task.guide_model or DEFAULT_MODEL
@@ -137,7 +139,10 @@ def _search(at: Callable[[float], Encoded], bpp: float) -> Encoded:
         level = (low + high) / 2
         tries.append(at(level))
         error = tries[-1].bpp / bpp - 1
-        if abs(error) <= _CLOSE_ENOUGH or (tries[-1].qps == (MAX_QP if error > 0 else MIN_QP)).all():
+        if (
+            abs(error) <= _CLOSE_ENOUGH
+            or (tries[-1].qps == (MAX_QP if error > 0 else MIN_QP)).all()
+        ):
             break
         low, high = (low, level) if error > 0 else (level, high)
     return min(tries, key=lambda encoded: abs(encoded.bpp - bpp))

@@ -49,7 +49,9 @@ def _entries(path: PathLike) -> list[tuple[int, str, str]]:
     text = re.sub(r"\Asep=.(?=[\r\n])", "", _text(path))  # Excel's hint; the rows say as much
     tables = []
     for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+        reader = csv.reader(
+            io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True
+        )
         try:
             rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
         except csv.Error as error:

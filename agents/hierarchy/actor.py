@@ -79,9 +79,13 @@ class Actor:
         target = feedback.reward + self.discount * jnp.where(feedback.terminated, 0, following)
         surprise = jnp.where(learn, target - value, 0)
         count = jnp.minimum(memory.count + learn, 1 / _SPREAD_RATE)
-        spread = memory.spread + learn * ((surprise**2).mean() - memory.spread) / jnp.maximum(count, 1)
+        spread = memory.spread + learn * ((surprise**2).mean() - memory.spread) / jnp.maximum(
+            count, 1
+        )
 
-        score = jax.nn.one_hot(action, self.target.cells, dtype=jnp.float32) - jax.nn.softmax(logits)
+        score = jax.nn.one_hot(action, self.target.cells, dtype=jnp.float32) - jax.nn.softmax(
+            logits
+        )
         score @= fields.likeness(self.target.cells, self.ordered, _LIKENESS_WIDTH)
         eligible = jnp.concatenate([jnp.ones_like(score[:, :1]), score], axis=1)[:, None]
         traces = self.discount * self.trace_decay * memory.traces

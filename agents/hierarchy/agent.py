@@ -109,7 +109,9 @@ class Hierarchy(Agent, MindSettings):
             # The weights stay out of the carry, so a vmap over episodes shares them.
             memory, action = mind.step(mind.holding(memory, weights), observation, learn=False)
             state, timestep = self.env.step(state, action, params)
-            return (mind.holding(memory, None), state, timestep.observation), record(action, timestep)
+            return (mind.holding(memory, None), state, timestep.observation), record(
+                action, timestep
+            )
 
         state, first = self.env.reset(reset_key, params, **options)
         carry = mind.holding(mind.recall(weights, mind_key), None), state, first.observation

@@ -37,7 +37,12 @@ class Decoder:
         return jax.nn.softmax(logits.reshape(len(logits), self.ahead, -1)).swapaxes(0, 1)
 
     def learn(
-        self, table: jax.Array, context: jax.Array, chances: jax.Array, came: jax.Array, learn: jax.Array
+        self,
+        table: jax.Array,
+        context: jax.Array,
+        chances: jax.Array,
+        came: jax.Array,
+        learn: jax.Array,
     ) -> jax.Array:
         """Correct the `chances` that `context` gave toward the int32 (ahead, columns) that came."""
         error = jax.nn.one_hot(came, self.target.cells, dtype=jnp.float32) - chances

@@ -34,7 +34,10 @@ class Runner:
         self.episodes: list[tuple[float, int]] = []
         self._actions = from_gymnasium_space(self.env.action_space)
         observations = from_gymnasium_space(self.env.observation_space)
-        mind, key = Mind(MindSettings(**settings), observations, self._actions), jax.random.PRNGKey(seed)
+        mind, key = (
+            Mind(MindSettings(**settings), observations, self._actions),
+            jax.random.PRNGKey(seed),
+        )
         self._think = jax.jit(functools.partial(_think, mind), static_argnums=3, donate_argnums=0)
         self._state = mind.init(key) if policy is None else mind.recall(policy, key)
         self._state = jax.tree.map(jnp.array, self._state)  # its own buffers, to be used up

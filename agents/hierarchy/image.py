@@ -74,7 +74,9 @@ class ImageEncoder:
         columns = np.unravel_index(np.arange(_GRID.columns), _GRID[:2])
         squared = sum(
             (((position + 0.5) / side - (column[:, None] + 0.5) / count) * count / 2) ** 2
-            for position, column, side, count in zip(positions, columns, self.size, _GRID, strict=False)
+            for position, column, side, count in zip(
+                positions, columns, self.size, _GRID, strict=False
+            )
         )
         channels = (*self.space.shape, 1)[2]
         return np.exp(-squared / 2).repeat(channels, 1).astype(np.float32)

@@ -84,7 +84,7 @@ class LayerSettings:
 
 @dataclass(frozen=True)
 class Layers(LayerSettings):
-    """A hierarchy over codes, with pure `init` and `step`. Its one positional argument is inputs."""
+    """A hierarchy over codes, with pure `init` and `step`. Pass a tuple of `Input`s first."""
 
     inputs: tuple[Input, ...]
 

@@ -173,7 +173,9 @@ def _preprocessed(space: Any, preprocess: Callable[[Any], Any] | None) -> Any:
     if preprocess is None:
         return space
     result = jax.eval_shape(lambda: preprocess(spaces.zeros(space)))
-    if not isinstance(result, jax.ShapeDtypeStruct) or result.shape == getattr(space, "shape", None):
+    if not isinstance(result, jax.ShapeDtypeStruct) or result.shape == getattr(
+        space, "shape", None
+    ):
         return space
     if not isinstance(space, Box):
         return Box(-np.inf, np.inf, result.shape)

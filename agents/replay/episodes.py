@@ -152,6 +152,9 @@ class EpisodeBuffer:
         )
         final = terminated | truncated
         c = self._evicted(state, where & (state.counters.size == self._slots))
+        # XLA updates `lengths` in place only if the write depends on the read that eviction made.
+        c = jax.lax.optimization_barrier(c)
+        length = jnp.minimum(c.open_size, c.size) + 1
         slot = (c.start + c.size) % self._slots
         follows, ends = where & (c.open_size > 0), where & final
         step = Steps(jnp.asarray(reward), final, terminated, c.open_age)
@@ -162,7 +165,7 @@ class EpisodeBuffer:
                 state.sources, c.source_start + c.source_count, (slot - 1) % self._slots, follows
             ),
             lengths=self._write(
-                state.lengths, c.episode_start + c.episode_count, c.open_size + 1, ends
+                state.lengths, c.episode_start + c.episode_count, length, ends
             ),
             counters=c._replace(
                 size=c.size + where,
@@ -211,7 +214,9 @@ class EpisodeBuffer:
         c = state.counters
         skipped, counts = self._sampleable(state)
         ends = jnp.cumsum(counts)
-        rank = jax.random.randint(key, (batch_size,), 0, ends[-1], jnp.int32)
+        # A third of randint's work, for a bias of at most the count over 2**32.
+        bits = jax.random.bits(key, (batch_size,), jnp.uint32)
+        rank = (bits % jnp.maximum(ends[-1], 1).astype(jnp.uint32)).astype(jnp.int32)
         method = "compare_all" if self.num_envs <= 128 else "scan_unrolled"
         env = jnp.searchsorted(ends[:-1], rank, side="right", method=method)
         position = rank + (c.source_start + skipped + counts - ends)[env]

@@ -30,7 +30,6 @@ _PICTURES_AT_ONCE = 256
 _PICTURES_DRAWN = 4
 
 
-
 @dataclass(frozen=True, kw_only=True)
 class CodingTask(DatasetTask):
     """Settings of the coding environment."""
@@ -88,7 +87,9 @@ class CodingTask(DatasetTask):
                 **values,
             ),
             "ppo": PPO(coding, total_steps=600_000, discount=discount, **batch, **once),
-            "all-actions": AllActions(coding, total_steps=600_000, weight_decay=0.1, **batch, **once),
+            "all-actions": AllActions(
+                coding, total_steps=600_000, weight_decay=0.1, **batch, **once
+            ),
             "hierarchy": Hierarchy(coding, total_steps=100_000, discount=discount),
         }
         return {"ppo": learners["ppo"]} | learners if self.budget_range else learners
@@ -142,7 +143,9 @@ class CodingTask(DatasetTask):
             animation.save_gif(frames, folder / "episode.gif")
         note = "A constant QP is optimal here, so there is no gap to close."
         if share is not None:
-            note = f"The agent closed {share:.1%} of the gap from the constant QP to the {best_row}."
+            note = (
+                f"The agent closed {share:.1%} of the gap from the constant QP to the {best_row}."
+            )
         return Report(
             f"Mean of {len(dataset)} unseen pictures",
             table,

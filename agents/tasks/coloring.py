@@ -23,7 +23,6 @@ from jaxenv.coloring.watershed import tuned_watershed
 from jaxenv.core import InputError, figures, mesh
 from jaxenv.core.errors import import_extra
 
-
 _CROPS = {2: 96, 3: 32}
 _TUNING_IMAGES = 8
 _TUNING_SIDES = {2: 256, 3: 48}

@@ -25,7 +25,9 @@ from jaxenv.core.errors import check_positive
 _EVALUATION_SEED = 2**31 - 1
 _EPISODES_AT_ONCE = 25
 # CartPole pays 1 for every step, which says little; falling is the event to learn from.
-_HIERARCHY_SETTINGS: dict[str, Any] = {"CartPole-v1": {"reward_scale": 0.0, "terminal_reward": -10.0}}
+_HIERARCHY_SETTINGS: dict[str, Any] = {
+    "CartPole-v1": {"reward_scale": 0.0, "terminal_reward": -10.0}
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +60,10 @@ class EpisodicTask(Task):
             play = functools.partial(
                 agent.play,
                 num_steps=min(agent.env.max_steps(params), animation.MOST_FRAMES),
-                record=lambda _, timestep: (jax.tree.leaves(timestep.observation)[0], timestep.done),
+                record=lambda _, timestep: (
+                    jax.tree.leaves(timestep.observation)[0],
+                    timestep.done,
+                ),
             )
             seen, done = jax.device_get(jax.jit(play)(policies[0], keys[0], params)[1])
             space = agent.env.observation_space(params)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
@@ -152,6 +151,8 @@ def _draw_prediction(model: Any, policy: Any, episodes: sequences.Episodes, path
     context = min(CONTEXT, episodes.steps // 2)
     steps = min(_GIF_STEPS, episodes.steps - context)
     start = (episodes.steps - context - steps) // 2
-    (truth,), (predicted,), *_ = imagine(model, policy, episodes, np.arange(1), start, context, steps)
+    (truth,), (predicted,), *_ = imagine(
+        model, policy, episodes, np.arange(1), start, context, steps
+    )
     divider = np.full((*truth.shape[:2], 2), 128, np.uint8)
     animation.save_gif(np.concatenate([255 * truth, divider, 255 * predicted], axis=2), path, 100)

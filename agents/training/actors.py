@@ -80,7 +80,12 @@ class BatchAgent(Agent, GradientLearner):
     def _network(self, params: Any, outputs: int, **options: Any) -> Network:
         space = self.env.observation_space(params)
         return Network(
-            space, outputs, self.hidden, architecture=self.architecture, dtype=self._dtype, **options
+            space,
+            outputs,
+            self.hidden,
+            architecture=self.architecture,
+            dtype=self._dtype,
+            **options,
         )
 
     @staticmethod

@@ -14,7 +14,7 @@ from jaxenv.core.errors import InputError, check_positive
 def touching_cells(
     count: int = 256, size: tuple[int, ...] = (64, 64), cells: int = 8, seed: int = 0
 ) -> Dataset:
-    """`count` gray images or volumes, each filled by about `cells` cells of differing brightness."""
+    """`count` gray images or volumes, each filled by `cells` cells of varied brightness."""
     check_positive(count=count, size=min(size), cells=cells)
     if len(size) not in (2, 3):
         raise InputError(f"size must have 2 or 3 sides, not {size}")

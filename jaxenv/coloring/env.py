@@ -122,11 +122,15 @@ def _reset(key: jax.Array, params: Params, index: Any, ids: Any) -> tuple[State,
         image, labels = augment.fitted(params.data, jnp.maximum(index, 0), s)
     colors = jnp.zeros(s.size, jnp.uint8 if s.steps <= 8 else jnp.uint16)
     played = jnp.int32(s.warm_start_steps)
-    state = State(key, image, colors, played, jnp.zeros(s.action_shape, bool), index >= 0, *[None] * 2)
+    state = State(
+        key, image, colors, played, jnp.zeros(s.action_shape, bool), index >= 0, *[None] * 2
+    )
     if labels is not None:
         state = _with_labels(label_key, state, labels, index, ids, params)
     zeros = jnp.zeros(s.action_shape, jnp.float32)
-    paid = dict.fromkeys(_reward_names(s), zeros) | {"reward": jnp.where(state.valid, zeros, jnp.nan)}
+    paid = dict.fromkeys(_reward_names(s), zeros) | {
+        "reward": jnp.where(state.valid, zeros, jnp.nan)
+    }
     return state, _timestep(state, paid, s)
 
 

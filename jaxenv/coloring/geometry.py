@@ -56,7 +56,7 @@ def build(
 ) -> Geometry:
     """From int32 labels (*size) and their areas. Without `scored`, a mask, instances are drawn."""
     pack, count = packing(settings), len(areas)
-    digits = pack.pack_digits(labels, (count - 1).bit_length())
+    digits = pack.pack_digits(labels, max(count - 1, 1).bit_length())
     foreground = ~equal_to(digits, jnp.zeros(1))[0]
     present = (areas > 0).at[0].set(False)
     if scored is None:

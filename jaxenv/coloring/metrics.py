@@ -56,7 +56,9 @@ def scores(truth: Any, predicted: Any) -> dict[str, float]:
 def shared_pixels(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, ...]:
     """Each pair of nonzero labels that overlap: the first's, the second's, and their pixels."""
     both, width = (first > 0) & (second > 0), int(second.max(initial=0)) + 1
-    pairs, counts = np.unique(first[both].astype(np.int64) * width + second[both], return_counts=True)
+    pairs, counts = np.unique(
+        first[both].astype(np.int64) * width + second[both], return_counts=True
+    )
     return pairs // width, pairs % width, counts
 
 

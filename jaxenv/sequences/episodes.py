@@ -98,10 +98,13 @@ class Episodes(EnvParams):
         shape = states().shape
         if len(shape) not in (4, 5) or shape[4:] not in ((), (1,), (3,), (4,)) or not all(shape):
             raise InputError(
-                f"states must have shape (episodes, steps + 1, height, width, 1, 3 or 4), not {shape}"
+                f"states must be (episodes, steps + 1, height, width, 1, 3 or 4), not {shape}"
             )
         count, steps = shape[0], shape[1] - 1
-        actions, rewards = _per_step("actions", actions, shape), _per_step("rewards", rewards, shape)
+        actions, rewards = (
+            _per_step("actions", actions, shape),
+            _per_step("rewards", rewards, shape),
+        )
         lengths = np.full(count, steps) if lengths is None else _numbers("lengths", lengths)
         if lengths.shape != (count,) or not np.isin(lengths, np.arange(1, steps + 1)).all():
             raise InputError(f"lengths must be {count} whole numbers from 1 to {steps}")
@@ -150,7 +153,9 @@ def load(
     return episodes
 
 
-def split(key: jax.Array, episodes: Episodes, train_ratio: float = 0.8) -> tuple[Episodes, Episodes]:
+def split(
+    key: jax.Array, episodes: Episodes, train_ratio: float = 0.8
+) -> tuple[Episodes, Episodes]:
     """Shuffle the episodes; the first `int(train_ratio * episodes)` train, and the rest test."""
     train, test = split_rows(key, len(episodes), train_ratio)
     return episodes.subset(train), episodes.subset(test)
@@ -237,7 +242,9 @@ def _prepared(
     for blank, cause in ((0, "no pixel is above"), (1, "every pixel is above")):
         row = np.packbits(np.full(width, blank, np.uint8))
         if all((episode == row).all() for episode in shown):
-            raise InputError(f"every frame comes out blank: {cause} threshold {preparation.threshold}")
+            raise InputError(
+                f"every frame comes out blank: {cause} threshold {preparation.threshold}"
+            )
     return frames
 
 

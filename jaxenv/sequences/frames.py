@@ -38,7 +38,7 @@ class Preparation:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def prepare(pictures: Any, preparation: Preparation = Preparation()) -> jax.Array:  # noqa: B008
+def prepare(pictures: Any, preparation: Preparation = Preparation()) -> jax.Array:
     """uint8 (..., *size) of 0 and 1, from (..., height, width, 1, 3 or 4) in 0..255.
 
     Gray, then threshold, then a bilinear resize with half-pixel centers and no anti-aliasing, in

@@ -60,7 +60,9 @@ def window_of(episodes: Episodes, rows: jax.Array, start: Any, length: int) -> W
     times, rows = start + jnp.arange(length + 1, dtype=jnp.int32), rows[:, None]
     frames, data = episodes.frames(rows, times).astype(jnp.int32), episodes.data
     mask = times[:-1] < data.lengths[rows]
-    actions, rewards = (a.at[rows, times[:-1]].get(mode="clip") for a in (data.actions, data.rewards))
+    actions, rewards = (
+        a.at[rows, times[:-1]].get(mode="clip") for a in (data.actions, data.rewards)
+    )
     pixel_mask = mask[..., None, None]
     return Window(
         jax.nn.one_hot(jnp.where(pixel_mask, frames[:, :-1], -1), 2, dtype=jnp.float32),

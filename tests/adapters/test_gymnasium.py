@@ -27,7 +27,10 @@ def test_gymnasiums_own_check(name, options):
 
 def test_the_vector_env_resets_in_the_same_step():
     dataset = toys.coding_dataset(1, (1, 2))
-    envs, episode = gymnasium.make_vec("jaxenv/Coding-v0", 3, dataset=dataset), CodingEpisode(dataset, 0)
+    envs, episode = (
+        gymnasium.make_vec("jaxenv/Coding-v0", 3, dataset=dataset),
+        CodingEpisode(dataset, 0),
+    )
     assert envs.metadata["autoreset_mode"] == gymnasium.vector.AutoresetMode.SAME_STEP
     first, _ = envs.reset(seed=0)
     for last in (False, True):

@@ -33,7 +33,10 @@ def test_action_codes_on_worked_examples():
 def test_an_image_column_answers_only_to_its_own_patch(shape):
     space = Box(0, 255, shape, np.uint8)
     encoder, image = ImageEncoder(space, 0.5, 8), np.zeros(shape, np.uint8)
-    assert codes.observation_grid(space) == (8, 8, 16) and encoder.size == (shape[0] / 2, shape[1] / 2)
+    assert codes.observation_grid(space) == (8, 8, 16) and encoder.size == (
+        shape[0] / 2,
+        shape[1] / 2,
+    )
     weights, dark = encoder.step(encoder.init(KEY), image, False)
     image[:12, -12:] = 255
     changed = (encoder.step(weights, image, False)[1] != dark).reshape(8, 8)
@@ -49,7 +52,9 @@ def test_an_unsupported_space_is_named():
         Runner("Blackjack-v1")
 
 
-@pytest.mark.parametrize(("layers", "delay", "recalls"), [(1, 1, False), (2, 1, True), (3, 3, True)])
+@pytest.mark.parametrize(
+    ("layers", "delay", "recalls"), [(1, 1, False), (2, 1, True), (3, 3, True)]
+)
 def test_more_layers_recall_a_cue_across_a_delay(layers, delay, recalls):
     """A trial is a cue (1 or 2), blanks, a prompt (3), the answer (the cue + 3), and a pause."""
     random, symbols = np.random.RandomState(0), []

@@ -58,7 +58,11 @@ def test_values_bootstrap_through_a_time_limit_from_the_final_observation(kind, 
 
     agent = kind(Blind(1, truncates), total_steps=40_000, discount=0.5, **SMALL)
     policy, seen = trained(agent, None), np.zeros(1, np.float32)
-    value = agent._critic(None).apply(policy["critic"], seen) if kind is PPO else agent._q(policy, seen, None)
+    value = (
+        agent._critic(None).apply(policy["critic"], seen)
+        if kind is PPO
+        else agent._q(policy, seen, None)
+    )
     np.testing.assert_allclose(value, 2 if truncates else 1, atol=0.1)
 
 
@@ -90,7 +94,9 @@ def test_an_agent_that_cannot_handle_a_space_says_so():
 def test_dqn_stores_no_pixels():
     params = coding.Params(toys.coding_dataset())
     state = jax.eval_shape(DQN.paper(coding).init, KEY, params)
-    stored = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state.experience.buffer))
+    stored = sum(
+        leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state.experience.buffer)
+    )
     assert stored / 50_000 < 100
 
 
@@ -98,8 +104,13 @@ def test_the_pixel_agent_learns_to_find_the_foreground_in_3d():
     bright = np.random.RandomState(0).rand(12, 4, 4, 4).repeat(2, 1).repeat(2, 2).repeat(2, 3) > 0.5
     train, test = coloring.Dataset.from_arrays(bright, bright).split()
     options = {"steps": 2, "ring_radii": 2, "score_all": True}
-    agent = PixelA2C(coloring, total_steps=400, widths=(8, 8), step_widths=(8,), attention=True, discount=0)
-    policy, params = trained(agent, coloring.Params(train, **options)), coloring.Params(test, **options)
+    agent = PixelA2C(
+        coloring, total_steps=400, widths=(8, 8), step_widths=(8,), attention=True, discount=0
+    )
+    policy, params = (
+        trained(agent, coloring.Params(train, **options)),
+        coloring.Params(test, **options),
+    )
     first = agent.play(policy, KEY, params, index=0)[1].action[0]
     assert np.mean(first == test.labels[0]) > 0.9
 
@@ -109,7 +120,9 @@ def tiles():
 
 
 def cells():
-    return coloring.Params(coloring.touching_cells(2, (16, 16), 3), ring_radii=2, half_resolution=True)
+    return coloring.Params(
+        coloring.touching_cells(2, (16, 16), 3), ring_radii=2, half_resolution=True
+    )
 
 
 @pytest.mark.parametrize(
@@ -121,7 +134,10 @@ def cells():
         (AllActions(coding), tiles),
         (Hierarchy(coding), tiles),
         (PixelA2C(coloring, precision="bfloat16", widths=(8, 8), attention=True), cells),
-        (WorldModel(precision="bfloat16"), lambda: sequences.Episodes(*toys.paddle_game(), toys.PLAIN)),
+        (
+            WorldModel(precision="bfloat16"),
+            lambda: sequences.Episodes(*toys.paddle_game(), toys.PLAIN),
+        ),
     ],
     ids=lambda value: type(value).__name__,
 )

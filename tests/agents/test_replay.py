@@ -11,7 +11,9 @@ from agents.replay import EpisodeBuffer, FrameBuffer, ring
 from jaxenv.core import AutoReset, InputError
 
 KEY = jax.random.key(0)
-add_step, add_action = (jax.jit(f, static_argnums=0) for f in (EpisodeBuffer.add_step, EpisodeBuffer.add_action))
+add_step, add_action = (
+    jax.jit(f, static_argnums=0) for f in (EpisodeBuffer.add_step, EpisodeBuffer.add_action)
+)
 sample = jax.jit(EpisodeBuffer.sample, static_argnums=(0, 3))
 
 
@@ -107,12 +109,21 @@ def test_the_buffer_is_a_list_of_episodes(options, ends):
 def test_the_worked_example():
     buffer = FrameBuffer(capacity=9, history=2)
     state, _ = filled(buffer, [("terminated" * (frame in (3, 10)),) for frame in range(1, 11)])
-    assert {row[0] for row in drawn(buffer, state)} == {(0, 4), (4, 5), (5, 6), (6, 7), (7, 8), (8, 9)}
+    assert {row[0] for row in drawn(buffer, state)} == {
+        (0, 4),
+        (4, 5),
+        (5, 6),
+        (6, 7),
+        (7, 8),
+        (8, 9),
+    }
 
 
 def test_sampling_is_uniform_over_environments_that_hold_unequal_shares():
     buffer = FrameBuffer(capacity=40, num_envs=2, history=2)
-    state, models = filled(buffer, [("truncated" * (t % 2), "terminated" * (t % 9 == 0)) for t in range(50)])
+    state, models = filled(
+        buffer, [("truncated" * (t % 2), "terminated" * (t % 9 == 0)) for t in range(50)]
+    )
     counts = np.unique([row[2] for row in drawn(buffer, state, 20_000)], return_counts=True)[1]
     assert len(counts) == sum(len(list(model.transitions())) for model in models)
     assert scipy.stats.chisquare(counts).pvalue > 0.01
@@ -127,13 +138,19 @@ def test_one_call_adds_keep_final_observations_and_update_in_place():
             return (env_state, buffer.add(carry[1], jnp.zeros(2, int), timestep)), None
 
         env_state, first = env.reset(KEY, None)
-        return jax.lax.scan(step, (env_state, buffer.add_step(state, first.observation)), length=7)[0][1]
+        return jax.lax.scan(step, (env_state, buffer.add_step(state, first.observation)), length=7)[
+            0
+        ][1]
 
     state = buffer.init(np.zeros(1, np.float32), 0)
     program = jax.jit(fill, donate_argnums=0).lower(state).compile()
     assert program.memory_analysis().temp_size_in_bytes < 100_000
     batch = sample(buffer, program(state), KEY, 100)
-    assert {*map(tuple, np.hstack([batch.observation, batch.successor]))} == {(0, 1), (1, 2), (2, 3)}
+    assert {*map(tuple, np.hstack([batch.observation, batch.successor]))} == {
+        (0, 1),
+        (1, 2),
+        (2, 3),
+    }
     assert batch.discount.all()
 
 

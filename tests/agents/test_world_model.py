@@ -39,5 +39,8 @@ def test_memory_crosses_windows_and_resets_at_a_new_sequence(trained):
     belief = state.experience.belief._replace(memory=state.experience.belief.memory + 1)
     marked = state._replace(experience=state.experience._replace(belief=belief))
     for updates, resets in ((0, True), (1, False), (3, True)):
-        losses = (update(s._replace(updates=np.int32(updates)), episodes)[1]["loss"] for s in (state, marked))
+        losses = (
+            update(s._replace(updates=np.int32(updates)), episodes)[1]["loss"]
+            for s in (state, marked)
+        )
         assert (next(losses).total == next(losses).total) == resets

@@ -35,6 +35,8 @@ def play(key, params):
     return env.step(env.reset(key, params)[0], np.zeros(4, int), params)[1]
 
 
-program = jax.jit(mesh.on_devices(play, shared)).lower(mesh.on_every_device(np.asarray(key)), shared)
+program = jax.jit(mesh.on_devices(play, shared)).lower(
+    mesh.on_every_device(np.asarray(key)), shared
+)
 text = program.compile().as_text()
 assert not any(op in text for op in ("all-reduce", "all-gather", "all-to-all", "collective"))

@@ -29,7 +29,15 @@ def train(tmp_path):
     started = []
 
     def start(*arguments, devices=1):
-        command = [sys.executable, "-m", "agents.cli", "train", "coding", "--data", tmp_path / "data"]
+        command = [
+            sys.executable,
+            "-m",
+            "agents.cli",
+            "train",
+            "coding",
+            "--data",
+            tmp_path / "data",
+        ]
         started.append(
             subprocess.Popen(
                 [*map(str, (*command, *SMALL, *arguments))],
@@ -91,7 +99,9 @@ def test_a_run_that_is_killed_ten_times_ends_like_an_unbroken_one(tmp_path, trai
     finished(train(*options, "-o", broken))
     whole, broken = runs.load(whole), runs.load(broken)
     toys.same_trees(whole.policy, broken.policy)
-    assert [r | {"seconds": 0} for r in whole.metrics] == [r | {"seconds": 0} for r in broken.metrics]
+    assert [r | {"seconds": 0} for r in whole.metrics] == [
+        r | {"seconds": 0} for r in broken.metrics
+    ]
     assert during_a_save
 
 
@@ -148,7 +158,9 @@ def checkpoints_in(folder):
 
 def test_a_nan_loss_keeps_the_last_good_checkpoint(tmp_path):
     with pytest.raises(TrainingError, match="the loss became NaN"):
-        fit(Diverging(toys.Counter(), total_steps=9999), None, folder=tmp_path, checkpoint_seconds=0)
+        fit(
+            Diverging(toys.Counter(), total_steps=9999), None, folder=tmp_path, checkpoint_seconds=0
+        )
     assert checkpoints_in(tmp_path) == ["3"] and rows_in(tmp_path) == 3
 
 

@@ -39,7 +39,9 @@ def test_the_main_job_leaves_a_run_that_scores_the_same_again(tmp_path, cli):
 
 def test_a_toml_file_stands_for_flags_and_seeds_train_together(tmp_path, cli, refused, data):
     config, run = tmp_path / "run.toml", tmp_path / "run"
-    text = '\ufeffagent = "ppo"\r\nseeds = 2\r\n[task]\r\nbudget-range = [0.1, 1]\r\ntotal_steps = 1e6'
+    text = (
+        '\ufeffagent = "ppo"\r\nseeds = 2\r\n[task]\r\nbudget-range = [0.1, 1]\r\ntotal_steps = 1e6'
+    )
     config.write_bytes(text.encode())
     command = ("train", "coding", "--data", data, "--features-only", "--config", config, *TINY)
     assert "Lagrangian search" in cli(*command, "-o", run)
@@ -70,7 +72,9 @@ def test_a_toml_file_stands_for_flags_and_seeds_train_together(tmp_path, cli, re
         (("evaluate", "."), "not a run folder"),
     ],
 )
-def test_bad_input_gets_one_line_and_leaves_nothing(tmp_path, monkeypatch, refused, arguments, message):
+def test_bad_input_gets_one_line_and_leaves_nothing(
+    tmp_path, monkeypatch, refused, arguments, message
+):
     monkeypatch.chdir(tmp_path)
     assert message in refused(*arguments)
     assert not list(tmp_path.iterdir())
@@ -78,10 +82,27 @@ def test_bad_input_gets_one_line_and_leaves_nothing(tmp_path, monkeypatch, refus
 
 def test_coloring_from_training_to_label_files(tmp_path, cli, refused):
     coloring.touching_cells(4, (32, 32), 3).save(tmp_path / "cells")
-    small = ("--widths", 8, "--step-widths", 8, "--steps", 2, "--ring-radii", 2, "--augment", "none")
+    small = (
+        "--widths",
+        8,
+        "--step-widths",
+        8,
+        "--steps",
+        2,
+        "--ring-radii",
+        2,
+        "--augment",
+        "none",
+    )
     run = tmp_path / "run"
-    printed = cli("train", "coloring", "--data", tmp_path / "cells", "--total-steps", 8, *small, "-o", run)
-    assert [row.split("│")[1].strip() for row in table_of(printed)] == ["watershed", "first step", "agent"]
+    printed = cli(
+        "train", "coloring", "--data", tmp_path / "cells", "--total-steps", 8, *small, "-o", run
+    )
+    assert [row.split("│")[1].strip() for row in table_of(printed)] == [
+        "watershed",
+        "first step",
+        "agent",
+    ]
     (tmp_path / "cells").unlink()
     Image.fromarray(toys.photo(45, 70)).save(tmp_path / "slide.png")
     segment = ("segment", "--run", run, "-o", tmp_path, "--tile", 32, "--min-pixels", 1)

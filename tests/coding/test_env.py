@@ -67,7 +67,7 @@ def test_the_lagrangian_search_meets_a_budget_and_nears_the_best_plan():
     options = {"index": 0, "budget": 0.3}
     steps = replay(params, coding.optimal_actions(params, **options), options)[1]
     assert 0.85 < steps.info["budget_used"][-1] <= 1
-    assert steps.reward.sum() == pytest.approx(every_return(params, **options).max(), rel=0.15)
+    assert steps.reward.sum() == pytest.approx(float(every_return(params, **options).max()), rel=0.15)
 
 
 def test_only_overshoot_costs_bits_and_the_rest_of_the_budget_is_observed():
@@ -90,7 +90,9 @@ def test_a_drawn_weight_is_shown_and_paid():
 
 def test_weights_sweep_under_vmap():
     params, weights = coding.Params(toys.coding_dataset()), np.float32([0, 0.1, 100])
-    best = jax.vmap(lambda w: coding.optimal_actions(params.replace(distortion_weight=w), 0))(weights)
+    best = jax.vmap(lambda w: coding.optimal_actions(params.replace(distortion_weight=w), 0))(
+        weights
+    )
     assert best[0].mean() > best[1].mean() > best[2].mean()
     with pytest.raises(InputError, match="not a weight"):
         params.replace(legacy_flags=True)

@@ -88,7 +88,9 @@ def test_a_warm_start_gives_each_instance_one_color_and_the_parts_add_up():
     assert all(len(np.unique(state.colors[labels == i])) == 1 for i in range(7))
     assert coloring.max_steps(params) == 3
     state, timestep = coloring.step(state, labels % 2, params)
-    np.testing.assert_allclose(timestep.info["split"] + timestep.info["merge"], timestep.reward, 1e-5)
+    np.testing.assert_allclose(
+        timestep.info["split"] + timestep.info["merge"], timestep.reward, 1e-5
+    )
     titles = [axis.get_title() for axis in coloring.render(state, [timestep], params).axes]
     assert "action 3" in titles and any(title.startswith("summed split") for title in titles)
 

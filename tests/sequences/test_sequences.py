@@ -65,7 +65,9 @@ def test_everything_stays_aligned_through_the_shuffle_and_the_windows():
     np.testing.assert_array_equal(labels[:, :7].reshape(5, 7, -1).argmax(-1), seen + 1)
     np.testing.assert_array_equal(rewards[:, :7, 0], seen + 0.5)
     whole = sequences.sample(KEY, test, 2)
-    assert whole.mask.shape == (2, 7) and set(whole.actions[:, 0].argmax(-1).tolist()) <= {*firsts[1]}
+    assert whole.mask.shape == (2, 7) and set(whole.actions[:, 0].argmax(-1).tolist()) <= {
+        *firsts[1]
+    }
 
 
 def test_long_episodes_are_prepared_in_chunks(monkeypatch):

@@ -1,0 +1,21 @@
+site_name: jaxenv
+theme:
+  name: readthedocs
+  highlightjs: false
+nav:
+  - index.md
+  - Systems: [coding.md, hevc.md, coloring.md, agents.md, hierarchy.md, world-model.md]
+  - Guides: [your-data.md, extending.md, scaling.md]
+  - Reference: [benchmarks.md, formats.md, architecture.md, api.md]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_source: false
+            show_root_heading: true
+            inherited_members: true
+            heading_level: 2
+            docstring_options:
+              warnings: false
