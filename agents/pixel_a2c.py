@@ -87,7 +87,7 @@ class PixelA2C(Agent, GradientLearner):
         def play(carry: Any, key: jax.Array) -> tuple[Any, Any]:
             episodes, planes = carry
             logits, values = network.apply(policy, features, planes, method="decide")
-            action = jax.random.uniform(key, logits.shape, jnp.float32) < jax.nn.sigmoid(logits)  # type: ignore[union-attr]
+            action = jax.random.uniform(key, logits.shape, jnp.float32) < jax.nn.sigmoid(logits)
             episodes, timestep = jax.vmap(self.env.step, (0, 0, None))(episodes, action, params)
             carry = episodes, _parts(timestep.observation, params)[1]
             return carry, (logits, values, action, timestep.reward)

@@ -47,7 +47,9 @@ def segment(
     if picture.ndim - 1 != axes:
         raise InputError(f"{run.folder} was trained in {axes}D, but this is {picture.ndim - 1}D")
     if picture.shape[-1] > channels:
-        picture = np.rint(picture @ np.float32([[0.299], [0.587], [0.114]])).astype(np.uint8)
+        picture = np.rint(picture @ np.array([[0.299], [0.587], [0.114]], np.float32)).astype(
+            np.uint8
+        )
     picture = np.broadcast_to(picture, (*picture.shape[:-1], channels))
     color = functools.partial(colors_of, run._task, run.agent, run.policy)
     return without_small(tiled_instances(picture, color, tile), min_pixels)
@@ -58,7 +60,8 @@ def colors_of(task: Any, agent: Any, policy: Any, picture: np.ndarray) -> np.nda
     space = picture.shape[:-1]
     # Rounding the size up lets images of many sizes share a few compiled programs.
     padded = np.pad(picture, [*((0, -side % 32) for side in space), (0, 0)], mode="symmetric")
-    dataset = coloring.Dataset(padded[None], np.int32([padded.shape[:-1]]), None, None, ("tile",))
+    shapes = np.array([padded.shape[:-1]], np.int32)
+    dataset = coloring.Dataset(padded[None], shapes, None, None, ("tile",))
     colors = _play(agent, policy, task.inference_params(dataset))
     return np.asarray(colors)[tuple(map(slice, space))]
 

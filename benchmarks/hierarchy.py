@@ -65,7 +65,7 @@ def peer(seed: int, steps: int) -> tuple[list[int], float]:
     for _ in range(steps):
         seen, _, terminated, truncated, _ = env.step(action)
         unit = np.where(bounded, np.clip((seen - low) / span, 0, 1), np.tanh(seen) / 2 + 0.5)
-        codes = [(unit * 31 + 0.5).astype(np.int32), np.int32([action])]
+        codes = [(unit * 31 + 0.5).astype(np.int32), np.array([action], np.int32)]
         brain.step(codes, True, REWARDS["terminal_reward"] * terminated)
         action = int(brain.get_prediction_cis(1)[0])
         lengths[-1] += 1

@@ -141,7 +141,8 @@ def main(
         output: The folder to write to.
     """
     with cluster.joined(None, None, None):
-        on_cpu, rows = jax.default_backend() == "cpu", []
+        on_cpu = jax.default_backend() == "cpu"
+        rows: list[tuple[str, int, dict[str, Any]]] = []
 
         def sizes(cpu: tuple[int, ...], accelerator: tuple[int, ...]) -> tuple[int, ...]:
             return batches or tuple(

@@ -16,9 +16,10 @@ import numpy as np
 import timing
 import tyro
 from throughput import episodes
+from tyro.conf import Positional
 
 from agents import runs
-from agents.cli.common import Output, Positional
+from agents.cli.common import Output
 from agents.world_model import LearnedEnv, LearnedParams
 from jaxenv import sequences
 from jaxenv.adapters.host import make_env

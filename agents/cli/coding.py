@@ -6,7 +6,9 @@ import shutil
 from pathlib import Path
 from typing import Literal
 
-from agents.cli.common import Output, Positional, command, save_dataset, warn
+from tyro.conf import Positional
+
+from agents.cli.common import Output, command, save_dataset, warn
 from agents.training.progress import progress_bar
 from jaxenv import coding
 from jaxenv.coding.build import build_dataset, merge_datasets

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import tifffile
 from PIL import Image
+from tyro.conf import Positional
 
 from agents import runs, segmentation
-from agents.cli.common import Output, Positional, command, each_picture, save_dataset
+from agents.cli.common import Output, command, each_picture, save_dataset
 from agents.training.progress import progress_bar
 from jaxenv import coloring
 from jaxenv.coloring.dataset import as_picture

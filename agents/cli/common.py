@@ -18,7 +18,6 @@ from jaxenv.core.images import UnreadableImageError, find_images, output_stems
 from jaxenv.core.workers import in_parallel
 
 Output = Annotated[Path, tyro.conf.arg(aliases=["-o"])]
-Positional = tyro.conf.Positional
 
 
 def command(name: str) -> Callable[[Callable[..., None]], Callable[[list[str]], None]]:

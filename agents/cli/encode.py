@@ -6,8 +6,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+from tyro.conf import Positional
+
 from agents import hevc
-from agents.cli.common import Output, Positional, command, each_picture, print_table, warn
+from agents.cli.common import Output, command, each_picture, print_table, warn
 from agents.hevc.comparison import ANCHOR
 from agents.hevc.encoder import check_target
 from agents.hevc.rate_curves import BPP_RANGE

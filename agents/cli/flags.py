@@ -62,6 +62,12 @@ class RunOptions:
             raise InputError("--resume needs the run folder: add -o DIR")
 
 
+def cluster_flags(arguments: list[str]) -> tuple[str | None, int | None, int | None]:
+    """The coordinator, the number of processes and this one's. Reading them touches no device."""
+    early = _peek(_as_flags(_read_toml(_peek(arguments).config)) + arguments)
+    return early.coordinator, early.num_processes, early.process_id
+
+
 def parse(arguments: list[str]) -> tuple[RunOptions, Task, Any]:
     """Flags win over the TOML file, which wins over a resumed run's settings and the defaults."""
     if arguments[:1] in (["-h"], ["--help"]):
@@ -97,7 +103,7 @@ def parse(arguments: list[str]) -> tuple[RunOptions, Task, Any]:
     description = _DESCRIPTION.format(env=task.name, agent=name, agents=", ".join(learners))
     options, task, learner = _parse(configs, flags, description=description)
     if hasattr(learner, "env"):  # the task's own flags may have changed its environment
-        learner = dataclasses.replace(learner, env=task.learners()[name].env)  # type: ignore[attr-defined]
+        learner = dataclasses.replace(learner, env=task.learners()[name].env)
     return options, task, learner
 
 
@@ -130,6 +136,9 @@ def _peek(flags: list[str]) -> argparse.Namespace:
     parser.add_argument("--config", type=Path)
     parser.add_argument("-o", "--output", type=Path)
     parser.add_argument("--resume", action=argparse.BooleanOptionalAction)
+    parser.add_argument("--coordinator")
+    parser.add_argument("--num-processes", "--num_processes", type=int)
+    parser.add_argument("--process-id", "--process_id", type=int)
     return parser.parse_known_args(flags)[0]
 
 

@@ -7,8 +7,9 @@ import json
 from pathlib import Path
 
 import numpy as np
+from tyro.conf import Positional
 
-from agents.cli.common import Positional, command, print_table
+from agents.cli.common import command, print_table
 from jaxenv import coding
 from jaxenv.coding.grid import MIN_QP
 from jaxenv.core import datafile

@@ -8,9 +8,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from tyro.conf import Positional
 
 from agents import runs
-from agents.cli.common import Output, Positional, command
+from agents.cli.common import Output, command
 from agents.hierarchy.host import runner_for
 from agents.training.progress import progress_bar
 from jaxenv import sequences

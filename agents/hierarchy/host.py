@@ -29,6 +29,10 @@ class Runner:
         episodes: the return and length of each finished episode.
     """
 
+    _observation: Any
+    _return: float
+    _length: int
+
     def __init__(self, env: Any, seed: int = 0, policy: Any = None, **settings: Any) -> None:
         self.env = make_env(env) if isinstance(env, str) else env
         self.episodes: list[tuple[float, int]] = []
@@ -131,7 +135,7 @@ class HostEngine:
             rewards = [runner.step() for _ in range(updates * self._steps)]
             totals = np.reshape(runner.episodes, (-1, 2)).sum(0)
             rows.append([np.mean(rewards), runner.average_reward, *totals, len(runner.episodes)])
-        reward, average, returns, lengths, ended = np.transpose(rows)
+        reward, average, returns, lengths, ended = np.array(rows, float).T
         return self.init(), {
             "reward": Mean(reward, np.ones(len(rows))),
             "average_reward": Mean(average, np.ones(len(rows))),

@@ -83,10 +83,12 @@ def _channels_last_gradients(
         cotangent, flipped, ones, padding, strides, dimension_numbers=_LAYOUTS[axes]
     )
 
-    swapped = lax.optimization_barrier((inputs.swapaxes(0, -1), jnp.moveaxis(cotangent, 0, -2)))
+    images, filters = lax.optimization_barrier(
+        (inputs.swapaxes(0, -1), jnp.moveaxis(cotangent, 0, -2))
+    )
     padding = [(low, span + size - 1 - length - low) for length, size, low, span in geometry]
     for_kernel = lax.conv_general_dilated(
-        *swapped, ones, padding, None, strides, dimension_numbers=_LAYOUTS[axes]
+        images, filters, ones, padding, None, strides, dimension_numbers=_LAYOUTS[axes]
     )
     return for_inputs, jnp.moveaxis(lax.optimization_barrier(for_kernel), 0, -2)
 

@@ -121,9 +121,10 @@ class EpisodeBuffer:
             index = np.int32(0)
             steps = slots(Steps(np.float32(0), False, False, index))  # type: ignore[arg-type]
             counters = Counters(*(jnp.zeros(self.num_envs, jnp.int32) for _ in Counters._fields))
-            return BufferState(
-                *slots((observation, action, False)), steps, slots(index), slots(index), counters
+            seen, taken, decided, sources, lengths = slots(
+                (observation, action, False, index, index)
             )
+            return BufferState(seen, taken, decided, steps, sources, lengths, counters)
 
         leaves = jax.tree.leaves(jax.eval_shape(build))
         check_memory(
@@ -164,9 +165,7 @@ class EpisodeBuffer:
             sources=self._write(
                 state.sources, c.source_start + c.source_count, (slot - 1) % self._slots, follows
             ),
-            lengths=self._write(
-                state.lengths, c.episode_start + c.episode_count, length, ends
-            ),
+            lengths=self._write(state.lengths, c.episode_start + c.episode_count, length, ends),
             counters=c._replace(
                 size=c.size + where,
                 source_count=c.source_count + follows,

@@ -85,7 +85,7 @@ class ColoringTask(DatasetTask):
     image_channels: Suppress[int] = 1
 
     def learners(self) -> dict[str, Learner]:
-        """The per-pixel actor-critic, with two episodes an update on each device."""
+        """There is one agent."""
         return {"pixel-a2c": PixelA2C(coloring)}
 
     def anchored(self) -> Self:
@@ -115,7 +115,7 @@ class ColoringTask(DatasetTask):
 
     def inference_params(self, dataset: coloring.Dataset) -> coloring.Params:
         """Parameters that take a dataset's images whole."""
-        settings = self._settings() | {"warm_start_steps": 0, "max_instances": None}
+        settings: dict[str, Any] = self._settings() | {"warm_start_steps": 0, "max_instances": None}
         return coloring.Params(dataset, dataset.images.shape[1:-1], **settings)
 
     def evaluate(self, learner: Any, policies: list[Any], folder: Path | None) -> Report:
@@ -125,7 +125,7 @@ class ColoringTask(DatasetTask):
         images, truths = zip(*map(dataset.example, range(len(dataset))), strict=True)
         axes = dataset.shapes.shape[1]
         corner = (slice(_TUNING_SIDES[axes]),) * axes
-        examples = [tuple(a[corner] for a in tuning.example(i)) for i in range(len(tuning))]  # type: ignore[index]
+        examples = [tuple(a[corner] for a in tuning.example(i)) for i in range(len(tuning))]
         baseline = tuned_watershed(examples, self.min_pixels)
 
         def labeled(task: ColoringTask, policy: Any) -> list[np.ndarray]:
@@ -153,7 +153,7 @@ class ColoringTask(DatasetTask):
     def _draw_episode(self, agent: Any, policy: Any, dataset: coloring.Dataset, path: Path) -> None:
         dataset = dataset.subset([0])
         size = [min(side + side % 2, _CROPS[dataset.shapes.shape[1]]) for side in dataset.shapes[0]]
-        settings = self._settings() | {"max_instances": None}
+        settings: dict[str, Any] = self._settings() | {"max_instances": None}
         params = coloring.Params(dataset, size, reward_parts=True, **settings)
         play = functools.partial(agent.play, index=0, record=lambda _, timestep: timestep)
         state, stacked = jax.device_get(jax.jit(play)(policy, jax.random.key(0), params))

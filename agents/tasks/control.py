@@ -138,7 +138,8 @@ class GymTask(EpisodicTask):
         renders = "rgb_array" in env.metadata.get("render_modes", ()) and len(space.shape) < 2
         if renders := renders and importlib.util.find_spec("pygame") is not None:
             env = make_env(self._member, render_mode="rgb_array")
-        runner, frames = runner_for(learner, env, _EVALUATION_SEED, policy), []
+        runner = runner_for(learner, env, _EVALUATION_SEED, policy)
+        frames: list[np.ndarray] = []
         while not runner.episodes and len(frames) < animation.MOST_FRAMES:
             seen = runner._observation
             frames.append(runner.render() if renders else animation.picture_of(seen, space))

@@ -18,7 +18,7 @@ class Mean(NamedTuple):
     """A metric as a sum and a count, so that it averages rightly over updates and devices."""
 
     total: Any
-    count: Any = 1.0  # type: ignore[assignment]
+    count: Any = 1.0
 
 
 Metrics = dict[str, Mean]

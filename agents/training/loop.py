@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import signal
 import threading
 import time
@@ -22,6 +23,7 @@ from jaxenv.core.errors import check_positive
 from jaxenv.core.files import PathLike
 
 _ROWS = 100
+_SHARED_SIZES = ("num_envs", "batch_size", "population")
 _MOST_UPDATES_A_CHUNK = 250  # bounds the wait for a checkpoint after SIGTERM
 
 
@@ -83,7 +85,7 @@ def fit(
         TrainingError: for a NaN, a full disk or a signal. The last good checkpoint is kept.
     """
     check_positive(seeds=seeds)
-    seed_range = range(seed, seed + seeds)
+    learner, seed_range = _evenly_shared(learner), range(seed, seed + seeds)
     engine = _engine(learner, params, seed_range)
     total, steps_per_update = learner.num_updates(params), learner.steps_per_update(params)
     chunk = min(-(-total // _ROWS), _MOST_UPDATES_A_CHUNK)
@@ -132,7 +134,14 @@ def fit(
 
 def check_trainable(learner: Learner, params: Any, seeds: range) -> None:
     """Raise any error in the config now, by tracing: nothing is compiled or written."""
-    _engine(learner, params, seeds).check()
+    _engine(_evenly_shared(learner), params, seeds).check()
+
+
+def _evenly_shared(learner: Learner) -> Learner:
+    """Round batch sizes up to a multiple of the devices, so that any config runs on any number."""
+    sizes = {name: getattr(learner, name, None) for name in _SHARED_SIZES}
+    rounded = {name: size + -size % jax.device_count() for name, size in sizes.items() if size}
+    return dataclasses.replace(learner, **rounded)
 
 
 def _engine(learner: Learner, params: Any, seeds: range) -> Any:

@@ -10,28 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from agents.world_model.learner import Belief, WorldModel
-from jaxenv.core import Box, Discrete, EnvParams, InputError, TimeStep
+from jaxenv.core import Box, Discrete, InputError, TimeStep
 from jaxenv.core.checks import checked_integers
 from jaxenv.core.errors import check_positive
 from jaxenv.core.types import select
 from jaxenv.sequences import Episodes
 
 
-class LearnedParams(EnvParams):
+class LearnedParams(Episodes):
     """The model's weights, and the recorded episodes that its own start from."""
 
     _weights = ("policy",)
     policy: Any
-    size: tuple[int, int]
-    num_actions: int
 
     def __init__(self, episodes: Episodes, policy: Any) -> None:
         self._set(**vars(episodes), policy=jax.device_put(policy))
 
     def __repr__(self) -> str:
         return f"LearnedParams(starts from {len(self)} episodes, {self.num_actions} actions)"
-
-    frames = Episodes.frames
 
 
 class State(NamedTuple):
@@ -61,7 +57,7 @@ class LearnedEnv:
 
     def reset(self, key: jax.Array, params: LearnedParams) -> tuple[State, TimeStep]:
         """Start an episode. The observation is the frame before the present one, then that one."""
-        if params.data.actions.shape[1] < self.context:
+        if params.steps < self.context:
             raise InputError(f"the recorded episodes are shorter than context ({self.context})")
         episode_key, time_key = jax.random.split(key)
         episode = jax.random.randint(episode_key, (), 0, len(params), jnp.int32)
@@ -71,7 +67,9 @@ class LearnedEnv:
         frames, actions = params.frames(episode, times), params.data.actions[episode, times[:-1]]
 
         def read(memory: jax.Array, step: Any) -> tuple[jax.Array, None]:
-            return self._predict(memory, *step, jnp.zeros((), bool), params)[0].memory, None
+            return self._predict(memory, step[0], step[1], jnp.zeros((), bool), params)[
+                0
+            ].memory, None
 
         blank = self.model.blank(params, 1).memory[0]
         memory, _ = jax.lax.scan(read, blank, (frames[:-1], actions))

@@ -44,7 +44,7 @@ class _Reading(NamedTuple):
 class WorldModel(GradientLearner):
     """Predicts the next frame and reward. Its parameters are `sequences.Episodes`."""
 
-    total_steps: int = 400_000
+    total_steps: int = 60_000
     """Frames to train on, over all devices."""
     learning_rate: float = 3e-3
     """Adam's step size at the start."""
@@ -110,7 +110,9 @@ class WorldModel(GradientLearner):
 
         (value, carry), gradients = jax.value_and_grad(loss, has_aux=True)(state.policy)
         state = self._apply(state, gradients, params)
-        return finish_update(state, key, _Reading(*carry, episodes_key)), {"loss": Mean(value)}
+        return finish_update(state, key, _Reading(carry[0], carry[1], episodes_key)), {
+            "loss": Mean(value)
+        }
 
     def blank(self, params: Any, count: int) -> Belief:
         """The belief before any frame, for `count` episodes."""

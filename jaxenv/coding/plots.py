@@ -51,8 +51,8 @@ def episode_frames(dataset: Dataset, index: int, actions: np.ndarray) -> Iterato
     """Small uint8 RGB frames of a picture whose CTUs darken, step by step, with their QPs."""
     skip = 2 * -(-max(dataset.grid) // _MOST_LABELED_COLUMNS)
     luma = from_tiles(dataset.pixels[index], dataset.grid)[::skip, ::skip, :1]
-    rows, columns = np.indices(luma.shape[:2]) * skip // CTU
-    ctu = (rows * dataset.grid[1] + columns)[..., None]
+    rows, columns = (np.arange(side) * skip // CTU for side in luma.shape[:2])
+    ctu = np.add.outer(rows * dataset.grid[1], columns)[..., None]
     coded = (luma * (1 - actions[ctu] / NUM_ACTIONS * np.array([0.9, 0.8, 0.4]))).astype(np.uint8)
     for done in np.linspace(0, len(actions), min(len(actions), _MOST_FRAMES) + 1):
         yield np.where(ctu < done, coded, luma)

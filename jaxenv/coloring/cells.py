@@ -37,7 +37,7 @@ def _scene(random: np.random.RandomState, size: tuple[int, ...], cells: int) -> 
         candidates = random.uniform(0, size, (8, len(size)))
         room = np.linalg.norm(candidates[:, None] - centers, axis=-1).min(1)
         centers = np.vstack([centers, candidates[room.argmax()]])
-    points = np.moveaxis(np.indices(size, np.float32), 0, -1)
+    points = np.moveaxis(np.indices(size, float), 0, -1)
     waves = random.normal(0, 3 / spacing, (len(size), len(size)))
     points = points + 0.1 * spacing * np.sin(points @ waves + random.uniform(0, 7, len(size)))
     labels = np.zeros(size, np.int32)

@@ -106,7 +106,7 @@ class Dataset:
 
     def example(self, index: int) -> tuple[np.ndarray, np.ndarray | None]:
         """One image and its labels, without padding."""
-        window = (index, *map(slice, self.shapes[index]))
+        window: Any = (index, *map(slice, self.shapes[index]))
         return self.images[window], None if self.labels is None else self.labels[window]
 
     def subset(self, indices: Any) -> Dataset:
@@ -192,7 +192,7 @@ def _stacked(arrays: list[np.ndarray]) -> np.ndarray:
     stack = datafile.aligned_empty(shape, dtype)
     stack.fill(0)
     for position, array in enumerate(arrays):
-        stack[(position, *map(slice, array.shape))] = array
+        stack[position][tuple(map(slice, array.shape))] = array
     return stack
 
 

@@ -52,14 +52,14 @@ def prepare(pictures: Any, preparation: Preparation = Preparation()) -> jax.Arra
     values = (jnp.rint(pictures) if pictures.dtype.kind == "f" else pictures).astype(jnp.int32)
     gray = values[..., 0]
     if pictures.shape[-1] > 1:
-        gray = sum(w * values[..., i] for i, w in enumerate(_GRAY_WEIGHTS)) + 2**14 >> 15  # type: ignore[assignment]
+        gray = sum(w * values[..., i] for i, w in enumerate(_GRAY_WEIGHTS)) + 2**14 >> 15
     on = jax.lax.optimization_barrier((gray > preparation.threshold).astype(jnp.uint8))
     blended = sum(
         _taken(on, rows[tap], -2) * row_weights[tap, :, None].astype(np.int16) for tap in (0, 1)
     )
     blended = jax.lax.optimization_barrier(blended)
-    total = sum(_taken(blended, columns[tap], -1) * column_weights[tap] for tap in (0, 1))
-    frames = (total >= 2 * height * width).astype(jnp.uint8)  # type: ignore[attr-defined]
+    total: Any = sum(_taken(blended, columns[tap], -1) * column_weights[tap] for tap in (0, 1))
+    frames = (total >= 2 * height * width).astype(jnp.uint8)
     return jnp.pad(frames, [(0, 0)] * (frames.ndim - 2) + [(cleared, 0), (0, 0)])
 
 
@@ -67,7 +67,7 @@ def _taps(length: int, size: int) -> tuple[np.ndarray, np.ndarray]:
     """int32 (2, size) each: the two source positions, and weights that sum to `2 * size`."""
     first, share = np.divmod((2 * np.arange(size) + 1) * length - size, 2 * size)
     positions = np.clip([first, first + 1], 0, length - 1)
-    return positions.astype(np.int32), np.int32([2 * size - share, share])  # type: ignore[return-value]
+    return positions.astype(np.int32), np.array([2 * size - share, share], np.int32)
 
 
 def _taken(values: Any, positions: np.ndarray, axis: int) -> jax.Array:

@@ -67,7 +67,9 @@ def test_the_lagrangian_search_meets_a_budget_and_nears_the_best_plan():
     options = {"index": 0, "budget": 0.3}
     steps = replay(params, coding.optimal_actions(params, **options), options)[1]
     assert 0.85 < steps.info["budget_used"][-1] <= 1
-    assert steps.reward.sum() == pytest.approx(float(every_return(params, **options).max()), rel=0.15)
+    assert steps.reward.sum() == pytest.approx(
+        float(every_return(params, **options).max()), rel=0.15
+    )
 
 
 def test_only_overshoot_costs_bits_and_the_rest_of_the_budget_is_observed():

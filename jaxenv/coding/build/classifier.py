@@ -122,7 +122,7 @@ def _read(weights: resnet.Weights, pictures: jax.Array) -> Reading:
     # These probes have the softmax's Fisher matrix as their covariance, so the mean squared
     # gradient estimates the curvature of the KL divergence at each position.
     chances = jax.nn.softmax(logits / _TEMPERATURE)
-    signs = np.random.RandomState(0).choice(np.float32([-1, 1]), (_PROBES, len(logits)))
+    signs = np.random.RandomState(0).choice(np.array([-1, 1], np.float32), (_PROBES, len(logits)))
     probes = signs * jnp.sqrt(chances)
     (gradients,) = jax.vmap(pull_back)(probes - chances * probes.sum(1, keepdims=True))
     curvature = (gradients**2).sum((1, -1)).mean(0) + 1e-30

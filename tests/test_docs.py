@@ -1,0 +1,75 @@
+"""The manual's code, the notebooks and the benchmarks all run."""
+
+import functools
+import json
+import re
+import shlex
+import sys
+import types
+from pathlib import Path
+
+import nbformat
+import pytest
+import throughput
+import tyro
+from nbclient import NotebookClient
+
+from agents import cli
+from agents.cli import flags
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_python_blocks_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    module = types.ModuleType("page")
+    monkeypatch.setitem(sys.modules, "page", module)
+    exec("\n".join(blocks(page, "python")), vars(module))
+
+
+def test_every_command_shown_has_valid_flags(monkeypatch):
+    text = "\n".join(block for page in PAGES for block in blocks(page, "sh")).replace("\\\n", "")
+    lines = re.findall(r"(?:^|&& |srun )jaxenv (.*)", text, re.MULTILINE)
+    commands = [shlex.split(line, comments=True) for line in lines if "--help" not in line]
+    assert len(commands) > 20
+    parse = tyro.cli
+    for arguments in commands:
+        if arguments[0] != "train":
+            with monkeypatch.context() as patch:  # parse the flags, but leave the work undone
+                patch.setattr(tyro, "cli", lambda f, **options: parse(idle(f), **options))
+                assert cli.main(arguments) == 0, arguments
+        elif not arguments[1].startswith(("model:", "gymnax:")) and "--config" not in arguments:
+            flags.parse(arguments[1:])
+
+
+def idle(function):
+    def nothing(*_, **__):
+        pass
+
+    return functools.update_wrapper(nothing, function)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.ipynb")), ids=lambda p: p.name)
+def test_notebooks_run_and_draw_and_print_no_arrays(path, tmp_path):
+    notebook = nbformat.read(path, as_version=4)
+    (sizes,) = (cell for cell in notebook.cells if "sizes" in cell.metadata.get("tags", ()))
+    sizes.source = "TOTAL_STEPS, WIDTHS = 24, (8,)"
+    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+    shown = [
+        output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())
+    ]
+    assert any("image/png" in data for data in shown)
+    assert max(len(data.get("text/plain", "")) for data in shown) < 500
+
+
+def test_the_throughput_benchmark_reports_each_row(tmp_path):
+    throughput.main(only="coding", batches=(4,), seconds=0, output=tmp_path)
+    rows = json.loads((tmp_path / "throughput.json").read_text())["rows"]
+    assert {"coding, NumPy x 1", "bare gather x 4", "coding x 4"} < set(rows)
+    assert (tmp_path / "throughput.png").exists()
