@@ -32,7 +32,7 @@ class Grid(NamedTuple):
 
 def is_image(space: Any) -> bool:
     """Whether an observation space is (height, width), or that with up to three channels."""
-    if not isinstance(space, Box) or not np.isfinite([space.low, space.high]).all():
+    if not isinstance(space, Box) or not np.isfinite(_bounds(space)).all():
         return False
     return len(space.shape) == 2 or (len(space.shape) == 3 and space.shape[2] <= 3)
 
@@ -46,7 +46,7 @@ def observation_grid(space: Any, resolution: int = 32) -> Grid:
 
 def action_grid(space: Any, resolution: int = 16) -> Grid:
     """The grid for a discrete action, or a bounded vector or matrix."""
-    if isinstance(space, Box) and not np.isfinite([space.low, space.high]).all():
+    if isinstance(space, Box) and not np.isfinite(_bounds(space)).all():
         raise InputError("the hierarchy cannot handle a Box action space with infinite bounds")
     if isinstance(space, Box) and len(space.shape) == 2:
         return Grid(space.shape[0], space.shape[1], resolution)

@@ -15,7 +15,9 @@ from jaxenv.core import Box
 
 _GRID = Grid(*IMAGE_GRID)
 _COVERED_SIDE = 96  # eight patches of radius 8 span this with room to overlap
-_NEIGHBOR_PULL = 0.1
+_NEIGHBOR_PULL = 0.02
+_NOVELTY = 4
+_ERROR_RATE = 0.05
 _SLOWEST_RATE = 0.001
 
 
@@ -39,14 +41,21 @@ class ImageEncoder:
         patch = self._patches(jnp.zeros(self.space.shape)).shape[1]
         shape = _GRID.columns, _GRID.cells
         prototypes = jax.random.uniform(key, (*shape, patch), jnp.float32)
-        return {"prototypes": prototypes, "wins": jnp.zeros(shape, jnp.float32)}
+        wins, usual_error = jnp.zeros(shape, jnp.float32), jnp.zeros(shape[0], jnp.float32)
+        return {"prototypes": prototypes, "wins": wins, "usual_error": usual_error}
 
     def step(
         self, weights: dict[str, Any], image: jax.Array, learn: jax.Array
     ) -> tuple[dict[str, Any], jax.Array]:
         """The code, int32 (64,): each column's nearest prototype, which moves toward its patch."""
         offsets = self._patches(image)[:, None] - weights["prototypes"]
-        code = (offsets**2 * self._focus()[:, None]).sum(-1).argmin(1).astype(jnp.int32)
+        errors = jnp.einsum("hcp,hp->hc", offsets**2, self._focus())
+        # A novel patch takes a cell that has never won, or a few cells would win everything.
+        unused, usual = weights["wins"] == 0, weights["usual_error"]
+        error = jnp.where(unused, jnp.inf, errors).min(1)
+        novel = learn & unused.any(1) & (error > _NOVELTY * usual + 1e-3)
+        code = jnp.where((novel[:, None] & ~unused), jnp.inf, errors).argmin(1).astype(jnp.int32)
+        usual += learn * _ERROR_RATE * (jnp.where(unused.all(1), 0, error) - usual)
         apart = jnp.abs(code[:, None] - jnp.arange(_GRID.cells))
         # The winner becomes the mean of its patches. Its neighbors follow until they win their own.
         wins = weights["wins"] + learn * (apart == 0)
@@ -56,7 +65,7 @@ class ImageEncoder:
             (apart == 1) * _NEIGHBOR_PULL / (1 + wins) ** 2,
         )
         prototypes = weights["prototypes"] + (learn * rate)[..., None] * offsets
-        return {"prototypes": prototypes, "wins": wins}, code
+        return {"prototypes": prototypes, "wins": wins, "usual_error": usual}, code
 
     def _patches(self, image: jax.Array) -> jax.Array:
         """float32 (columns, patch pixels * channels), from 0 to 1."""

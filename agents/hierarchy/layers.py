@@ -59,17 +59,17 @@ class LayerSettings:
     """How far a column sees."""
     vigilance: float = 0.8
     """How well an input must match a cell before no new cell is recruited for it."""
-    encoder_rate: float = 0.001
+    encoder_rate: float = 0.01
     """How fast a cell follows the inputs that it wins."""
     decoder_rate: float = 2.0
     """The step size of predictions."""
-    value_rate: float = 0.03
+    value_rate: float = 0.1
     """The step size of the actor's values."""
-    policy_rate: float = 0.1
+    policy_rate: float = 0.2
     """The step size of the actor's policy."""
-    discount: float = 0.98
+    discount: float = 0.99
     """The worth of a reward one step later."""
-    trace_decay: float = 0.8
+    trace_decay: float = 0.9
     """Lambda of the eligibility traces."""
 
     def __post_init__(self) -> None:

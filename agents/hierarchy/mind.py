@@ -35,7 +35,7 @@ class MindSettings(LayerSettings):
     """Images are resized by this; by default to at most 96 pixels a side."""
     image_radius: int = 8
     """The radius of the patch that each of the image encoder's columns sees."""
-    action_importance: float = 0.1
+    action_importance: float = 0.01
     """The last action's weight in the first layer's code, where an observation has 1."""
     epsilon: float = 0.0
     """The chance that each action column is replaced with a random cell."""

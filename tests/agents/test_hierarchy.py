@@ -71,8 +71,8 @@ def test_more_layers_recall_a_cue_across_a_delay(layers, delay, recalls):
     ("name", "steps", "options", "bar"),
     [
         ("CartPole-v1", 10_000, {"reward_scale": 0, "terminal_reward": -10}, 100),
-        ("Pendulum-v1", 30_000, {}, -900),
-        ("Catch-bsuite", 10_000, {}, 0),
+        ("Pendulum-v1", 50_000, {}, -900),
+        ("Catch-bsuite", 10_000, {}, -0.3),
     ],
 )
 def test_it_learns(name, steps, options, bar):

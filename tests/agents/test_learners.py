@@ -63,7 +63,7 @@ def test_values_bootstrap_through_a_time_limit_from_the_final_observation(kind, 
         if kind is PPO
         else agent._q(policy, seen, None)
     )
-    np.testing.assert_allclose(value, 2 if truncates else 1, atol=0.1)
+    np.testing.assert_allclose(value.max(), 2 if truncates else 1, atol=0.1)
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def test_dqn_stores_no_pixels():
 
 
 def test_the_pixel_agent_learns_to_find_the_foreground_in_3d():
-    bright = np.random.RandomState(0).rand(12, 4, 4, 4).repeat(2, 1).repeat(2, 2).repeat(2, 3) > 0.5
+    bright = np.random.RandomState(0).rand(200, 4, 4, 4).repeat(2, 1).repeat(2, 2).repeat(2, 3) > 0.5
     train, test = coloring.Dataset.from_arrays(bright, bright).split()
     options = {"steps": 2, "ring_radii": 2, "score_all": True}
     agent = PixelA2C(

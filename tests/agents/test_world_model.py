@@ -35,7 +35,7 @@ def test_the_learned_environment_obeys_actions_and_pays(trained):
 
 def test_memory_crosses_windows_and_resets_at_a_new_sequence(trained):
     update, episodes = jax.jit(MODEL.update), trained[1]
-    state = MODEL.init(KEY, episodes)._replace(policy=trained[0])
+    state = jax.jit(MODEL.init)(KEY, episodes)._replace(policy=trained[0])
     belief = state.experience.belief._replace(memory=state.experience.belief.memory + 1)
     marked = state._replace(experience=state.experience._replace(belief=belief))
     for updates, resets in ((0, True), (1, False), (3, True)):
