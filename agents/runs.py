@@ -137,7 +137,11 @@ def evaluate(run: Run, pictures: bool, **paths: str) -> Report:
     task = dataclasses.replace(run._task, **paths)
     if task.fingerprint() != run._fingerprint:
         raise InputError(f"{task.data} is not the data that {run.folder} was trained on")
-    return task.evaluate(run.agent, run.policies, run.folder if pictures else None)
+    report = task.evaluate(run.agent, run.policies, run.folder if pictures else None)
+    test_data = getattr(task, "test_data", None)
+    if test_data and dataclasses.replace(task, data=test_data).fingerprint() == run._fingerprint:
+        return report._replace(title=report.title.replace("unseen", "training"))
+    return report
 
 
 def write_summary(run: Run, report: Report) -> None:

@@ -71,14 +71,15 @@ class CodingTask(DatasetTask):
         if self.preset == "paper":
             return {"dqn": DQN.paper(coding)}
         discount = 1.0 if self.budget_range else 0.0
+        steps = 400_000 if self.data else 100_000  # longer, and the small sample is memorized
         batch: dict[str, Any] = {"num_envs": 128, "rollout_steps": 27, "hidden": (64, 64)}
         values: dict[str, Any] = {"discount": discount, "dueling": True, "final_epsilon": 0.3}
         once: dict[str, Any] = {"epochs": 1, "minibatches": 9, "learning_rate": 2e-3}
         learners: dict[str, Learner] = {
-            "pqn": PQN(coding, total_steps=600_000, weight_decay=0.1, **batch, **values, **once),
+            "pqn": PQN(coding, total_steps=steps, weight_decay=0.1, **batch, **values, **once),
             "dqn": DQN(
                 coding,
-                total_steps=300_000,
+                total_steps=steps // 2,
                 num_envs=64,
                 rollout_steps=2,
                 hidden=(64, 64),
@@ -86,9 +87,9 @@ class CodingTask(DatasetTask):
                 weight_decay=0.1,
                 **values,
             ),
-            "ppo": PPO(coding, total_steps=600_000, discount=discount, **batch, **once),
+            "ppo": PPO(coding, total_steps=steps, discount=discount, **batch, **once),
             "all-actions": AllActions(
-                coding, total_steps=600_000, weight_decay=0.1, **batch, **once
+                coding, total_steps=steps, weight_decay=0.1, **batch, **once
             ),
             "hierarchy": Hierarchy(coding, total_steps=100_000, discount=discount),
         }

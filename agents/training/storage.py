@@ -87,9 +87,12 @@ def save_policies(folder: Path, policies: Any) -> None:
 
 
 def load_policies(folder: Path) -> Any:
-    """Read what `save_policies` wrote, as host arrays that suit any number of devices."""
+    """Read what `save_policies` wrote, as host arrays, without waiting for other processes."""
     try:
-        with _orbax().PyTreeCheckpointer() as checkpointer:
+        orbax, me = _orbax(), jax.process_index()
+        alone = orbax.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+        handler = orbax.PyTreeCheckpointHandler(multiprocessing_options=alone)
+        with orbax.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
             return checkpointer.restore(folder.absolute())
     except Exception as error:  # Orbax raises plain Exceptions
         raise InputError(f"{folder}: cannot read the policy: {first_line(error)[:200]}") from error

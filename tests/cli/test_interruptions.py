@@ -176,5 +176,5 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(tmp_path, train):
     printed = finished(process, 1)
     assert "Is the disk full?" in printed and "Traceback" not in printed
     assert checkpoints_in(run)
-    finished(train("--resume", "-o", run))
+    finished(train("--hidden", 256, 256, "--resume", "-o", run))
     assert rows_in(run) == 100
