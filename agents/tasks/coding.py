@@ -88,9 +88,7 @@ class CodingTask(DatasetTask):
                 **values,
             ),
             "ppo": PPO(coding, total_steps=steps, discount=discount, **batch, **once),
-            "all-actions": AllActions(
-                coding, total_steps=steps, weight_decay=0.1, **batch, **once
-            ),
+            "all-actions": AllActions(coding, total_steps=steps, weight_decay=0.1, **batch, **once),
             "hierarchy": Hierarchy(coding, total_steps=100_000, discount=discount),
         }
         return {"ppo": learners["ppo"]} | learners if self.budget_range else learners

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxenv.coloring.params import Scenes
 from jaxenv.coloring.settings import Augment, Settings
+from jaxenv.core.fusion import computed_once
 
 _NO_CHANGE = Augment(**dict.fromkeys(vars(Augment()), False))
 _CONTROL_POINTS = 5
@@ -132,7 +133,7 @@ def _restyled(key: jax.Array, image: jax.Array, augment: Augment) -> jax.Array:
         image += jnp.maximum(equalize, 0) * (_equalized(image) - image)
     if augment.blur:
         edges = [(0, 0)] * (image.ndim - 3) + [(1, 1), (1, 1), (0, 0)]
-        padded = jax.lax.optimization_barrier(jnp.pad(image, edges, mode="edge"))
+        padded = computed_once(jnp.pad(image, edges, mode="edge"))
         around = padded[..., :-2, 1:-1, :] + padded[..., 2:, 1:-1, :]
         around += padded[..., 1:-1, :-2, :] + padded[..., 1:-1, 2:, :]
         image += 0.8 * jnp.maximum(blur, 0) * (around / 4 - image)

@@ -16,6 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxenv.core.fusion import computed_once
+
+_MOST_SLICES = 16
+
 
 @dataclass(frozen=True)
 class Packing:
@@ -30,23 +34,23 @@ class Packing:
         units = [32 * self.stride] + [self.stride] * (mask.ndim - 1)
         padding = [(0, -length % unit) for length, unit in zip(mask.shape, units, strict=True)]
         mask = jnp.pad(mask, padding)
-        bands = mask.reshape(32, -1, *mask.shape[1:]).astype(jnp.uint32)
-        return _any_of([bands[k] << k for k in range(-(-max(self.size) // bands.shape[1]))])
+        bands = mask.reshape(32, -1, *mask.shape[1:])
+        used = range(-(-max(self.size) // bands.shape[1]))
+        return _any_of([bands[k].astype(jnp.uint32) << k for k in used])
 
     def pack_digits(self, values: jax.Array, count: int) -> jax.Array:
         """uint32 (count, *words): a set for each binary digit of integers (*size)."""
-        return jax.vmap(lambda k: self.pack((values >> k) & 1))(
-            jnp.arange(count, dtype=values.dtype)
-        )
+        digits = jnp.arange(count, dtype=values.dtype)
+        return jax.vmap(lambda k: self.pack((values >> k) & 1 == 1))(digits)
 
     def dilate(self, sets: jax.Array, radius: int) -> jax.Array:
         """Keep every `stride`-th pixel, dilate by a ball, and repeat back to full size."""
         if radius < 0:
             return jnp.full_like(sets, 0xFFFFFFFF)
         axes = range(sets.ndim - len(self.size), sets.ndim)
-        coarse = sets[(..., *[slice(None, None, self.stride)] * len(self.size))]
+        coarse = computed_once(sets[(..., *[slice(None, None, self.stride)] * len(self.size))])
         reach = min(radius, math.ceil(math.hypot(*self.size)) + self.stride) // self.stride
-        grown = _ball(coarse, tuple(axes), reach)
+        grown = computed_once(_ball(coarse, tuple(axes), reach))
         for axis in axes:
             grown = jnp.repeat(grown, self.stride, axis)
         return grown
@@ -56,13 +60,20 @@ def equal_to(digits: jax.Array, values: jax.Array) -> jax.Array:
     """uint32 (len(values), *words): where the number that `digits` spell is each value."""
     values = values.astype(jnp.uint32).reshape(-1, *(1,) * (digits.ndim - 1))
     planes = [plane ^ (((values >> k) & 1) - 1) for k, plane in enumerate(digits)]
-    return functools.reduce(operator.and_, planes)
+    return computed_once(functools.reduce(operator.and_, planes))
 
 
 def overlaps(first: jax.Array, second: jax.Array) -> jax.Array:
-    """int32 (len(first), len(second)): the pixels that each pair of sets shares."""
-    shared = first.reshape(len(first), 1, -1) & second.reshape(1, len(second), -1)
-    return lax.population_count(shared).sum(-1, dtype=jnp.uint32).astype(jnp.int32)
+    """int32 (len(first), len(second)): the pixels that each pair of sets shares.
+
+    Pass sets that are `computed_once`, as each is read many times.
+    """
+    first, second = first.reshape(len(first), 1, -1), second.reshape(1, len(second), -1)
+    # XLA on a CPU writes a long sum's terms to memory first, so slices are added up beforehand.
+    slices = max(n for n in range(1, _MOST_SLICES + 1) if first.shape[-1] % n == 0)
+    pairs = zip(jnp.split(first, slices, -1), jnp.split(second, slices, -1), strict=True)
+    counts = functools.reduce(operator.add, (lax.population_count(a & b) for a, b in pairs))
+    return counts.sum(-1, dtype=jnp.uint32).astype(jnp.int32)
 
 
 def _ball(sets: jax.Array, axes: tuple[int, ...], radius: int) -> jax.Array:
@@ -75,7 +86,7 @@ def _ball(sets: jax.Array, axes: tuple[int, ...], radius: int) -> jax.Array:
     ]
     margins = {axis: radius for axis in axes} | {axes[0]: bands * sets.shape[axes[0]]}
     padding = [(radius, radius) if axis in axes[1:] else (0, 0) for axis in range(sets.ndim)]
-    padded = lax.optimization_barrier(jnp.pad(jnp.concatenate(halo, axes[0]), padding))
+    padded = computed_once(jnp.pad(computed_once(jnp.concatenate(halo, axes[0])), padding))
 
     @functools.cache
     def ball(depth: int, squared: int) -> jax.Array:
@@ -89,7 +100,7 @@ def _ball(sets: jax.Array, axes: tuple[int, ...], radius: int) -> jax.Array:
             source = ball(depth - 1, (0, math.isqrt(left) ** 2, left)[depth - 1])
             start = margins[axis] + offset
             moved.append(lax.slice_in_dim(source, start, start + sets.shape[axis], axis=axis))
-        return lax.optimization_barrier(_any_of(moved))
+        return _any_of(moved) if depth > 1 else computed_once(_any_of(moved))
 
     return ball(len(axes), radius**2)
 

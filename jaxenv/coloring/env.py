@@ -11,12 +11,13 @@ import numpy as np
 
 from jaxenv.coloring import augment, geometry
 from jaxenv.coloring.params import Params
-from jaxenv.coloring.rewards import rewards
+from jaxenv.coloring.rewards import next_tally, rewards, start_tally
 from jaxenv.coloring.settings import Settings
 from jaxenv.core.checks import checked_integers, is_traced
 from jaxenv.core.errors import InputError
+from jaxenv.core.fusion import computed_once
 from jaxenv.core.spaces import Box, MultiBinary
-from jaxenv.core.types import TimeStep
+from jaxenv.core.types import TimeStep, select
 
 
 class State(NamedTuple):
@@ -30,7 +31,7 @@ class State(NamedTuple):
         loss_mask: bool, shaped like an action; where an agent's loss should count.
         valid: bool (); false after a bad traced index or id, or with too many instances.
         geometry: internal; None without labels.
-        digits: internal; the colors as packed bits.
+        tally: internal.
     """
 
     key: jax.Array
@@ -40,7 +41,7 @@ class State(NamedTuple):
     loss_mask: jax.Array
     valid: jax.Array
     geometry: Any
-    digits: Any
+    tally: Any
 
 
 def reset(
@@ -141,7 +142,7 @@ def _with_labels(
     draw_key, mask_key, warm_key = jax.random.split(key, 3)
     assert params.data.ids is not None
     known, valid = params.data.ids[index], state.valid
-    labels = jax.lax.optimization_barrier(labels)
+    labels = computed_once(labels)
     areas = geometry.histogram(labels, len(known))
     scored, slots = None, s.scored_seeds * (1 + s.scored_neighbors)
     if ids is not None:
@@ -172,7 +173,7 @@ def _with_labels(
         loss_mask=_blocks(mask).any((1, 3)) if s.half_resolution else mask,
         valid=valid,
         geometry=built,
-        digits=geometry.packing(s).pack_digits(colors, s.steps),
+        tally=start_tally(built, colors, s),
     )
 
 
@@ -187,11 +188,11 @@ def _step(state: State, action: jax.Array, params: Params) -> tuple[State, TimeS
     colors = state.colors | (bits.astype(jnp.int32) << t).astype(state.colors.dtype)
     state = state._replace(colors=colors, played=state.played + playing)
     paid = dict.fromkeys(_reward_names(s), jnp.zeros(s.size, jnp.float32))
+    if state.tally is not None:
+        tally = next_tally(state.tally, state.geometry, bits, t, s)
+        state = state._replace(tally=select(playing, tally, state.tally))
     if state.geometry is not None:
-        is_now = (jnp.arange(s.steps) == t).reshape(-1, *(1,) * len(s.size))
-        digits = state.digits | jnp.where(is_now, geometry.packing(s).pack(bits), 0)
-        state = state._replace(digits=digits)
-        paid = rewards(state.geometry, colors, digits, t, params)
+        paid = rewards(state.geometry, colors, state.tally, t, params)
     if s.half_resolution:
         paid = {name: _blocks(values).mean((1, 3)) for name, values in paid.items()}
     paid["reward"] = jnp.where(state.valid & (action >= 0), paid["reward"], jnp.nan)
@@ -213,15 +214,18 @@ def _timestep(state: State, paid: dict[str, jax.Array], s: Settings) -> TimeStep
 
 
 def _observe(state: State, s: Settings) -> jax.Array:
-    colors = state.colors.astype(jnp.int32)[..., None]
-    planes = [
-        state.image.astype(jnp.float32) / 255,
-        jnp.full(colors.shape, state.played >= s.steps, jnp.float32),
-    ]
+    """Each channel is chosen by its number, which is much faster than joining along a last axis."""
+    shades, colors = state.image.shape[-1], state.colors.astype(jnp.int32)[..., None]
+    first_action = shades + 1 + s.observe_colors
+    channel = np.arange(first_action + s.steps * s.observe_actions, dtype=np.int32)
+    t = np.maximum(channel - first_action, 0)
+    planes = jnp.where(t < state.played, 2 * (colors >> t & 1) - 1, 0).astype(jnp.float32)
+    planes = jnp.where(channel == shades, state.played >= s.steps, planes)
     if s.observe_colors:
-        planes.append(colors.astype(jnp.float32) / (2**s.steps - 1))
-    if s.observe_actions:
-        steps = jnp.arange(s.steps, dtype=jnp.int32)
-        signs = 2 * ((colors >> steps) & 1) - 1
-        planes.append(jnp.where(steps < state.played, signs, 0).astype(jnp.float32))
-    return jnp.concatenate(planes, axis=-1)
+        share = colors.astype(jnp.float32) / (2**s.steps - 1)
+        planes = jnp.where(channel == shades + 1, share, planes)
+    for k in range(shades):
+        planes = jnp.where(
+            channel == k, state.image[..., k, None].astype(jnp.float32) / 255, planes
+        )
+    return planes

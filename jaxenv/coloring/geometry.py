@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxenv.coloring.bitplanes import Packing, equal_to, overlaps
 from jaxenv.coloring.settings import Settings
+from jaxenv.core.fusion import computed_once
 
 
 class Geometry(NamedTuple):
@@ -37,8 +38,19 @@ def packing(settings: Settings) -> Packing:
 
 def histogram(bins: jax.Array, count: int) -> jax.Array:
     """int32 (count,): how often each value occurs. All must be in range."""
-    counts = jnp.zeros(count, jnp.int32).at[bins.ravel()]
-    return counts.add(1, mode="promise_in_bounds", wrap_negative_indices=False)
+
+    @jax.custom_batching.custom_vmap
+    def counted(bins: jax.Array) -> jax.Array:
+        counts = jnp.zeros(count, jnp.int32).at[bins.ravel()]
+        return counts.add(1, mode="promise_in_bounds", wrap_negative_indices=False)
+
+    @counted.def_vmap
+    def batched(size: int, _: Any, bins: jax.Array) -> tuple[jax.Array, bool]:
+        """One long histogram, as vmap would write a second index for every pixel."""
+        offsets = count * jnp.arange(size, dtype=jnp.int32)[:, None]
+        return histogram(bins.reshape(size, -1) + offsets, size * count).reshape(size, -1), True
+
+    return counted(bins)
 
 
 def lookup(table: jax.Array, bins: jax.Array) -> jax.Array:
@@ -56,7 +68,7 @@ def build(
 ) -> Geometry:
     """From int32 labels (*size) and their areas. Without `scored`, a mask, instances are drawn."""
     pack, count = packing(settings), len(areas)
-    digits = pack.pack_digits(labels, max(count - 1, 1).bit_length())
+    digits = computed_once(pack.pack_digits(labels, max(count - 1, 1).bit_length()))
     foreground = ~equal_to(digits, jnp.zeros(1))[0]
     present = (areas > 0).at[0].set(False)
     if scored is None:
@@ -65,7 +77,7 @@ def build(
     slots = jnp.nonzero(scored, size=slot_count)[0].astype(jnp.int32)
     bodies = equal_to(digits, slots) & foreground
     dilations = jnp.stack([pack.dilate(bodies, radius) for radius in settings.ring_radii], 1)
-    rings = (dilations ^ bodies[:, None]) & foreground
+    rings = computed_once((dilations ^ bodies[:, None]) & foreground)
     regions = labels << len(settings.cores) | _core_bits(labels, areas, settings)
     regions = regions.astype(jnp.uint16 if count << len(settings.cores) <= 2**16 else jnp.int32)
     if settings.split == "proximity":
@@ -82,7 +94,7 @@ def _draw(key: jax.Array, digits: jax.Array, areas: jax.Array, settings: Setting
     everyone = jnp.arange(len(areas))
     seeds = _some(seed_key, (areas > settings.min_size) & (everyone > 0), settings.scored_seeds)
     dilated = packing(settings).dilate(equal_to(digits, seeds), settings.ring_radii[0])
-    reached = overlaps(dilated, equal_to(digits, everyone)) > 0
+    reached = overlaps(computed_once(dilated), equal_to(digits, everyone)) > 0
     reached &= (seeds[:, None] > 0) & (everyone > 0) & (everyone != seeds[:, None])
     neighbors = _some(neighbor_key, reached, settings.scored_neighbors)
     return jnp.zeros(len(areas), bool).at[jnp.append(seeds, neighbors)].set(True)

@@ -2,26 +2,42 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxenv.coloring.bitplanes import equal_to, overlaps
-from jaxenv.coloring.geometry import Geometry, histogram, lookup
+from jaxenv.coloring.geometry import Geometry, histogram, lookup, packing
 from jaxenv.coloring.params import Params
+from jaxenv.coloring.settings import Settings
+from jaxenv.core.fusion import computed_once
 
 _COLORS_AT_ONCE = 4
 
 
+class Tally(NamedTuple):
+    """What the proximity split keeps between steps.
+
+    Attributes:
+        digits: uint32 (steps, *words), the colors' packed binary digits.
+        ringed: int32 (slots, radii, colors), each ring's pixels of each color.
+    """
+
+    digits: jax.Array
+    ringed: jax.Array
+
+
 def rewards(
-    geometry: Geometry, colors: jax.Array, digits: jax.Array, t: jax.Array, params: Params
+    geometry: Geometry, colors: jax.Array, tally: Any, t: jax.Array, params: Params
 ) -> dict[str, jax.Array]:
     """The reward of step `t`, float32 (*size), with "split" and "merge" parts where asked for.
 
     Args:
         geometry: from `reset`.
         colors: integers (*size), after the step.
-        digits: uint32 (steps, *words), the colors' packed binary digits.
+        tally: after the step.
         t: int32 (), from 0.
         params: the weights and settings.
     """
@@ -41,7 +57,7 @@ def rewards(
     merge = ((kept / steps - parted(kept)) / (core_sizes + 1)).sum(1)
 
     if geometry.touched is None:
-        ringed = _ring_counts(geometry.rings, digits, t).astype(jnp.float32)
+        ringed = tally.ringed.astype(jnp.float32)
         by_ring = (parted(ringed) - ringed / steps) / (ringed.sum(-1, keepdims=True) + 1)
     else:
         by_other = (parted(kept) - kept / steps)[:, 0] / jnp.maximum(core_sizes[:, 0], 1)
@@ -61,21 +77,39 @@ def rewards(
     tables = {"reward": jnp.where(t == 0, opening, lit + merge + split)}
     if settings.reward_parts:
         tables |= {"split": split, "merge": jnp.broadcast_to(merge, split.shape)}
-    tables = jax.lax.optimization_barrier(tables)  # or XLA recomputes the table for every pixel
+    tables = computed_once(tables)  # or XLA recomputes the table for every pixel
     return {name: lookup(table.ravel(), bins) for name, table in tables.items()}
 
 
-def _ring_counts(rings: jax.Array | None, digits: jax.Array, t: jax.Array) -> jax.Array:
-    """int32 (slots, radii, colors), counting only the colors that exist by step `t`."""
-    assert rings is not None
+def start_tally(geometry: Geometry, colors: jax.Array, settings: Settings) -> Tally | None:
+    """The tally for an episode's first colors; None for the instance split, which needs none."""
+    if geometry.rings is None:
+        return None
+    digits = computed_once(packing(settings).pack_digits(colors, settings.steps))
+    return Tally(digits, _ring_counts(geometry.rings, digits, 0, 2**settings.warm_start_steps))
+
+
+def next_tally(
+    tally: Tally, geometry: Geometry, bits: jax.Array, t: jax.Array, settings: Settings
+) -> Tally:
+    """After step `t` has set `bits`. Only the colors that it made are counted afresh."""
+    is_now = (jnp.arange(settings.steps) == t).reshape(-1, *(1,) * bits.ndim)
+    digits = tally.digits | jnp.where(is_now, packing(settings).pack(bits), 0)
+    palette = jnp.arange(2**settings.steps, dtype=jnp.int32)
+    is_new = palette >> t == 1
+    lit = jnp.where(is_new, _ring_counts(geometry.rings, digits, 1 << t, 2 << t), 0)
+    return Tally(digits, tally.ringed + lit - lit[..., palette ^ (1 << t) % len(palette)])
+
+
+def _ring_counts(rings: Any, digits: jax.Array, start: Any, stop: Any) -> jax.Array:
+    """int32 (slots, radii, colors), right for the colors from `start` up to `stop`."""
     flat = rings.reshape(-1, *digits.shape[1:])
     width = min(_COLORS_AT_ONCE, 2 ** len(digits))
 
     def count(group: jax.Array, counts: jax.Array) -> jax.Array:
         colored = equal_to(digits, group * width + jnp.arange(width))
-        return counts.at[group].set(overlaps(jax.lax.optimization_barrier(colored), flat))
+        return counts.at[group].set(overlaps(colored, flat))
 
     counts = jnp.zeros((2 ** len(digits) // width, width, len(flat)), jnp.int32)
-    groups = jnp.where(t > 0, jnp.minimum((2 << t) // width, len(counts)), 0)
-    counts = jax.lax.fori_loop(0, groups, count, counts)
+    counts = jax.lax.fori_loop(start // width, -(-stop // width), count, counts)
     return counts.reshape(-1, *rings.shape[:2]).transpose(1, 2, 0)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxenv.core.errors import InputError, check_positive
+from jaxenv.core.fusion import computed_once
 
 _LARGEST_SIDE = 4096  # keeps the resize's whole-number weights within int32
 _GRAY_WEIGHTS = (9798, 19235, 3735)  # ITU-R BT.601, in 32768ths
@@ -53,11 +54,11 @@ def prepare(pictures: Any, preparation: Preparation = Preparation()) -> jax.Arra
     gray = values[..., 0]
     if pictures.shape[-1] > 1:
         gray = sum(w * values[..., i] for i, w in enumerate(_GRAY_WEIGHTS)) + 2**14 >> 15
-    on = jax.lax.optimization_barrier((gray > preparation.threshold).astype(jnp.uint8))
+    on = computed_once((gray > preparation.threshold).astype(jnp.uint8))
     blended = sum(
         _taken(on, rows[tap], -2) * row_weights[tap, :, None].astype(np.int16) for tap in (0, 1)
     )
-    blended = jax.lax.optimization_barrier(blended)
+    blended = computed_once(blended)
     total: Any = sum(_taken(blended, columns[tap], -1) * column_weights[tap] for tap in (0, 1))
     frames = (total >= 2 * height * width).astype(jnp.uint8)
     return jnp.pad(frames, [(0, 0)] * (frames.ndim - 2) + [(cleared, 0), (0, 0)])
