@@ -89,7 +89,7 @@ def parse(arguments: list[str]) -> tuple[RunOptions, Task, Any]:
     # The task's settings come first, because the agents' defaults depend on them.
     (task,) = _parse([task], flags, return_unknown_args=True, add_help=False)
     learners = task.learners()
-    name = early.agent or options.agent or next(iter(learners))
+    name = (options.agent or next(iter(learners))) if early.agent is None else early.agent
     check_choice(f"agent for {task.name}:", name, learners)
     learner = stored.agent if stored and name == stored._agent_name else learners[name]
     configs = [dataclasses.replace(options, agent=name), task, learner]

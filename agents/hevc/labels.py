@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import collections
 import csv
 import io
@@ -12,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from jaxenv.core import InputError
-from jaxenv.core.errors import first_line
+from jaxenv.core.errors import first_line, import_extra
 from jaxenv.core.files import PathLike
 
 _WHOLE_NUMBER = re.compile(r"-?[0-9]+([.,]0*)?")
@@ -57,16 +56,19 @@ def _entries(path: PathLike) -> list[tuple[int, str, str]]:
         except csv.Error as error:
             raise InputError(f"{path}: not a CSV file: {first_line(error)}") from error
         tables.append([(line, row) for line, row in rows if "".join(row).strip(",;")])
-    rows = max(tables, key=lambda t: sum(any(map(_WHOLE_NUMBER.fullmatch, r[1:])) for _, r in t))
+    rows = max(tables, key=lambda t: sum(_has_number(row) for _, row in t))
     if not rows:
         raise InputError(f"{path}: holds no rows")
-    headings = [cell.casefold() for cell in rows[0][1]]
+    # Any titles, and then the header, come before the first row that holds a number.
+    first = next((i for i, (_, row) in enumerate(rows) if _has_number(row)), 1)
+    headings, rows = [cell.casefold() for cell in rows[first - 1][1] if first], rows[first:]
+    filled = [i for i, cell in enumerate(rows[0][1]) if cell] if rows else []
     file, label = (
         next((headings.index(name) for name in names if name in headings), default)
-        for names, default in ((_FILE_HEADINGS, 0), (_LABEL_HEADINGS, 1))
+        for names, default in zip(
+            (_FILE_HEADINGS, _LABEL_HEADINGS), filled if len(filled) > 1 else (0, 1), strict=False
+        )
     )
-    if not any(map(_WHOLE_NUMBER.fullmatch, headings)):
-        rows = rows[1:]
     for line, row in rows:
         if len(row) <= max(file, label):
             raise InputError(f"{path}, line {line}: needs a file name and a class index")
@@ -74,18 +76,20 @@ def _entries(path: PathLike) -> list[tuple[int, str, str]]:
 
 
 def _text(path: PathLike) -> str:
+    detector = import_extra("charset_normalizer", "build")
     try:
-        raw = Path(path).read_bytes()
-        if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return raw.decode("utf-16")
-        try:
-            return raw.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            return raw.decode("cp1252")  # what Excel writes as plain "CSV" in the West
+        text = detector.from_path(
+            path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1
+        ).best()
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path}: not text in a known encoding; save it as UTF-8") from error
+    if text is None:
+        raise InputError(f"{path}: not text in a known encoding; save it as UTF-8")
+    return str(text)
+
+
+def _has_number(row: list[str]) -> bool:
+    return len(row) > 1 and any(map(_WHOLE_NUMBER.fullmatch, row))
 
 
 def _number(label: str) -> int:

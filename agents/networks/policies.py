@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from agents.networks.conv import Conv
+from agents.networks.dense import Dense
 from jaxenv import coding
 from jaxenv.core import Discrete, InputError
 
@@ -60,7 +61,7 @@ class Network(nn.Module):
             hidden = self._paper(batch, dropout_key)
         else:
             hidden = self._dense(self._embed_coding(batch) if is_coding else self._embed(batch))
-        head = functools.partial(nn.Dense, kernel_init=_orthogonal(self.output_scale))
+        head = functools.partial(Dense, kernel_init=_orthogonal(self.output_scale))
         if is_coding and self.architecture == "small" and self.outputs > _QP_KNOTS:
             # Neighboring QPs pay nearly the same, so they share what is learned about them.
             outputs = head(_QP_KNOTS)(hidden) @ _smooth_basis(_QP_KNOTS, self.outputs)
@@ -72,7 +73,7 @@ class Network(nn.Module):
 
     def _dense(self, hidden: jax.Array) -> jax.Array:
         for width in self.hidden:
-            hidden = nn.Dense(width, kernel_init=_orthogonal(2**0.5))(hidden)
+            hidden = Dense(width, kernel_init=_orthogonal(2**0.5))(hidden)
             hidden = nn.relu(nn.LayerNorm()(hidden)) if self.layer_norm else nn.tanh(hidden)
         return hidden
 
@@ -95,7 +96,7 @@ class Network(nn.Module):
             return features
         # A dense layer on 4x4 patches is a stride-4 convolution with a much cheaper gradient.
         patches = batch.pixels.reshape(-1, 16, 4, 16, 8).swapaxes(2, 3).reshape(-1, 16, 16, 32)
-        hidden = nn.relu(nn.Dense(16, dtype=self.dtype)(patches.astype(self.dtype) / 64 - 2))
+        hidden = nn.relu(Dense(16, dtype=self.dtype)(patches.astype(self.dtype) / 64 - 2))
         hidden = nn.relu(Conv(16, 2, 2)(hidden))
         hidden = nn.relu(Conv(16, 2, 2)(hidden))
         # Pooling forgets where things lie, which leaves less to memorize from a few photos.
@@ -106,10 +107,10 @@ class Network(nn.Module):
         hidden = batch.pixels.astype(self.dtype) / 255
         for features, size in ((32, 5), (64, 3), (128, 3), (128, 3)):
             hidden = leaky(Conv(features, size, 2)(hidden))
-        hidden = leaky(nn.Dense(256, dtype=self.dtype)(hidden.reshape(len(hidden), -1)))
+        hidden = leaky(Dense(256, dtype=self.dtype)(hidden.reshape(len(hidden), -1)))
         hidden = nn.Dropout(0.5, deterministic=dropout_key is None)(hidden, rng=dropout_key)
-        joined = [leaky(nn.Dense(64)(hidden)), leaky(nn.Dense(32)(batch.features))]
-        return leaky(nn.Dense(64)(jnp.concatenate(joined, axis=-1)))
+        joined = [leaky(Dense(64)(hidden)), leaky(Dense(32)(batch.features))]
+        return leaky(Dense(64)(jnp.concatenate(joined, axis=-1)))
 
 
 def _squashed(features: jax.Array) -> jax.Array:

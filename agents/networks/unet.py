@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from agents.networks.conv import Conv
+from agents.networks.dense import Dense
 
 
 def fold(values: jax.Array, block: int = 2) -> jax.Array:
@@ -53,7 +54,7 @@ class UNet(nn.Module):
         """Compute in the dtype of the input."""
 
         def dense(width: int, values: jax.Array) -> jax.Array:
-            return nn.Dense(width, dtype=values.dtype)(values)
+            return Dense(width, dtype=values.dtype)(values)
 
         def block(values: jax.Array) -> jax.Array:
             inner = nn.relu(nn.RMSNorm(use_scale=False, dtype=values.dtype)(values))
@@ -104,7 +105,7 @@ class PixelNetwork(nn.Module):
         """Fine and coarse features from float (batch, *space, channels) in 0..1."""
         hidden = Conv(self.widths[0])(fold(4 * image.astype(self.dtype) - 2))
         fine = nn.RMSNorm(dtype=self.dtype)(UNet(self.widths, self.attention)(hidden))
-        return fine, nn.Dense(self.step_widths[0], dtype=self.dtype)(fold(nn.relu(fine)))
+        return fine, Dense(self.step_widths[0], dtype=self.dtype)(fold(nn.relu(fine)))
 
     @nn.compact_name_scope
     def decide(self, features: Any, planes: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -113,7 +114,7 @@ class PixelNetwork(nn.Module):
         corner = planes.reshape(len(planes), -1, planes.shape[-1])[:, 0]
         played = jnp.count_nonzero(corner[:, corner.shape[1] - self.action_planes :], axis=1)
         history = fold(planes.astype(self.dtype), 4)
-        hidden = coarse + nn.Dense(self.step_widths[0], dtype=self.dtype)(history)
+        hidden = coarse + Dense(self.step_widths[0], dtype=self.dtype)(history)
         hidden = nn.RMSNorm(dtype=self.dtype)(UNet(self.step_widths, self.attention)(hidden))
 
         steps, block = self.action_planes + 1, 2 ** len(space)

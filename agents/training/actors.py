@@ -175,9 +175,10 @@ class OnPolicyAgent(BatchAgent):
                 f"minibatches ({self.minibatches}) must divide num_envs * rollout_steps "
                 f"on each device ({count})"
             )
-        orders = jax.vmap(lambda key: jax.random.permutation(key, count))(
-            jax.random.split(key, self.epochs)
-        )
+        # Random high bits over each row's number: sorting one array is faster than sorting two.
+        low = jnp.uint32(2 ** (count - 1).bit_length() - 1)
+        lots = jax.random.bits(key, (self.epochs, count), jnp.uint32) & ~low
+        orders = jnp.sort(lots | jnp.arange(count, dtype=jnp.uint32), stable=False) & low
 
         def descend(state: TrainState, rows: jax.Array) -> tuple[TrainState, jax.Array]:
             minibatch = jax.tree.map(lambda leaf: leaf[rows], samples)

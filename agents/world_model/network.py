@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from agents.networks import Conv
+from agents.networks.dense import Dense
 from agents.networks.unet import fold, unfold
 
 BLOCK = 8
@@ -41,7 +42,7 @@ class Predictor(nn.Module):
         width, blocks = self.width, fold(frame[..., None].astype(self.dtype), BLOCK)
 
         def dense(features: int, values: jax.Array, **options: Any) -> jax.Array:
-            return nn.Dense(features, dtype=self.dtype, **options)(values)
+            return Dense(features, dtype=self.dtype, **options)(values)
 
         # The action scales features as well as shifting them, as it decides which way things move.
         given = jnp.concatenate([action, imagined[:, None]], axis=1)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import json
 from collections.abc import Callable, Iterator
@@ -18,7 +17,7 @@ from jaxenv.core import datafile
 from jaxenv.core.errors import InputError, first_line
 from jaxenv.core.files import PathLike, load_npy
 from jaxenv.core.params import EnvParams
-from jaxenv.sequences.frames import Preparation, prepare
+from jaxenv.sequences.frames import Preparation, packed
 
 FORMAT_VERSION = 1
 NOTES = "recording.json"
@@ -82,8 +81,8 @@ class Episodes(EnvParams):
 
     def frames(self, episode: Any, time: Any) -> jax.Array:
         """uint8 (..., height, width) of 0 and 1, for positions that broadcast together."""
-        packed = self.data.frames.at[episode, time].get(mode="clip")
-        return jnp.unpackbits(packed, axis=-1, count=self.size[1])
+        octets = self.data.frames.at[episode, time].get(mode="clip")
+        return jnp.unpackbits(octets, axis=-1, count=self.size[1])
 
     def _fill(
         self,
@@ -237,7 +236,7 @@ def _prepared(
     for place, pictures in chunks():
         if dtype != np.uint8:
             pictures = np.rint(pictures * np.float32(scale)).astype(np.uint8)
-        frames[place] = _packed(jax.device_put(pictures, may_alias=True), preparation)
+        frames[place] = packed(jax.device_put(pictures, may_alias=True), preparation)
     shown = frames[:, :, preparation.cleared_rows :]
     for blank, cause in ((0, "no pixel is above"), (1, "every pixel is above")):
         row = np.packbits(np.full(width, blank, np.uint8))
@@ -246,8 +245,3 @@ def _prepared(
                 f"every frame comes out blank: {cause} threshold {preparation.threshold}"
             )
     return frames
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _packed(pictures: jax.Array, preparation: Preparation) -> jax.Array:
-    return jnp.packbits(prepare(pictures, preparation), axis=-1)

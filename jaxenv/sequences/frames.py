@@ -45,22 +45,41 @@ def prepare(pictures: Any, preparation: Preparation = Preparation()) -> jax.Arra
     Gray, then threshold, then a bilinear resize with half-pixel centers and no anti-aliasing, in
     exact arithmetic and rounded half up.
     """
+    return jnp.unpackbits(packed(pictures, preparation), axis=-1, count=preparation.size[1])
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def packed(pictures: Any, preparation: Preparation) -> jax.Array:
+    """`prepare` with eight pixels of a row in each byte, as `numpy.packbits` orders them."""
     if pictures.ndim < 3 or pictures.shape[-1] not in (1, 3, 4):
         raise InputError(f"pictures must end in (height, width, 1, 3 or 4), not {pictures.shape}")
     (height, width), cleared = preparation.size, preparation.cleared_rows
     rows, row_weights = (part[:, cleared:] for part in _taps(pictures.shape[-3], height))
-    columns, column_weights = _taps(pictures.shape[-2], width)
-    values = (jnp.rint(pictures) if pictures.dtype.kind == "f" else pictures).astype(jnp.int32)
-    gray = values[..., 0]
-    if pictures.shape[-1] > 1:
-        gray = sum(w * values[..., i] for i, w in enumerate(_GRAY_WEIGHTS)) + 2**14 >> 15
-    on = computed_once((gray > preparation.threshold).astype(jnp.uint8))
-    blended = sum(
-        _taken(on, rows[tap], -2) * row_weights[tap, :, None].astype(np.int16) for tap in (0, 1)
+    columns, column_weights = (
+        np.pad(part, ((0, 0), (0, -width % 8))) for part in _taps(pictures.shape[-2], width)
     )
-    blended = computed_once(blended)
-    total: Any = sum(_taken(blended, columns[tap], -1) * column_weights[tap] for tap in (0, 1))
-    frames = (total >= 2 * height * width).astype(jnp.uint8)
+
+    def lit(picked: jax.Array) -> jax.Array:
+        values = (jnp.rint(picked) if picked.dtype.kind == "f" else picked).astype(jnp.int32)
+        if values.shape[-1] == 1:
+            return values[..., 0] > preparation.threshold
+        gray: Any = sum(weight * values[..., i] for i, weight in enumerate(_GRAY_WEIGHTS))
+        return gray + 2**14 >> 15 > preparation.threshold
+
+    blended: Any = sum(
+        lit(_taken(pictures, rows[tap], -3)) * row_weights[tap, :, None].astype(np.int16)
+        for tap in (0, 1)
+    )
+    # With the columns first, picking them and packing them work on long runs of memory.
+    by_column = computed_once(blended.reshape(-1, blended.shape[-1]).T)
+    octets = jnp.zeros((), jnp.uint8)
+    for bit in range(8):
+        total: Any = sum(
+            _taken(by_column, columns[tap, bit::8], 0) * column_weights[tap, bit::8, None]
+            for tap in (0, 1)
+        )
+        octets |= (total >= 2 * height * width).astype(jnp.uint8) << 7 - bit
+    frames = computed_once(octets).T.reshape(*blended.shape[:-1], -1)
     return jnp.pad(frames, [(0, 0)] * (frames.ndim - 2) + [(cleared, 0), (0, 0)])
 
 

@@ -33,6 +33,7 @@ PHOTOS = {"a b.jpg": Path("/p/test/a b.jpg"), "é.jpg": Path("/p/test/é.jpg")}
         "file,class_index\ntest/a b.jpg,3\ntrain/a b.jpg,9\ntest/é.jpg,7\n".encode(),
         "\ufefffile;class_index\r\n\r\na b.jpg;3\r\n;\r\né.jpg; 7".encode(),
         '"a b.jpg"\t3\r"test\\é.jpg"\t7.0\r'.encode("utf-16"),
+        "My photos\n,name,truth\n,a b.jpg,3\n,é.jpg,7\n".encode(),
         "sep=;\nLabel;File\n3;a b.jpg\n7;é.jpg\n".encode("cp1252"),
         unicodedata.normalize("NFD", "a b.jpg,3,\n./é.jpg,7,\n").encode(),
     ],

@@ -1,8 +1,10 @@
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
 
 from agents.networks import conv
+from agents.networks.dense import Dense
 from agents.networks.unet import fold, unfold
 
 
@@ -28,3 +30,17 @@ def test_folding_gathers_blocks_and_unfolding_undoes_it(space):
     folded, corner = fold(values), values[(0, *[slice(2)] * len(space))]
     np.testing.assert_array_equal(folded.reshape(-1, corner.size)[0], corner.ravel())
     np.testing.assert_array_equal(unfold(folded, space), values)
+
+
+def test_the_dense_layer_has_flaxs_gradient():
+    inputs = np.random.RandomState(0).randn(2, 3, 5).astype(np.float32)
+    weights = nn.Dense(4).init(jax.random.key(0), inputs)
+
+    def gradients(layer):
+        return jax.grad(lambda w, x: jax.numpy.sin(layer.apply(w, x)).sum(), (0, 1))(
+            weights, inputs
+        )
+
+    pairs = zip(*(jax.tree.leaves(gradients(kind(4))) for kind in (Dense, nn.Dense)), strict=True)
+    for ours, true in pairs:
+        np.testing.assert_allclose(ours, true, atol=1e-5)

@@ -1,0 +1,59 @@
+"""Files as each format version stored them. Add a folder for a new version; never remake these."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import toys
+
+from agents import runs
+from agents.training import fit
+from jaxenv import coding, coloring, sequences
+from jaxenv.core import InputError
+
+V1 = Path(__file__).parent / "v1"
+
+
+def test_a_coding_dataset():
+    stored, arrays = coding.load(V1 / "coding.safetensors"), toys.coding_arrays(2, (1, 2))
+    np.testing.assert_array_equal(stored.pixels[:, 1, ..., 0], arrays["luma"][..., 64:])
+    np.testing.assert_allclose(stored.bpp, arrays["bpp"], 1e-6)
+    np.testing.assert_allclose(stored.distortions["custom"], arrays["distortion"], 1e-6)
+    assert stored.sensitivity.tolist() == [[1, 2], [3, 4]] and stored.names == ("0", "1")
+
+
+def test_a_coloring_dataset():
+    stored = coloring.load(V1 / "coloring.safetensors")
+    image, labels = stored.example(1)
+    assert image.shape == (12, 14, 1) and np.unique(stored.ids[1][labels]).tolist() == [
+        1000,
+        2000,
+        3000,
+    ]
+
+
+def test_a_recording():
+    stored = sequences.load(V1 / "recording", toys.PLAIN)
+    assert (len(stored), stored.steps, stored.num_actions) == (3, 6, 3)
+    assert np.flatnonzero(stored.frames(0, 0)[:, 10]).tolist() == [6, 7, 8, 9]
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in V1.glob("runs/*")))
+def test_a_run_scores_as_it_did_and_its_checkpoint_opens(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(V1, tmp_path / "v1"))
+    run = runs.load(f"runs/{name}")
+    scores = json.loads((run.folder / "summary.json").read_text())["scores"]
+    learned = "model" if name == "world_model" else "agent"
+    assert runs.evaluate(run, False).table[learned] == pytest.approx(scores[learned], rel=0.02)
+    rows = run.metrics
+    resumed = fit(run.agent, run._task.training_params(), folder=run.folder)
+    assert resumed.metrics == rows
+    toys.same_trees(resumed.policy, run.policy)
+
+
+def test_a_newer_run_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"format_version": 99}')
+    with pytest.raises(InputError, match="version 99 is newer"):
+        runs.load(tmp_path)
