@@ -11,6 +11,8 @@ from hypothesis import HealthCheck, settings
 from safetensors.numpy import save_file
 
 from agents.cli import main
+from jaxenv.coding.build import Classifier
+from jaxenv.core import InputError
 
 settings.register_profile(
     "seeded",
@@ -53,6 +55,21 @@ def refused(cli):
         return last
 
     return run
+
+
+@pytest.fixture
+def pretrained():
+    """Load a real classifier by name, or skip the test where it cannot be downloaded."""
+
+    def load(name):
+        try:
+            return Classifier(name)
+        except InputError as error:
+            if "cannot download" not in str(error):
+                raise
+            pytest.skip(str(error))
+
+    return load
 
 
 @pytest.fixture(scope="session")

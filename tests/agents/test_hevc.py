@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import skimage.data
 import toys
 from PIL import Image
 
@@ -59,10 +60,14 @@ def test_bad_labels_are_explained(tmp_path, content, message):
         read_labels(tmp_path / "labels.csv", PHOTOS, 10)
 
 
-def test_quality_moves_along_the_curve_and_a_size_is_met(tiny_model):
+def test_quality_moves_the_shipped_policy_along_the_curve(pretrained):
+    encoder, picture = hevc.Encoder(model=pretrained("resnet18").name), skimage.data.chelsea()
+    low, middle, high = (encoder.encode(picture, quality) for quality in (0, 50, 100))
+    assert 1.5 * low.bpp < middle.bpp < high.bpp / 1.5 and np.ptp(middle.qps) > 5
+
+
+def test_a_size_is_met(tiny_model):
     encoder, picture = hevc.Encoder(model=tiny_model), toys.photo(190, 250)
-    sizes = [encoder.encode(picture, quality).bpp for quality in (0, 50, 100)]
-    assert sizes[0] < sizes[1] < sizes[2]
     for target in (0.15, 0.6):
         assert encoder.encode(picture, bpp=target).bpp == pytest.approx(target, rel=0.1)
     assert (encoder.encode(picture, bpp=1e-4).qps == 51).all()
@@ -93,6 +98,6 @@ def test_compare_measures_real_files(tmp_path, cli, tiny_model):
     assert list(scores) == ["kl", "agreement", "top1"]
     assert list(scores["kl"]) == ["one QP", "CAM rule", "agent", "optimum"]
     curve = scores["kl"]["one QP"]["curve"]
-    assert 0 < curve[0] < curve[-1] and len(scores["kl"]["agent"]["bd_rate"]) == 3
+    assert 0 < curve[0] < curve[-1] and len(scores["kl"]["CAM rule"]["bd_rate"]) == 3
     assert "do not overlap" in printed  # this judge gives every photo one class at every size
     assert (tmp_path / "curves.png").exists()

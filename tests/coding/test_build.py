@@ -6,7 +6,7 @@ from PIL import Image
 
 from jaxenv import coding
 from jaxenv.coding import bitstream
-from jaxenv.coding.build import Classifier, build_dataset, folder
+from jaxenv.coding.build import build_dataset, folder
 from jaxenv.coding.grid import to_tiles
 from jaxenv.core import InputError, images
 
@@ -42,11 +42,9 @@ def test_an_ffmpeg_without_x265_is_reported(monkeypatch):
 
 
 @pytest.mark.parametrize("model", ["resnet18", "resnet50"])
-def test_the_classifiers_agree_with_timm(model):
-    try:
-        classifier = Classifier(model)
-    except InputError as error:
-        pytest.skip(str(error))
+def test_the_classifiers_agree_with_timm(model, pretrained):
+    """The logits are timm 1.0.32's own, for scikit-image's CC0 cat."""
+    classifier = pretrained(model)
     expected = np.load(toys.GOLDEN / "timm_logits.npz")
     np.testing.assert_allclose(classifier.logits(expected["picture"]), expected[model], atol=1e-3)
 
