@@ -43,11 +43,11 @@ class AllActions(OnPolicyAgent):
 
     def update(self, state: TrainState, params: Any) -> tuple[TrainState, Metrics]:
         """Play one rollout, then lower the expected regret in the states that it met."""
-        key, play_key, learn_key = jax.random.split(state.key, 3)
+        key, learn_key = jax.random.split(state.key)
         actors, steps, metrics = self._collect(
             state.experience,
             lambda _, observations: (self.act(state.policy, observations, params), None),
-            play_key,
+            None,
             params,
         )
         entropy_weight = self.entropy_weight * (1 - self._progress(state, params)) ** 2

@@ -68,12 +68,19 @@ class PPO(OnPolicyAgent):
         def value(policy: Any, observations: Any) -> jax.Array:
             return jnp.squeeze(self._critic(params).apply(policy["critic"], observations), -1)  # type: ignore[arg-type]
 
-        def choose(key: jax.Array, observations: Any) -> tuple[jax.Array, Any]:
+        def choose(noise: jax.Array, observations: Any) -> tuple[jax.Array, Any]:
             distribution = self._distribution(state.policy, observations, params)
-            action = distribution.sample(key)
+            action = distribution.sample(noise)
             return action, (distribution.log_prob(action), value(state.policy, observations))
 
-        actors, steps, metrics = self._collect(state.experience, choose, play_key, params)
+        draw = jax.random.normal if "log_std" in state.policy else jax.random.gumbel
+        shape = (
+            self.rollout_steps,
+            len(state.experience.episode_return),
+            self._actor(params).outputs,
+        )
+        noise = draw(play_key, shape, jnp.float32)
+        actors, steps, metrics = self._collect(state.experience, choose, noise, params)
         log_probs, values = steps.extra
         targets = self._lambda_returns(
             steps._replace(reward=steps.reward * self.reward_scale),
@@ -129,8 +136,8 @@ class PPO(OnPolicyAgent):
 class _Categorical:
     log_probs: jax.Array
 
-    def sample(self, key: jax.Array) -> jax.Array:
-        return jax.random.categorical(key, self.log_probs).astype(jnp.int32)
+    def sample(self, gumbel: jax.Array) -> jax.Array:
+        return (self.log_probs + gumbel).argmax(-1).astype(jnp.int32)
 
     def mode(self) -> jax.Array:
         return self.log_probs.argmax(-1).astype(jnp.int32)
@@ -149,9 +156,8 @@ class _Gaussian:
     mean: jax.Array
     log_std: jax.Array
 
-    def sample(self, key: jax.Array) -> jax.Array:
-        noise = jax.random.normal(key, self.mean.shape, jnp.float32)
-        return self.mean + jnp.exp(self.log_std) * noise
+    def sample(self, normal: jax.Array) -> jax.Array:
+        return self.mean + jnp.exp(self.log_std) * normal
 
     def mode(self) -> jax.Array:
         return self.mean

@@ -15,6 +15,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from agents.networks.blocks import fold
+from agents.networks.dense import product
+
 _LAYOUTS = {2: ("NHWC", "HWIO", "NHWC"), 3: ("NDHWC", "DHWIO", "NDHWC")}
 
 
@@ -37,7 +40,12 @@ class Conv(nn.Module):
         shape = (*(self.size,) * (inputs.ndim - 2), inputs.shape[-1], self.features)
         kernel = self.param("kernel", nn.initializers.he_normal(), shape, jnp.float32)
         bias = self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32)
-        outputs = convolve(inputs, kernel.astype(inputs.dtype), self.stride)
+        kernel = kernel.astype(inputs.dtype)
+        if self.size == self.stride and not any(side % self.size for side in inputs.shape[1:-1]):
+            # Blocks that do not overlap are a matrix product, whose gradient is far cheaper.
+            outputs = product(fold(inputs, self.size), kernel.reshape(-1, self.features))
+        else:
+            outputs = convolve(inputs, kernel, self.stride)
         return outputs + bias.astype(inputs.dtype)
 
 

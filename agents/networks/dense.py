@@ -12,21 +12,26 @@ import flax.linen as nn
 import jax
 from jax import lax
 
+_MOST_ROWS_TRANSPOSED = 1024  # beyond this, transposing costs more than it saves
+
 
 @jax.custom_vjp
-def _product(inputs: jax.Array, kernel: jax.Array) -> jax.Array:
+def product(inputs: jax.Array, kernel: jax.Array) -> jax.Array:
+    """(..., in) times (in, out)."""
     return inputs @ kernel
 
 
 def _backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
     inputs, kernel = saved
     rows, errors = inputs.reshape(-1, len(kernel)), cotangent.reshape(-1, kernel.shape[1])
-    columns = lax.platform_dependent(
-        rows, cpu=lambda rows: lax.optimization_barrier(rows.T), default=lambda rows: rows.T
-    )
+    columns = rows.T
+    if len(rows) <= _MOST_ROWS_TRANSPOSED:
+        columns = lax.platform_dependent(
+            rows, cpu=lambda rows: lax.optimization_barrier(rows.T), default=lambda rows: rows.T
+        )
     return cotangent @ kernel.T, columns @ errors
 
 
-_product.defvjp(lambda inputs, kernel: (inputs @ kernel, (inputs, kernel)), _backward)
+product.defvjp(lambda inputs, kernel: (inputs @ kernel, (inputs, kernel)), _backward)
 
-Dense = functools.partial(nn.Dense, dot_general=lambda x, kernel, *_, **__: _product(x, kernel))
+Dense = functools.partial(nn.Dense, dot_general=lambda x, kernel, *_, **__: product(x, kernel))

@@ -111,14 +111,17 @@ class BatchAgent(Agent, GradientLearner):
     def _collect(
         self,
         actors: Actors,
-        choose: Callable[[jax.Array, Any], tuple[jax.Array, Any]],
-        key: jax.Array,
+        choose: Callable[[Any, Any], tuple[jax.Array, Any]],
+        noise: Any,
         params: Any,
     ) -> tuple[Actors, Experience, Metrics]:
-        """Play `rollout_steps` with `choose(key, observations) -> (actions, extra to keep)`."""
+        """Play `rollout_steps` with `choose(noise, observations) -> (actions, extra to keep)`.
 
-        def play(actors: Actors, key: jax.Array) -> tuple[Actors, Any]:
-            action, extra = choose(key, self._observations(actors.stored, params))
+        The noise has a leading axis of steps, as one draw costs far less than one at each step.
+        """
+
+        def play(actors: Actors, noise: Any) -> tuple[Actors, Any]:
+            action, extra = choose(noise, self._observations(actors.stored, params))
             env_state, timestep = self._batch.step(
                 actors.env_state, self._playable(action, params), params
             )
@@ -136,8 +139,7 @@ class BatchAgent(Agent, GradientLearner):
             running = (jnp.where(timestep.done, 0, total) for total in totals)
             return Actors(env_state, timestep.observation, *running), (step, totals)
 
-        keys = jax.random.split(key, self.rollout_steps)
-        actors, (steps, totals) = jax.lax.scan(play, actors, keys)
+        actors, (steps, totals) = jax.lax.scan(play, actors, noise, self.rollout_steps)
         done = steps.terminated | steps.truncated
         return actors, steps, episode_metrics(steps.reward, done, *totals)
 

@@ -63,11 +63,12 @@ class GradientLearner(Learner):
 
     @property
     def _optimizer(self) -> optax.GradientTransformation:
-        return optax.chain(
+        steps = optax.chain(
             optax.clip_by_global_norm(self.max_gradient_norm),
             optax.scale_by_adam(eps=1e-6),
             optax.add_decayed_weights(self.weight_decay),
         )
+        return optax.flatten(steps)  # a few long operations, not many for each array
 
     def _start(
         self,

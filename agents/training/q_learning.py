@@ -51,13 +51,16 @@ class QAgent(BatchAgent):
         wound_down = jnp.minimum(self._progress(state, params) / self.exploration_fraction, 1)
         epsilon = 1 + (self.final_epsilon - 1) * wound_down
 
-        def choose(key: jax.Array, observations: Any) -> tuple[jax.Array, jax.Array]:
+        def choose(lots: jax.Array, observations: Any) -> tuple[jax.Array, jax.Array]:
             values = self._q(state.policy, observations, params)
-            coin, pick = jax.random.uniform(key, (2, len(values)), jnp.float32)
+            coin, pick = lots
             action = jnp.where(coin < epsilon, pick * values.shape[-1], values.argmax(-1))
             return action.astype(jnp.int32), values.max(-1)
 
-        return self._collect(actors, choose, key, params)
+        lots = jax.random.uniform(
+            key, (self.rollout_steps, 2, len(actors.episode_return)), jnp.float32
+        )
+        return self._collect(actors, choose, lots, params)
 
 
 def chosen(values: jax.Array, action: jax.Array) -> jax.Array:

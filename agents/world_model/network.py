@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from agents.networks import Conv
+from agents.networks.blocks import fold, unfold
 from agents.networks.dense import Dense
-from agents.networks.unet import fold, unfold
 
 BLOCK = 8
 _RARELY_ON = -4.0  # the logit that an unlit pixel starts with

@@ -6,6 +6,7 @@ Importing this module registers `jaxenv/Coding-v0` and `jaxenv/Coloring-v0`, for
 
 from __future__ import annotations
 
+import copy
 import functools
 import importlib
 import os
@@ -27,7 +28,17 @@ else:
 __all__ = ["GymnasiumEnv", "GymnasiumVectorEnv"]
 
 
-class GymnasiumEnv(gymnasium.Env):
+class _Copyable:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """Share what never changes: the dataset, and a module, which cannot be copied."""
+        shared = ("_env", "_params", "_state", "_step", "_reset", "_view")
+        twin = memo[id(self)] = copy.copy(self)
+        own = {name: value for name, value in vars(self).items() if name not in shared}
+        vars(twin).update(copy.deepcopy(own, memo))
+        return twin
+
+
+class GymnasiumEnv(_Copyable, gymnasium.Env):
     """One episode at a time. `reset(options=...)` passes options such as `index` to ours.
 
     Args:
@@ -56,7 +67,7 @@ class GymnasiumEnv(gymnasium.Env):
         return observation, float(reward), bool(terminated), bool(truncated), info
 
 
-class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):
+class GymnasiumVectorEnv(_Copyable, gymnasium.vector.VectorEnv):
     """`num_envs` episodes in one compiled step. Takes the arguments of `GymnasiumEnv` too.
 
     The auto-reset mode is `SAME_STEP`: an ended episode's last observation and info are in

@@ -144,6 +144,9 @@ class _ToGymnax(gymnax.environments.environment.Environment):
         self._env, self._params = env, params
         self._is_structured = not isinstance(env.observation_space(params.inner), Box)
 
+    def __deepcopy__(self, memo: Any) -> _ToGymnax:
+        return self  # it never changes, and a module cannot be copied
+
     @property
     def default_params(self) -> Any:
         return self._params

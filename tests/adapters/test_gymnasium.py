@@ -1,3 +1,5 @@
+import copy
+
 import gymnasium
 import numpy as np
 import pytest
@@ -40,3 +42,12 @@ def test_the_vector_env_resets_in_the_same_step():
         assert ("final_obs" in info) == last and seen in envs.observation_space
     toys.same_trees(seen, first)
     assert not info["final_obs"][0]["pixels"].any() and info["final_info"]["bits_saved"].all()
+
+
+@pytest.mark.parametrize("make", [gymnasium.make, gymnasium.make_vec])
+def test_a_copy_plays_on_by_itself(make):
+    env = make("jaxenv/Coding-v0", dataset=toys.coding_dataset())
+    env.reset(seed=0)
+    twin, action = copy.deepcopy(env), env.action_space.sample()
+    toys.same_trees(env.step(action)[:2], twin.step(action)[:2])
+    toys.same_trees(env.reset()[0], twin.reset()[0])

@@ -1,3 +1,5 @@
+import copy
+
 import jax
 import numpy as np
 import pytest
@@ -19,7 +21,9 @@ def test_coding_as_a_gymnax_environment():
     first, state = env.reset(KEY, params)
     assert first.shape == env.observation_space(params).shape == (8207,) and env.num_actions == 30
     for last in (False, True):
-        seen, state, reward, done, _ = with_one_done_flag(env).step(KEY, state, 9, params)
+        seen, state, reward, done, _ = copy.deepcopy(with_one_done_flag(env)).step(
+            KEY, state, 9, params
+        )
         assert done == last and reward == pytest.approx(episode.step(9)[1], abs=1e-5)
     np.testing.assert_array_equal(seen, first)
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from agents.networks import conv
+from agents.networks.blocks import fold, unfold
 from agents.networks.dense import Dense
-from agents.networks.unet import fold, unfold
 
 
 @pytest.mark.parametrize(
@@ -44,3 +44,11 @@ def test_the_dense_layer_has_flaxs_gradient():
     pairs = zip(*(jax.tree.leaves(gradients(kind(4))) for kind in (Dense, nn.Dense)), strict=True)
     for ours, true in pairs:
         np.testing.assert_allclose(ours, true, atol=1e-5)
+
+
+def test_blocks_that_do_not_overlap_give_the_convolution():
+    inputs, layer = np.float32(np.random.RandomState(0).randn(2, 4, 6, 3)), conv.Conv(5, 2, 2)
+    outputs, weights = layer.init_with_output(jax.random.key(0), inputs)
+    np.testing.assert_allclose(
+        outputs, conv._plain(inputs, weights["params"]["kernel"], 2), atol=1e-5
+    )
