@@ -1,6 +1,7 @@
 """PPO's training speed on CartPole beside Rejax's, with the same settings.
 
-Usage: pip install --no-deps rejax distrax tfp-nightly && python benchmarks/ppo.py
+Usage: pip install distrax && pip install --no-deps rejax && python benchmarks/ppo.py
+(--no-deps keeps the installed gymnax and jax.)
 """
 
 from __future__ import annotations

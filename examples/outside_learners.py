@@ -1,7 +1,7 @@
 """Two outside learners, unmodified, train on coding: one through each adapter.
 
-Usage: pip install stable-baselines3 && python examples/outside_learners.py sb3
-   or: pip install --no-deps rejax distrax tfp-nightly dm-tree && python examples/outside_learners.py rejax
+Usage: python examples/outside_learners.py sb3     (after pip install stable-baselines3)
+   or: python examples/outside_learners.py rejax   (install it as benchmarks/ppo.py says)
 """
 
 import sys
