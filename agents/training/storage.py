@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -25,11 +27,20 @@ class TrainingError(RuntimeError):
     exit_status = 1
 
 
+@functools.cache
 def _orbax() -> Any:
     import orbax.checkpoint  # takes seconds, and only saving and loading need it
 
     # Orbax logs tracebacks for faults that it also raises, and we report those in one line.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
+    report = sys.unraisablehook
+
+    def unless_left_over(fault: Any) -> None:
+        """After one write fails, each of the others finds Orbax's event loop closed."""
+        if fault.object is not None or str(fault.exc_value) != "Event loop is closed":
+            report(fault)
+
+    sys.unraisablehook = unless_left_over
     return orbax.checkpoint
 
 

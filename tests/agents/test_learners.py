@@ -107,7 +107,13 @@ def test_the_pixel_agent_learns_to_find_the_foreground_in_3d():
     train, test = coloring.Dataset.from_arrays(bright, bright).split()
     options = {"steps": 2, "ring_radii": 2, "score_all": True}
     agent = PixelA2C(
-        coloring, total_steps=400, widths=(8, 8), step_widths=(8,), attention=True, discount=0
+        coloring,
+        total_steps=800,
+        learning_rate=1e-2,
+        widths=(8, 8),
+        step_widths=(8,),
+        attention=True,
+        discount=0,
     )
     policy, params = (
         trained(agent, coloring.Params(train, **options)),
