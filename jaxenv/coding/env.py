@@ -16,7 +16,6 @@ from jaxenv.core.spaces import Box, Discrete
 from jaxenv.core.types import TimeStep, select
 
 _FIXED_FEATURES = 11
-POSITION_FEATURES = slice(13, 15)
 
 
 class Observation(NamedTuple):

@@ -53,5 +53,6 @@ def best_actions(state: env.State, params: Params) -> jax.Array:
     if state.budget is not None:
         # Above this price it is cheaper to pay for the overshoot.
         bounds = jnp.array([0, params.overshoot_weight / state.budget], jnp.float32)
-        price = jax.lax.fori_loop(0, _BISECTIONS, narrow, bounds)[1]
+        # The search ends on a tie, which rounding could break either way, so step past it.
+        price = jax.lax.fori_loop(0, _BISECTIONS, narrow, bounds)[1] * (1 + 1e-4)
     return jnp.where(state.index < 0, -1, at_price(price))

@@ -119,6 +119,12 @@ def test_the_worked_example():
     }
 
 
+def test_the_current_stack_starts_afresh_with_each_episode():
+    buffer = FrameBuffer(capacity=20, num_envs=2, history=3)
+    state, _ = filled(buffer, [("", ""), ("", "terminated"), ("", "")])
+    assert np.rint(255 * buffer.current(state)).tolist() == [[1, 3, 5], [0, 0, 6]]
+
+
 def test_sampling_is_uniform_over_environments_that_hold_unequal_shares():
     buffer = FrameBuffer(capacity=40, num_envs=2, history=2)
     state, models = filled(
