@@ -122,7 +122,7 @@ def test_it_lowers_for_tpu_with_no_data_baked_in_and_no_collective(task):
         return jax.export.export(sharded, platforms=["tpu"])(keys, params).mlir_module()
 
     text = lowered(params)
-    assert not re.search(r"f64|callback|stablehlo\.(all_|collective)", text)
+    assert not re.search(rf"{toys.UNFIT_FOR_TPU}|stablehlo\.(all_|collective)", text)
     if hasattr(params, "data"):
         larger = params._with(data=jax.tree.map(lambda leaf: leaf.repeat(10, 0), params.data))
         assert len(lowered(larger)) < 1.02 * len(text)

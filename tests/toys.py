@@ -12,6 +12,8 @@ from jaxenv import coding, sequences
 from jaxenv.core import Box, Discrete, TimeStep
 
 GOLDEN = Path(__file__).parent / "golden"
+# In 64-bit mode, which no TPU uses, Python's own floats enter a program as float64.
+UNFIT_FOR_TPU = "callback" if jax.config.jax_enable_x64 else "callback|f64"
 PLAIN = sequences.Preparation(size=(16, 16), cleared_rows=0)
 
 

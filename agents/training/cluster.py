@@ -38,6 +38,9 @@ def joined(
         jax.distributed.initialize(coordinator, num_processes, process_id)
     except (ValueError, RuntimeError) as error:
         raise InputError(f"cannot join the other processes: {first_line(error)}") from error
+    if jax.default_backend() == "cpu":
+        # With jax 0.12, a cached program deadlocks against one that another process has compiled.
+        jax.config.update("jax_enable_compilation_cache", False)
     try:
         yield
         wait_for_all("finished")

@@ -153,5 +153,5 @@ def test_an_update_lowers_for_tpu(learner, make):
     engine = Engine(learner, make(), range(1))
     exported = jax.export.export(engine._chunk, platforms=["tpu"])
     text = exported(engine.layout(), engine.params, np.int32(1)).mlir_module()
-    assert not re.search("f64|callback|all_gather|all_to_all", text)
+    assert not re.search(f"{toys.UNFIT_FOR_TPU}|all_gather|all_to_all", text)
     assert ("bf16" in text) == (getattr(learner, "precision", None) == "bfloat16")
