@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import importlib
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -67,6 +68,8 @@ def _run(name: str, arguments: list[str]) -> int:
     from agents.training import TrainingError
     from jaxenv.core.errors import InputError, first_line
 
+    # When a checkpoint fails, asyncio logs each of its writes again; we report the fault once.
+    logging.getLogger("asyncio").setLevel(logging.CRITICAL)
     module, function = _COMMANDS[name][0].split(".")
     try:
         getattr(importlib.import_module(f"agents.cli.{module}"), function)(arguments)
