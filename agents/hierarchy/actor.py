@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 
 from agents.hierarchy import fields
-from agents.hierarchy.codes import Grid
 
 _LIKENESS_WIDTH = 0.4
 _SPREAD_RATE = 0.001
@@ -35,14 +34,10 @@ class ActorMemory(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Actor:
+class Actor(fields.Readout):
     """Its weights are float32 (rows, 1 + cells): the value's, then the policy's."""
 
-    hidden: Grid
-    count: int
-    target: Grid
     ordered: bool
-    radius: int
     discount: float
     trace_decay: float
     value_rate: float
@@ -50,10 +45,8 @@ class Actor:
 
     def init(self) -> tuple[jax.Array, ActorMemory]:
         """Zero weights, and no traces."""
-        rows = self._rows(jnp.zeros((self.count, self.hidden.columns), jnp.int32))
-        shape = rows.size * self.hidden.cells, 1 + self.target.cells
-        zero = jnp.zeros((), jnp.float32)
-        return jnp.zeros(shape, jnp.float32), ActorMemory(jnp.zeros(shape, jnp.float32), zero, zero)
+        table, zero = self._zeros(1 + self.target.cells), jnp.zeros((), jnp.float32)
+        return table, ActorMemory(jnp.zeros_like(table), zero, zero)
 
     def read(self, table: jax.Array, context: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Values (columns,) and logits (columns, cells) for int32 (count, hidden columns)."""
@@ -96,7 +89,3 @@ class Actor:
         table += rates * jnp.repeat(surprise, len(table) // len(surprise))[:, None] * traces
         traces = jnp.where(feedback.terminated | feedback.truncated, 0, traces)
         return table, ActorMemory(traces, spread, count)
-
-    def _rows(self, context: jax.Array) -> jax.Array:
-        seen = fields.field(self.target, self.hidden, self.radius)
-        return fields.active_rows(seen, context, self.hidden.cells)

@@ -2,11 +2,30 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from agents.hierarchy.codes import Grid
+
+
+@dataclass(frozen=True)
+class Readout:
+    """A table through which each column of `target` reads `count` codes on `hidden`."""
+
+    hidden: Grid
+    count: int
+    target: Grid
+    radius: int
+
+    def _zeros(self, width: int) -> jax.Array:
+        rows = self._rows(jnp.zeros((self.count, self.hidden.columns), jnp.int32))
+        return jnp.zeros((rows.size * self.hidden.cells, width), jnp.float32)
+
+    def _rows(self, context: jax.Array) -> jax.Array:
+        return active_rows(field(self.target, self.hidden, self.radius), context, self.hidden.cells)
 
 
 def field(viewer: Grid, viewed: Grid, radius: int) -> np.ndarray:

@@ -29,10 +29,6 @@ class Runner:
         episodes: the return and length of each finished episode.
     """
 
-    _observation: Any
-    _return: float
-    _length: int
-
     def __init__(self, env: Any, seed: int = 0, policy: Any = None, **settings: Any) -> None:
         self.env = make_env(env) if isinstance(env, str) else env
         self.episodes: list[tuple[float, int]] = []
@@ -45,7 +41,9 @@ class Runner:
         self._think = jax.jit(functools.partial(_think, mind), static_argnums=3, donate_argnums=0)
         self._state = mind.init(key) if policy is None else mind.recall(policy, key)
         self._state = jax.tree.map(jnp.array, self._state)  # its own buffers, to be used up
-        self._restart(seed)
+        self._observation = self.env.reset(seed=seed)[0]
+        self._feedback = np.array([0, False, True], np.float32)  # as if an episode was cut off
+        self._return, self._length = 0.0, 0
 
     @property
     def policy(self) -> Any:
@@ -83,12 +81,6 @@ class Runner:
         if isinstance(self._actions, Discrete):
             return int(action) + int(self.env.action_space.start)
         return np.asarray(action)
-
-    def _restart(self, seed: int) -> None:
-        """Begin an episode. To the agent, the one before was cut off."""
-        self._observation = self.env.reset(seed=seed)[0]
-        self._feedback = np.array([0, False, True], np.float32)
-        self._return, self._length = 0.0, 0
 
 
 def runner_for(learner: Any, env: Any, seed: int, policy: Any = None) -> Runner:

@@ -192,12 +192,12 @@ class Layers(LayerSettings):
 
     @property
     def _decoders(self) -> dict[str, Decoder]:
-        hidden, shared = Grid(*self.hidden), (self.radius, self.decoder_rate)
+        hidden, radius, rate = Grid(*self.hidden), self.radius, self.decoder_rate
         return {
-            f"decoder{layer}": Decoder(hidden, self._context_size(layer), hidden, 2, *shared)
+            f"decoder{layer}": Decoder(hidden, self._context_size(layer), hidden, radius, 2, rate)
             for layer in range(1, self.layers)
         } | {
-            f"input{i}": Decoder(hidden, self._context_size(0), Grid(*signal.grid), 1, *shared)
+            f"input{i}": Decoder(hidden, self._context_size(0), Grid(*signal.grid), radius, 1, rate)
             for i, signal in enumerate(self.inputs)
             if signal.role == "predicted"
         }
@@ -207,7 +207,7 @@ class Layers(LayerSettings):
         context = Grid(*self.hidden), self._context_size(0)
         rates = self.discount, self.trace_decay, self.value_rate, self.policy_rate
         return {
-            f"input{i}": Actor(*context, Grid(*signal.grid), signal.ordered, self.radius, *rates)
+            f"input{i}": Actor(*context, Grid(*signal.grid), self.radius, signal.ordered, *rates)
             for i, signal in enumerate(self.inputs)
             if signal.role == "action"
         }

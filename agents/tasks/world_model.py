@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -130,7 +131,7 @@ class LearnedTask(EpisodicTask):
         """Mean imagined return, beside random play's."""
         return self._score(learner, policies, self.training_params(), folder)
 
-    @property
+    @functools.cached_property
     def model_run(self) -> runs.Run:
         """The world model's run."""
         return runs.opened(self._member, "world-model")
