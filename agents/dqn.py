@@ -2,33 +2,55 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from agents.networks.policies import Architecture, Network, check_layers
 from agents.replay import EpisodeBuffer
 from agents.replay.episodes import BufferState
-from agents.training.actors import Actors, Experience
-from agents.training.gradients import TrainState, finish_update
-from agents.training.learner import Mean, Metrics
-from agents.training.q_learning import QAgent, chosen
-from jaxenv.core import TimeStep, mesh
-from jaxenv.core.errors import check_positive
-from jaxenv.core.types import select
+from agents.training import gradients
+from agents.training.actors import Actors, Collector, Experience, linear_epsilon
+from agents.training.gradients import GradientSettings, TrainState
+from agents.training.learner import Agent, Mean, Metrics, Pace
+from agents.training.returns import chosen, is_myopic
+from jaxenv.core import Discrete, TimeStep, mesh
+from jaxenv.core.errors import check_fraction, check_positive
+from jaxenv.core.types import AnyEnv, Json, PyTree, select
 
 __all__ = ["DQN"]
 
 
-class _Memory(NamedTuple):
+def td_targets(
+    reward: jax.Array, discount: jax.Array, target_values: jax.Array, choosing_values: jax.Array
+) -> jax.Array:
+    """r + gamma * Q_target(s', argmax Q(s', a')), for successors' values (batch, actions).
+
+    The target network chooses too in plain DQN, and the online one in double DQN.
+    """
+    return reward + discount * chosen(target_values, choosing_values.argmax(-1))
+
+
+def td_loss(
+    q_values: jax.Array, actions: jax.Array, targets: jax.Array, valid: jax.Array
+) -> jax.Array:
+    """Half the mean squared TD error, mean((Q(s, a) - y) ** 2) / 2, with 0 for invalid samples."""
+    return jnp.where(valid, (chosen(q_values, actions) - targets) ** 2, 0).mean() / 2
+
+
+class Memory(NamedTuple):
+    """DQN's own part of the state."""
+
     actors: Actors
     buffer: BufferState
-    target: Any
+    target: PyTree
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQN(QAgent):
+class DQN(Agent, GradientSettings):
     """One gradient step on a replayed batch after every `num_envs * rollout_steps` steps.
 
     Where the environment can rebuild an observation from its state, as coding can, the buffer
@@ -39,6 +61,18 @@ class DQN(QAgent):
     """Episodes played at once, over all devices."""
     rollout_steps: int = 1
     """Steps that each episode plays in one update."""
+    hidden: tuple[int, ...] = (128, 128)
+    """Widths of the dense layers."""
+    architecture: Architecture = "small"
+    """paper is the coding paper's network."""
+    dueling: bool = False
+    """Learn a state's value apart from its actions' advantages."""
+    discount: float = 0.99
+    """Gamma: the worth of a reward one step later."""
+    final_epsilon: float = 0.05
+    """The chance of a random action once exploration has wound down from 1."""
+    exploration_fraction: float = 0.3
+    """The share of training over which exploration winds down."""
     capacity: int = 100_000
     """Steps that the replay buffer holds, over all devices."""
     batch_size: int = 128
@@ -52,15 +86,23 @@ class DQN(QAgent):
     double: bool = False
     """Let the network choose the next action and the target value it."""
 
+    agent_name: ClassVar[str] = "dqn"
+    learned_parts = (*Agent.learned_parts, "experience/target")
+
     def __post_init__(self) -> None:
-        super().__post_init__()
+        Agent.__post_init__(self)
+        GradientSettings.__post_init__(self)
+        check_layers(self.hidden, self.architecture)
+        check_positive(num_envs=self.num_envs, rollout_steps=self.rollout_steps)
         check_positive(batch_size=self.batch_size, target_period=self.target_period)
         check_positive(capacity=self.capacity, n_steps=self.n_steps)
+        check_positive(exploration_fraction=self.exploration_fraction)
+        check_fraction(discount=self.discount, final_epsilon=self.final_epsilon)
 
     @classmethod
-    def paper(cls, env: Any, **changes: Any) -> DQN:
+    def paper(cls, env: AnyEnv, **changes: PyTree) -> DQN:
         """The network and settings of the semantic coding paper (Li, Shi and Chen, 2021)."""
-        settings: dict[str, Any] = {
+        settings: Json = {
             "architecture": "paper",
             "total_steps": 100_000 * 81,
             "discount": 0.0,
@@ -73,45 +115,69 @@ class DQN(QAgent):
         }
         return cls(env, **settings | changes)
 
-    def init(self, key: jax.Array, params: Any) -> TrainState:
+    def init(self, key: jax.Array, params: PyTree) -> TrainState:
         """Fresh weights and episodes, and a buffer that holds their first observations."""
-        state = self._start(
-            key,
-            lambda key: self._weights(self._q_network(params), key),
-            lambda key: self._start_actors(key, params),
-        )
+        collector = Collector(self.env, self.num_envs, params)
+        state = gradients.start(self, key, self.q_network(params).init, collector.start)
         stored = state.experience.stored
         buffer = self._buffer.init(jax.tree.map(lambda leaf: leaf[0], stored), jnp.int32(0))
         buffer = self._buffer.add_step(buffer, stored)
         target = jax.tree.map(jnp.copy, state.policy)
-        return state._replace(experience=_Memory(state.experience, buffer, target))
+        return state._replace(experience=Memory(state.experience, buffer, target))
 
-    def update(self, state: TrainState, params: Any) -> tuple[TrainState, Metrics]:
+    def update(self, state: TrainState, params: PyTree) -> tuple[TrainState, Metrics]:
         """Play and store a few steps, then learn from one sampled batch."""
         key, play_key, sample_key, dropout_key = jax.random.split(state.key, 4)
-        actors, buffer, target = state.experience
-        actors, steps, metrics = self._explore(state, actors, play_key, params)
+        network, collector = self.q_network(params), Collector(self.env, self.num_envs, params)
+        (actors, buffer, target), done = state.experience, self.share_done(state.updates, params)
+
+        q_values = functools.partial(network.apply, state.policy)
+        epsilon = linear_epsilon(done, self.final_epsilon, self.exploration_fraction)
+        actors, steps, metrics = collector.explore(
+            actors, q_values, epsilon, play_key, self.rollout_steps
+        )
         buffer, _ = jax.lax.scan(self._remember, buffer, steps)
         batch = self._buffer.sample(buffer, sample_key, mesh.share("batch_size", self.batch_size))
 
-        returns = batch.reward
-        if self.discount:
-            successor = self._observations(batch.successor, params)
-            values = self._q(target, successor, params)
-            chooser = self._q(state.policy, successor, params) if self.double else values
-            returns += batch.discount * chosen(values, chooser.argmax(-1))
+        targets = batch.reward
+        if not is_myopic(self.discount):
+            successor = collector.observations(batch.successor)
+            values = network.apply(target, successor)
+            choosing = q_values(successor) if self.double else values
+            targets = td_targets(batch.reward, batch.discount, values, choosing)
 
-        def loss(policy: Any) -> jax.Array:
-            observations = self._observations(batch.observation, params)
-            values = chosen(self._q(policy, observations, params, dropout_key), batch.action)
-            return jnp.where(batch.valid, (values - returns) ** 2, 0).mean() / 2
+        def loss(policy: PyTree) -> jax.Array:
+            values = network.apply(policy, collector.observations(batch.observation), dropout_key)
+            return td_loss(values, batch.action, targets, batch.valid)
 
-        value, gradients = jax.value_and_grad(loss)(state.policy)
+        value, slopes = jax.value_and_grad(loss)(state.policy)
         started = state.updates + 1 >= self.learning_starts / self.steps_per_update(params)
-        state = select(started, self._apply(state, gradients, params), state)
+        state = select(started, gradients.descend(self, state, value, slopes, done, params), state)
         target = select((state.updates + 1) % self.target_period == 0, state.policy, target)
-        state = finish_update(state, key, _Memory(actors, buffer, target))
+        state = gradients.finish_update(state, key, Memory(actors, buffer, target))
         return state, metrics | {"loss": Mean(value)}
+
+    def act(self, policy: PyTree, observation: PyTree, params: PyTree) -> jax.Array:
+        """The action of highest value, int32 with the observation's leading axes."""
+        return self.q_network(params).apply(policy, observation).argmax(-1).astype(jnp.int32)
+
+    def q_network(self, params: PyTree) -> Network:
+        """Its `apply(policy, observation)` gives float32 (..., actions) values."""
+        space, actions = self.env.observation_space(params), self._action_space(params, Discrete).n
+        layers = self.hidden, self.architecture, self.dtype, self.network
+        return Network(space, actions, *layers, dueling=self.dueling)
+
+    def with_policy(self, state: TrainState, policy: PyTree) -> TrainState:
+        """The target starts from the same weights."""
+        return state._replace(policy=policy, experience=state.experience._replace(target=policy))
+
+    def steps_per_update(self, params: PyTree) -> int:
+        """Environment steps in one update, over all devices."""
+        return self.num_envs * self.rollout_steps
+
+    def episode_pace(self, params: PyTree) -> Pace:
+        """The episodes run side by side."""
+        return Pace(self.num_envs, -(-self.env.max_steps(params) // self.rollout_steps))
 
     @property
     def _buffer(self) -> EpisodeBuffer:

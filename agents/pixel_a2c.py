@@ -2,25 +2,58 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 
+from agents.networks.own import OwnNetwork
 from agents.networks.unet import PixelNetwork
-from agents.training.gradients import GradientLearner, TrainState, finish_update
-from agents.training.learner import Agent, Mean, Metrics
+from agents.training import gradients
+from agents.training.gradients import GradientSettings, TrainState
+from agents.training.learner import Agent, Mean, Metrics, Pace
 from jaxenv import coloring
 from jaxenv.core import InputError, MultiBinary, mesh, spaces
 from jaxenv.core.errors import check_fraction, check_positive
+from jaxenv.core.types import PyTree
 
 __all__ = ["PixelA2C"]
 
 
+def discounted_returns(rewards: jax.Array, discount: float) -> jax.Array:
+    """G[t] = r[t] + gamma * G[t + 1], along the leading axis of a whole episode."""
+
+    def back(later: jax.Array, reward: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return reward + discount * later, reward + discount * later
+
+    return jax.lax.scan(back, jnp.zeros_like(rewards[0]), rewards, reverse=True)[1]
+
+
+def a2c_loss(
+    logits: jax.Array,
+    bits: jax.Array,
+    advantage: jax.Array,
+    entropy_weight: float,
+    value_weight: float,
+) -> jax.Array:
+    """c * A ** 2 / 2 - A * log pi(bit) - beta * H(pi) for each pixel, with A = G - V.
+
+    The policy's term takes A as a constant.
+    """
+    softplus = jax.nn.softplus(logits)
+    gain = jax.lax.stop_gradient(advantage) * (bits * logits - softplus)
+    gain += entropy_weight * (softplus - logits * jax.nn.sigmoid(logits))
+    return value_weight * advantage**2 / 2 - gain
+
+
 @dataclass(frozen=True, kw_only=True)
-class PixelA2C(Agent, GradientLearner):
-    """One gradient step on each batch of whole coloring episodes."""
+class PixelA2C(Agent, GradientSettings):
+    """One gradient step on each batch of whole coloring episodes.
+
+    Your own `network(2)` maps observations to (batch, *action shape, 2): a logit and a value.
+    """
 
     total_steps: int = 60_000
     """Environment steps to train for, over all episodes and devices."""
@@ -37,91 +70,114 @@ class PixelA2C(Agent, GradientLearner):
     attention: bool = False
     """Put attention gates on the skip connections."""
     discount: float = 1.0
-    """The worth of a reward one step later."""
+    """Gamma: the worth of a reward one step later."""
     entropy_weight: float = 0.05
     """The bonus for keeping the policy random."""
     value_weight: float = 0.5
     """The weight of the critic's loss."""
 
+    agent_name: ClassVar[str] = "pixel-a2c"
+
     def __post_init__(self) -> None:
-        super().__post_init__()
+        Agent.__post_init__(self)
+        GradientSettings.__post_init__(self)
         check_positive(num_envs=self.num_envs, widths=min(self.widths, default=0))
         check_positive(step_widths=min(self.step_widths, default=0))
         check_fraction(discount=self.discount)
 
-    def steps_per_update(self, params: coloring.Params) -> int:
-        """Environment steps in one update, over all devices."""
-        return self.num_envs * self.env.max_steps(params)
-
     def init(self, key: jax.Array, params: coloring.Params) -> TrainState:
         """Fresh weights. Episodes begin and end within an update, so none is kept."""
         self._action_space(params, MultiBinary)
-        if params.data.labels is None:
+        if params.row.labels is None:
             raise InputError("training needs a dataset with labels")
-        example = _parts(spaces.zeros(self.env.observation_space(params))[None], params)
-        return self._start(key, lambda key: self._network(params).init(key, *example), lambda _: ())
+        example = spaces.zeros(self.env.observation_space(params))[None]
+
+        def policy(key: jax.Array) -> PyTree:
+            if self.network is not None:
+                return OwnNetwork(self.network, 2).init(key, example)
+            return self.unet(params).init(key, *_parts(example, params))
+
+        return gradients.start(self, key, policy, lambda _: ())
 
     def update(self, state: TrainState, params: coloring.Params) -> tuple[TrainState, Metrics]:
         """Play a batch of episodes, keeping the activations, and descend their loss."""
         key, reset_key, play_key = jax.random.split(state.key, 3)
         keys = jax.random.split(reset_key, mesh.share("num_envs", self.num_envs))
         start = jax.vmap(self.env.reset, (0, None))(keys, params)
-        descend = jax.value_and_grad(self._loss, has_aux=True)
-        (loss, metrics), gradients = descend(state.policy, start, play_key, params)
-        state = finish_update(self._apply(state, gradients, params), key, ())
-        return state, metrics | {"loss": Mean(loss)}
+        played = jax.value_and_grad(self._played, has_aux=True)
+        (loss, metrics), slopes = played(state.policy, start, play_key, params)
+        done = self.share_done(state.updates, params)
+        state = gradients.descend(self, state, loss, slopes, done, params)
+        return gradients.finish_update(state, key, ()), metrics | {"loss": Mean(loss)}
 
-    def act(self, policy: Any, observation: jax.Array, params: coloring.Params) -> jax.Array:
+    def act(self, policy: PyTree, observation: jax.Array, params: coloring.Params) -> jax.Array:
         """Each pixel's likelier bit, uint8, with the observation's leading axes."""
         axes = len(params.settings.size) + 1
         batch = observation.reshape(-1, *observation.shape[-axes:])
-        logits: Any = self._network(params).apply(policy, *_parts(batch, params))[0]
+        logits, _ = self._decider(policy, batch, params)(self._changing(batch, params))
         return (logits > 0).astype(jnp.uint8).reshape(*observation.shape[:-axes], *logits.shape[1:])
 
-    def _loss(
-        self, policy: Any, start: Any, key: jax.Array, params: coloring.Params
-    ) -> tuple[jax.Array, Metrics]:
-        network, (episodes, first) = self._network(params), start
-        features = network.apply(policy, _parts(first.observation, params)[0], method="see")
+    def steps_per_update(self, params: coloring.Params) -> int:
+        """Environment steps in one update, over all devices."""
+        return self.num_envs * self.env.max_steps(params)
 
-        def play(carry: Any, key: jax.Array) -> tuple[Any, Any]:
-            episodes, planes = carry
-            logits, values = network.apply(policy, features, planes, method="decide")
-            action = jax.random.uniform(key, logits.shape, jnp.float32) < jax.nn.sigmoid(logits)
-            episodes, timestep = jax.vmap(self.env.step, (0, 0, None))(episodes, action, params)
-            carry = episodes, _parts(timestep.observation, params)[1]
-            return carry, (logits, values, action, timestep.reward)
+    def episode_pace(self, params: coloring.Params) -> Pace:
+        """Each update plays whole episodes."""
+        return Pace(self.num_envs, 1)
+
+    def _played(
+        self, policy: PyTree, start: PyTree, key: jax.Array, params: coloring.Params
+    ) -> tuple[jax.Array, Metrics]:
+        """The loss of the episodes that this policy plays."""
+        episodes, first = start
+        decide = self._decider(policy, first.observation, params)
+
+        def play(carry: PyTree, key: jax.Array) -> tuple[PyTree, PyTree]:
+            episodes, changing = carry
+            logits, values = decide(changing)
+            bits = jax.random.uniform(key, logits.shape, jnp.float32) < jax.nn.sigmoid(logits)
+            episodes, timestep = jax.vmap(self.env.step, (0, 0, None))(episodes, bits, params)
+            carry = episodes, self._changing(timestep.observation, params)
+            return carry, (logits, values, bits, timestep.reward)
 
         keys = jax.random.split(key, self.env.max_steps(params))
-        carry = episodes, _parts(first.observation, params)[1]
-        logits, values, actions, rewards = jax.lax.scan(play, carry, keys)[1]
-        returns = jax.lax.scan(
-            lambda later, reward: (reward + self.discount * later,) * 2,
-            jnp.zeros_like(rewards[0]),
-            rewards,
-            reverse=True,
-        )[1]
-
-        advantage, softplus = returns - values, jax.nn.softplus(logits)
-        gain = jax.lax.stop_gradient(advantage) * (actions * logits - softplus)
-        gain += self.entropy_weight * (softplus - logits * jax.nn.sigmoid(logits))
+        carry = episodes, self._changing(first.observation, params)
+        logits, values, bits, rewards = jax.lax.scan(play, carry, keys)[1]
+        advantage = discounted_returns(rewards, self.discount) - values
+        losses = a2c_loss(logits, bits, advantage, self.entropy_weight, self.value_weight)
         mask = first.info["loss_mask"]
 
         def total(per_pixel: jax.Array) -> jax.Array:
             return (per_pixel * mask).sum() / jnp.maximum(mask.sum(), 1)
 
         metrics = {"reward": Mean(total(rewards) / len(keys)), "return": Mean(total(rewards))}
-        return total(self.value_weight * advantage**2 / 2 - gain) / len(keys), metrics
+        return total(losses) / len(keys), metrics
 
-    def _network(self, params: coloring.Params) -> PixelNetwork:
+    def _decider(
+        self, policy: PyTree, first: jax.Array, params: coloring.Params
+    ) -> Callable[[jax.Array], PyTree]:
+        """From `_changing` to logits and values. Our own network reads the image only here."""
+        if self.network is not None:
+            own, shape = OwnNetwork(self.network, 2), (len(first), *params.settings.action_shape, 2)
+            return lambda seen: jnp.unstack(own.expecting(shape, policy, seen), axis=-1)
+        network = self.unet(params)
+        features = network.apply(policy, _parts(first, params)[0], method="see")
+        return lambda planes: network.apply(policy, features, planes, method="decide")
+
+    def _changing(self, observation: jax.Array, params: coloring.Params) -> jax.Array:
+        """What the network reads at every step."""
+        return _parts(observation, params)[1] if self.network is None else observation
+
+    def unet(self, params: coloring.Params) -> PixelNetwork:
+        """The network that it uses unless it is given one."""
         s = params.settings
         planes = s.steps * s.observe_actions
         return PixelNetwork(
-            self.widths, self.step_widths, self.attention, planes, s.half_resolution, self._dtype
+            self.widths, self.step_widths, self.attention, planes, s.half_resolution, self.dtype
         )
 
 
 def _parts(observation: jax.Array, params: coloring.Params) -> tuple[jax.Array, jax.Array]:
     """The image, and the planes that change."""
-    channels = params.data.images.shape[-1]
+    channels = params.row.images.shape[-1]
     return observation[..., :channels], observation[..., channels:]

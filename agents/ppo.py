@@ -2,36 +2,65 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from agents.networks.policies import Network
-from agents.training.actors import OnPolicyAgent
-from agents.training.gradients import TrainState, finish_update
-from agents.training.learner import Metrics
-from agents.training.q_learning import chosen
+from agents.networks.policies import Architecture, Network, check_layers
+from agents.training import gradients
+from agents.training.actors import Collector
+from agents.training.gradients import GradientSettings, TrainState
+from agents.training.learner import Agent, Mean, Metrics, Pace
+from agents.training.returns import chosen, targets_of
 from jaxenv.core import Box, Discrete
 from jaxenv.core.errors import check_fraction, check_positive
+from jaxenv.core.types import PyTree
 
 __all__ = ["PPO"]
 
 
+def clipped_objective(log_ratio: jax.Array, advantage: jax.Array, clip: float) -> jax.Array:
+    """min(rho * A, clip(rho, 1 - epsilon, 1 + epsilon) * A) for each sample, to be maximized.
+
+    rho is the action's probability now over its probability when played, and A is its advantage,
+    normalized over the batch.
+    """
+    advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+    ratio = jnp.exp(log_ratio)
+    return jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - clip, 1 + clip) * advantage)
+
+
+def value_loss(values: jax.Array, targets: jax.Array) -> jax.Array:
+    """(V(s) - G) ** 2 / 2 for each sample."""
+    return (values - targets) ** 2 / 2
+
+
 @dataclass(frozen=True, kw_only=True)
-class PPO(OnPolicyAgent):
+class PPO(Agent, GradientSettings):
     """A softmax or Gaussian actor with a separate critic, trained on the clipped objective."""
 
+    num_envs: int = 32
+    """Episodes played at once, over all devices."""
+    rollout_steps: int = 32
+    """Steps that each episode plays in one update."""
+    epochs: int = 4
+    """Passes over each rollout."""
+    minibatches: int = 4
+    """Gradient steps in each pass."""
     hidden: tuple[int, ...] = (64, 64)
     """Widths of the dense layers, in the actor and in the critic."""
+    architecture: Architecture = "small"
+    """paper is the coding paper's network."""
     max_gradient_norm: float = 0.5
     """Longer gradients are scaled down to this length."""
     discount: float = 0.99
-    """The worth of a reward one step later."""
+    """Gamma: the worth of a reward one step later."""
     trace_decay: float = 0.95
-    """Lambda of the advantage estimate."""
+    """Lambda of GAE, the advantage estimate."""
     clip: float = 0.2
     """How far an action's probability ratio may move from 1 and still gain."""
     entropy_weight: float = 0.01
@@ -41,90 +70,119 @@ class PPO(OnPolicyAgent):
     reward_scale: float = 1.0
     """Rewards are multiplied by this for learning; reported returns are not."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_fraction(discount=self.discount, trace_decay=self.trace_decay)
-        check_positive(clip=self.clip, reward_scale=self.reward_scale)
+    agent_name: ClassVar[str] = "ppo"
 
-    def init(self, key: jax.Array, params: Any) -> TrainState:
+    def __post_init__(self) -> None:
+        Agent.__post_init__(self)
+        GradientSettings.__post_init__(self)
+        check_layers(self.hidden, self.architecture)
+        check_positive(num_envs=self.num_envs, rollout_steps=self.rollout_steps)
+        check_positive(epochs=self.epochs, minibatches=self.minibatches)
+        check_positive(clip=self.clip, reward_scale=self.reward_scale)
+        check_fraction(discount=self.discount, trace_decay=self.trace_decay)
+
+    def init(self, key: jax.Array, params: PyTree) -> TrainState:
         """Fresh weights and episodes."""
 
-        def policy(key: jax.Array) -> dict[str, Any]:
+        def policy(key: jax.Array) -> dict[str, PyTree]:
             actor, critic = self._actor(params), self._critic(params)
             weights = {
-                "actor": self._weights(actor, jax.random.fold_in(key, 0)),
-                "critic": self._weights(critic, jax.random.fold_in(key, 1)),
+                "actor": actor.init(jax.random.fold_in(key, 0)),
+                "critic": critic.init(jax.random.fold_in(key, 1)),
             }
             if isinstance(self.env.action_space(params), Box):
                 weights["log_std"] = jnp.zeros(actor.outputs, jnp.float32)
             return weights
 
-        return self._start(key, policy, lambda key: self._start_actors(key, params))
+        return gradients.start(self, key, policy, Collector(self.env, self.num_envs, params).start)
 
-    def update(self, state: TrainState, params: Any) -> tuple[TrainState, Metrics]:
+    def update(self, state: TrainState, params: PyTree) -> tuple[TrainState, Metrics]:
         """Play one rollout, then improve the actor and the critic on it."""
         key, play_key, learn_key = jax.random.split(state.key, 3)
+        collector = Collector(self.env, self.num_envs, params)
 
-        def value(policy: Any, observations: Any) -> jax.Array:
-            return jnp.squeeze(self._critic(params).apply(policy["critic"], observations), -1)  # type: ignore[arg-type]
-
-        def choose(noise: jax.Array, observations: Any) -> tuple[jax.Array, Any]:
+        def choose(noise: jax.Array, observations: PyTree) -> tuple[jax.Array, PyTree]:
             distribution = self._distribution(state.policy, observations, params)
-            action = distribution.sample(noise)
-            return action, (distribution.log_prob(action), value(state.policy, observations))
+            action, value = (
+                distribution.sample(noise),
+                self.value(state.policy, observations, params),
+            )
+            return action, (distribution.log_prob(action), value)
 
         draw = jax.random.normal if "log_std" in state.policy else jax.random.gumbel
-        shape = (
+        shape = self.rollout_steps, collector.count, self._actor(params).outputs
+        actors, steps, metrics = collector.collect(
+            state.experience,
+            choose,
+            draw(play_key, shape, jnp.float32),
             self.rollout_steps,
-            len(state.experience.episode_return),
-            self._actor(params).outputs,
+            lambda action: self._playable(action, params),
         )
-        noise = draw(play_key, shape, jnp.float32)
-        actors, steps, metrics = self._collect(state.experience, choose, noise, params)
         log_probs, values = steps.extra
-        targets = self._lambda_returns(
+        targets = targets_of(
             steps._replace(reward=steps.reward * self.reward_scale),
             values,
-            lambda stored: value(state.policy, self._observations(stored, params)),
+            lambda stored: self.value(state.policy, collector.observations(stored), params),
             self.discount,
             self.trace_decay,
         )
 
-        def loss(policy: Any, minibatch: Any) -> jax.Array:
+        def loss(policy: PyTree, minibatch: PyTree) -> jax.Array:
             stored, action, old_log_prob, advantage, target = minibatch
-            observations = self._observations(stored, params)
+            observations = collector.observations(stored)
             distribution = self._distribution(policy, observations, params)
-            advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-            ratio = jnp.exp(distribution.log_prob(action) - old_log_prob)
-            clipped = jnp.clip(ratio, 1 - self.clip, 1 + self.clip)
-            gain = jnp.minimum(ratio * advantage, clipped * advantage)
+            log_ratio = distribution.log_prob(action) - old_log_prob
+            gain = clipped_objective(log_ratio, advantage, self.clip)
             gain += self.entropy_weight * distribution.entropy()
-            error = value(policy, observations) - target
-            return (self.value_weight * error**2 / 2 - gain).mean()
+            error = value_loss(self.value(policy, observations, params), target)
+            return (self.value_weight * error - gain).mean()
 
         samples = steps.stored, steps.action, log_probs, targets - values, targets
-        state, losses = self._learn(state, loss, samples, learn_key, params)
-        return finish_update(state, key, actors), metrics | losses
+        orders = gradients.shuffled(learn_key, targets.size, self.epochs, self.minibatches)
+        state, value = gradients.descend_in_minibatches(
+            self, state, loss, samples, orders, self.share_done(state.updates, params), params
+        )
+        return gradients.finish_update(state, key, actors), metrics | {"loss": Mean(value)}
 
-    def act(self, policy: Any, observation: Any, params: Any) -> jax.Array:
+    def act(self, policy: PyTree, observation: PyTree, params: PyTree) -> jax.Array:
         """The likeliest action, with the observation's leading axes."""
         return self._playable(self._distribution(policy, observation, params).mode(), params)
 
-    def _actor(self, params: Any) -> Network:
-        space = self._action_space(params, Discrete, Box)
-        outputs = space.n if isinstance(space, Discrete) else int(np.prod(space.shape))
-        return self._network(params, outputs, layer_norm=False)
+    def value(self, policy: PyTree, observation: PyTree, params: PyTree) -> jax.Array:
+        """The critic's estimate, float32 with the observation's leading axes."""
+        return self._critic(params).apply(policy["critic"], observation)[..., 0]
 
-    def _critic(self, params: Any) -> Network:
-        return self._network(params, 1, layer_norm=False, output_scale=1.0)
+    def steps_per_update(self, params: PyTree) -> int:
+        """Environment steps in one update, over all devices."""
+        return self.num_envs * self.rollout_steps
 
-    def _distribution(self, policy: Any, observation: Any, params: Any) -> Any:
-        outputs: Any = self._actor(params).apply(policy["actor"], observation)
+    def episode_pace(self, params: PyTree) -> Pace:
+        """The episodes run side by side."""
+        return Pace(self.num_envs, -(-self.env.max_steps(params) // self.rollout_steps))
+
+    def rounded_for(self, devices: int) -> Self:
+        """A copy whose episodes divide among the devices, and into minibatches on each."""
+        sizes = self.num_envs, self.rollout_steps, self.minibatches
+        return dataclasses.replace(self, num_envs=gradients.whole_minibatches(*sizes, devices))
+
+    def _actor(self, params: PyTree) -> Network:
+        space: Discrete | Box = self._action_space(params, Discrete, Box)  # type: ignore[assignment]
+        outputs = space.n if isinstance(space, Discrete) else math.prod(space.shape)
+        layers = self.hidden, self.architecture, self.dtype, self.network
+        return Network(self.env.observation_space(params), outputs, *layers, layer_norm=False)
+
+    def _critic(self, params: PyTree) -> Network:
+        return dataclasses.replace(self._actor(params), outputs=1, output_scale=1.0)
+
+    def _distribution(
+        self, policy: PyTree, observation: PyTree, params: PyTree
+    ) -> _Categorical | _Gaussian:
+        outputs = self._actor(params).apply(policy["actor"], observation)
         if "log_std" in policy:
             return _Gaussian(outputs, policy["log_std"])
         return _Categorical(jax.nn.log_softmax(outputs))
 
-    def _playable(self, action: jax.Array, params: Any) -> jax.Array:
+    def _playable(self, action: jax.Array, params: PyTree) -> jax.Array:
         space = self.env.action_space(params)
         if isinstance(space, Discrete):
             return action

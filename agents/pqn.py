@@ -5,59 +5,124 @@ Many episodes and layer normalization stand in for DQN's replay buffer and targe
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar, Self
 
 import jax
+import jax.numpy as jnp
 
-from agents.training.actors import OnPolicyAgent
-from agents.training.gradients import TrainState, finish_update
-from agents.training.learner import Metrics
-from agents.training.q_learning import QAgent, chosen
-from jaxenv.core.errors import check_fraction
+from agents.networks.policies import Architecture, Network, check_layers
+from agents.training import gradients
+from agents.training.actors import Collector, linear_epsilon
+from agents.training.gradients import GradientSettings, TrainState
+from agents.training.learner import Agent, Mean, Metrics, Pace
+from agents.training.returns import chosen, targets_of
+from jaxenv.core import Discrete
+from jaxenv.core.errors import check_fraction, check_positive
+from jaxenv.core.types import PyTree
 
 __all__ = ["PQN"]
 
 
+def td_loss(q_values: jax.Array, actions: jax.Array, targets: jax.Array) -> jax.Array:
+    """Half the mean squared TD error: mean((Q(s, a) - G) ** 2) / 2, for values (batch, actions)."""
+    return ((chosen(q_values, actions) - targets) ** 2).mean() / 2
+
+
 @dataclass(frozen=True, kw_only=True)
-class PQN(QAgent, OnPolicyAgent):
+class PQN(Agent, GradientSettings):
     """Q(lambda) on fresh rollouts, for discrete actions."""
 
+    num_envs: int = 32
+    """Episodes played at once, over all devices."""
+    rollout_steps: int = 32
+    """Steps that each episode plays in one update."""
+    epochs: int = 4
+    """Passes over each rollout."""
+    minibatches: int = 4
+    """Gradient steps in each pass."""
+    hidden: tuple[int, ...] = (128, 128)
+    """Widths of the dense layers."""
+    architecture: Architecture = "small"
+    """paper is the coding paper's network."""
+    dueling: bool = False
+    """Learn a state's value apart from its actions' advantages."""
+    discount: float = 0.99
+    """Gamma: the worth of a reward one step later."""
+    final_epsilon: float = 0.05
+    """The chance of a random action once exploration has wound down from 1."""
+    exploration_fraction: float = 0.3
+    """The share of training over which exploration winds down."""
     trace_decay: float = 0.95
     """Lambda: 0 bootstraps after one step, 1 at the end of the rollout."""
 
+    agent_name: ClassVar[str] = "pqn"
+
     def __post_init__(self) -> None:
-        super().__post_init__()
-        check_fraction(trace_decay=self.trace_decay)
+        Agent.__post_init__(self)
+        GradientSettings.__post_init__(self)
+        check_layers(self.hidden, self.architecture)
+        check_positive(num_envs=self.num_envs, rollout_steps=self.rollout_steps)
+        check_positive(epochs=self.epochs, minibatches=self.minibatches)
+        check_positive(exploration_fraction=self.exploration_fraction)
+        check_fraction(discount=self.discount, trace_decay=self.trace_decay)
+        check_fraction(final_epsilon=self.final_epsilon)
 
-    def init(self, key: jax.Array, params: Any) -> TrainState:
+    def init(self, key: jax.Array, params: PyTree) -> TrainState:
         """Fresh weights and episodes."""
-        return self._start(
-            key,
-            lambda key: self._weights(self._q_network(params), key),
-            lambda key: self._start_actors(key, params),
-        )
+        collector = Collector(self.env, self.num_envs, params)
+        return gradients.start(self, key, self.q_network(params).init, collector.start)
 
-    def update(self, state: TrainState, params: Any) -> tuple[TrainState, Metrics]:
+    def update(self, state: TrainState, params: PyTree) -> tuple[TrainState, Metrics]:
         """Play one rollout, then regress the taken actions' values on their lambda returns."""
         key, play_key, learn_key = jax.random.split(state.key, 3)
-        actors, steps, metrics = self._explore(state, state.experience, play_key, params)
+        network, collector = self.q_network(params), Collector(self.env, self.num_envs, params)
+        done = self.share_done(state.updates, params)
 
-        def values(policy: Any, stored: Any) -> jax.Array:
-            return self._q(policy, self._observations(stored, params), params)
-
-        targets = self._lambda_returns(
+        q_values = functools.partial(network.apply, state.policy)
+        epsilon = linear_epsilon(done, self.final_epsilon, self.exploration_fraction)
+        actors, steps, metrics = collector.explore(
+            state.experience, q_values, epsilon, play_key, self.rollout_steps
+        )
+        targets = targets_of(
             steps,
             steps.extra,
-            lambda stored: values(state.policy, stored).max(-1),
+            lambda stored: q_values(collector.observations(stored)).max(-1),
             self.discount,
             self.trace_decay,
         )
 
-        def loss(policy: Any, minibatch: Any) -> jax.Array:
+        def loss(policy: PyTree, minibatch: PyTree) -> jax.Array:
             stored, action, target = minibatch
-            return ((chosen(values(policy, stored), action) - target) ** 2).mean() / 2
+            return td_loss(network.apply(policy, collector.observations(stored)), action, target)
 
-        samples = steps.stored, steps.action, targets
-        state, losses = self._learn(state, loss, samples, learn_key, params)
-        return finish_update(state, key, actors), metrics | losses
+        orders = gradients.shuffled(learn_key, targets.size, self.epochs, self.minibatches)
+        state, value = gradients.descend_in_minibatches(
+            self, state, loss, (steps.stored, steps.action, targets), orders, done, params
+        )
+        return gradients.finish_update(state, key, actors), metrics | {"loss": Mean(value)}
+
+    def act(self, policy: PyTree, observation: PyTree, params: PyTree) -> jax.Array:
+        """The action of highest value, int32 with the observation's leading axes."""
+        return self.q_network(params).apply(policy, observation).argmax(-1).astype(jnp.int32)
+
+    def q_network(self, params: PyTree) -> Network:
+        """Its `apply(policy, observation)` gives float32 (..., actions) values."""
+        space, actions = self.env.observation_space(params), self._action_space(params, Discrete).n
+        layers = self.hidden, self.architecture, self.dtype, self.network
+        return Network(space, actions, *layers, dueling=self.dueling)
+
+    def steps_per_update(self, params: PyTree) -> int:
+        """Environment steps in one update, over all devices."""
+        return self.num_envs * self.rollout_steps
+
+    def episode_pace(self, params: PyTree) -> Pace:
+        """The episodes run side by side."""
+        return Pace(self.num_envs, -(-self.env.max_steps(params) // self.rollout_steps))
+
+    def rounded_for(self, devices: int) -> Self:
+        """A copy whose episodes divide among the devices, and into minibatches on each."""
+        sizes = self.num_envs, self.rollout_steps, self.minibatches
+        return dataclasses.replace(self, num_envs=gradients.whole_minibatches(*sizes, devices))

@@ -1,183 +1,315 @@
-"""Run folders: what `jaxenv train` leaves, and how to open it again."""
+"""Runs: opening the folder that `fit` or the command left, and scoring what it holds."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import json
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeAlias
 
 import jax
 
-import jaxenv
-from agents.tasks import default_task
-from agents.tasks.base import Report, Task
-from agents.training.curves import learning_curves
-from agents.training.storage import load_policies, read_metrics
-from jaxenv.core import InputError, datafile, figures
-from jaxenv.core.errors import check_choice, first_line
-from jaxenv.core.files import PathLike, write_text
+from agents.tasks import default_task, is_ours, own
+from agents.tasks.base import DatasetTask, Report, Task, seed_rows
+from agents.tasks.control import GymnaxTask, JaxTask
+from agents.training import Agent, Result, config, sweeps
+from agents.training.fitting import stored_scores
+from agents.training.folder import Row, RunFolder
+from agents.training.result import best_member, result_of
+from agents.training.trees import check_fits, named, with_named
+from jaxenv.core import EnvParams, InputError
+from jaxenv.core.errors import check_choice, naming
+from jaxenv.core.sources import hash_of
+from jaxenv.core.types import HasDefaultParams, Json, PyTree
+from jaxenv.io.files import PathLike
 
-__all__ = ["Run", "load"]
+__all__ = ["Report", "Run", "evaluate", "load", "shipped"]
 
-FORMAT_VERSION = 1
-Config = TypeVar("Config")
+_SHIPPED = {"coding": Path(__file__).parent / "hevc" / "policy"}
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Run:
     """A run folder. Get one from `load`.
 
     Attributes:
-        folder: where it is.
+        folder: where it is; None for a `Result` that was not stored.
         agent: the learner, with the settings that it was trained with.
         seeds: the seeds that were trained together.
+        config: the contents of `config.json`.
     """
 
-    folder: Path
-    agent: Any
+    folder: Path | None
+    agent: PyTree
     seeds: range
-    _task: Any
-    _agent_name: str
-    _fingerprint: str | None
-    _devices: int
+    config: Json
+    task: Task
+    _result: Callable[[], Result]
 
     def __repr__(self) -> str:
-        return f"Run({str(self.folder)!r}, {self._agent_name} on {self._task.name})"
-
-    @functools.cached_property
-    def policies(self) -> list[Any]:
-        """The trained policy of each seed, as host arrays."""
-        if not (self.folder / "policy").is_dir():
-            raise InputError(
-                f"{self.folder} has no policy yet; finish it with: "
-                f"jaxenv train {self._task.name} -o {self.folder} --resume"
-            )
-        stacked = load_policies(self.folder / "policy")
-        return [jax.tree.map(lambda leaf, i=i: leaf[i], stacked) for i in range(len(self.seeds))]
+        return f"Run({self.label!r}, {self.config['agent']} on {self.task.name})"
 
     @property
-    def policy(self) -> Any:
-        """The first seed's policy, for `agent.act`."""
+    def label(self) -> str:
+        """What messages call it."""
+        return str(self.folder or "the result")
+
+    @functools.cached_property
+    def result(self) -> Result:
+        """What `fit` returned, but for the data."""
+        return self._result()
+
+    @functools.cached_property
+    def policies(self) -> list[PyTree]:
+        """The trained policy of each member, as host arrays."""
+        stacked, count = self.result.policies, len(self.result.members)
+        return [jax.tree.map(lambda leaf, i=i: leaf[i], stacked) for i in range(count)]
+
+    @property
+    def policy(self) -> PyTree:
+        """The first member's policy, for `agent.act`."""
         return self.policies[0]
 
     @property
-    def metrics(self) -> list[dict[str, Any]]:
+    def metrics(self) -> list[Row]:
         """The rows of `metrics.jsonl`."""
-        return read_metrics(self.folder / "metrics.jsonl")
+        return RunFolder(self.folder).metrics() if self.folder else self.result.metrics
+
+    def best(self, **settings: float) -> Run:
+        """The member with the highest score, among those that have these swept settings."""
+        best = self.result.best(**settings)
+        task = _with_member(self.task, best.config["params"] or {}, self.config["sweep"])
+        return Run(None, best.agent, _seeds(best.config), best.config, task, lambda: best)
 
 
-def load(folder: PathLike) -> Run:
-    """Open a run folder. Its training data need not be at hand."""
-    path = Path(folder) / "config.json"
-    try:
-        config = json.loads(path.read_text(encoding="utf-8-sig"))
-    except (FileNotFoundError, NotADirectoryError) as error:
-        raise InputError(f"{folder}: not a run folder; it has no config.json") from error
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path}: cannot read it: {first_line(error)}") from error
-    with datafile.blamed(path):
-        datafile.check_version(config["format_version"], FORMAT_VERSION)
-        task = _with_settings(default_task(config["environment"]), config["task"])
-        agent = _with_settings(task.learners()[config["agent"]], config["settings"])
-        return Run(
-            Path(folder),
-            agent,
-            range(config["seed"], config["seed"] + config["seeds"]),
-            task,
-            config["agent"],
-            config["data_fingerprint"],
-            config["devices"],
+Trained: TypeAlias = Run | Result | PathLike
+
+
+def load(
+    folder: PathLike,
+    *,
+    network: PyTree = None,
+    agent: PyTree = None,
+    env: PyTree = None,
+    params: PyTree = None,
+) -> Run:
+    """Open a run folder. Its training data need not be at hand.
+
+    A folder never makes code run. If the run used parts of your own, pass them again, as objects
+    or as "module:Name".
+
+    Args:
+        folder: on a disk, or `gs://bucket/...`.
+        network: your network.
+        agent: your agent's class, or the agent itself.
+        env: your environment.
+        params: its parameters, where they are not its `default_params()`.
+    """
+    store = RunFolder(folder)
+    stored = store.config()
+    with naming(store.path / "config.json"):
+        name, ours = stored["environment"], is_ours(stored["environment"])
+        # Gymnasium imports the module in an id such as "mine:Game-v0".
+        is_own_id = name.startswith("gym:") and ":" in name[4:] and env not in (name, name[4:])
+        needed = {
+            "env": name if is_own_id or not (ours or env or isinstance(agent, Agent)) else None,
+            "agent": stored["agent"] if ":" in stored["agent"] and agent is None else None,
+            "network": stored["own"].get("network") if network is None else None,
+        }
+        is_whole = isinstance(agent, Agent)
+    if (missing := {k: v for k, v in needed.items() if v}) and not is_whole:
+        flags = " ".join(f"--{k} {v.partition('(')[0]}" for k, v in missing.items())
+        raise InputError(
+            f"{store.path} was trained with your own code, which a folder cannot run; pass "
+            f"{flags}, or give runs.load {' and '.join(f'{k}=' for k in missing)}"
         )
+    task: Task
+    if not ours or (params is not None and name.startswith("gymnax:")):
+        env = agent.env if is_whole and env is None else env
+        task = own_task(name, own.environment(env) if env is not None else _env_of(name), params)
+    else:
+        task = default_task(name)
+    with naming(store.path / "config.json"):
+        task = _stored_task(task, stored)
+    learners = task.learners()
+    learner = own.learner(agent, learners.values()) if agent is not None else None
+    with naming(store.path / "config.json"):
+        if learner is None:
+            check_choice("agent", stored["agent"], learners)
+        learner = config.with_settings(learner or learners[stored["agent"]], stored["settings"])
+        if network is not None:
+            check_choice("setting", "network", vars(learner))
+        seeds = _seeds(stored)
+    if network is not None:
+        learner = dataclasses.replace(learner, network=own.find(network))  # type: ignore[call-arg]
+
+    def result() -> Result:
+        policies, scores = store.policies(), stored_scores(store)
+        return result_of(policies, store.metrics(), learner, None, stored, store.path, scores)
+
+    return Run(store.path, learner, seeds, stored, task, result)
 
 
-def opened(run: Run | PathLike, environment: str) -> Run:
-    """A run, or its folder, that must be a finished one on `environment`."""
-    run = run if isinstance(run, Run) else load(run)
-    if run._task.name != environment:
-        raise InputError(f"{run.folder} was trained on {run._task.name}, not on {environment}")
-    _ = run.policies  # fails now, before any long work, if there is none
-    return run
+def shipped(task: str = "coding") -> Run:
+    """The trained run that comes with jaxenv, to use or to fine-tune with `init=`."""
+    check_choice("shipped policy for", task, _SHIPPED)
+    return load(_SHIPPED[task])
 
 
-def plan(folder: Path, task: Task, agent_name: str, agent: Any, seeds: range) -> Run:
-    """A run that is not on disk yet."""
-    task = task.anchored()
-    return Run(folder, agent, seeds, task, agent_name, task.fingerprint(), jax.device_count())
+def evaluate(
+    run: Trained,
+    pictures: bool = False,
+    *,
+    test_data: PyTree = None,
+    data: PathLike | None = None,
+) -> Report:
+    """Score a run on unseen data, beside its task's yardsticks. Every process must call it.
 
-
-def write_config(run: Run) -> None:
-    """Store every setting, so that the run outlives any change of defaults."""
-    config = _config(run) | {"format_version": FORMAT_VERSION, "jaxenv": jaxenv.__version__}
-    write_text(run.folder / "config.json", json.dumps(config, indent=2) + "\n")
-
-
-def check_same(stored: Run, wanted: Run) -> None:
-    """Refuse to resume with anything changed, but for where the same data now lies."""
-    before, after = (
-        {k: v for k, v in (c | c["task"] | c["settings"]).items() if not isinstance(v, dict)}
-        for c in (_config(stored), _config(wanted))
+    Args:
+        run: a `Result`, a `Run` or a run folder.
+        pictures: also leave pictures in the run's folder, and the scores in its `summary.json`.
+        test_data: a dataset or its file; by default what the command held out. A run of `fit` on a
+            dataset needs it.
+        data: where the command's training data now lies, if it has moved.
+    """
+    run = as_run(run)
+    task = _pointed_at(run, data, test_data)
+    result, folder = run.result, run.folder if pictures and jax.process_index() == 0 else None
+    policies, members = _in_agents_form(run, task), result.members
+    best = (
+        members[best_member(run.config, result.scores, {})] if run.config["sweep"] else members[0]
     )
-    changes = [
-        f"{name} was {before.get(name)} and is now {value}"
-        for name, value in after.items()
-        if name != "data" and before.get(name) != value
-    ]
-    if changes:
-        raise InputError(f"cannot resume {stored.folder}: {'; '.join(changes)}")
-
-
-def evaluate(run: Run, pictures: bool, **paths: str) -> Report:
-    """Score the run on unseen data; `paths` replace `data` or `test_data`."""
-    for name in paths:
-        if not hasattr(run._task, name):
-            raise InputError(f"{run._task.name} takes no --{name.replace('_', '-')}")
-    task = dataclasses.replace(run._task, **paths)
-    if task.fingerprint() != run._fingerprint:
-        raise InputError(f"{task.data} is not the data that {run.folder} was trained on")
-    report = task.evaluate(run.agent, run.policies, run.folder if pictures else None)
-    test_data = getattr(task, "test_data", None)
-    if test_data and dataclasses.replace(task, data=test_data).fingerprint() == run._fingerprint:
-        return report._replace(title=report.title.replace("unseen", "training"))
+    reports = {}
+    for label, settings in {member.label: member.settings for member in members}.items():
+        agent, _ = sweeps.applied(run.agent, None, settings)
+        chosen = [p for p, member in zip(policies, members, strict=True) if member.label == label]
+        scorer = _with_member(task, settings, run.config["sweep"])
+        reports[label] = scorer.evaluate(agent, chosen, folder if label == best.label else None)
+    report = reports[best.label]
+    if run.config["sweep"]:
+        rows = {label: seed_rows("", each.each)[""] for label, each in reports.items()}
+        note = f"The agent is that of {best.label}, which scored best during training."
+        each = [row for part in reports.values() for row in part.each]
+        report = report._replace(table=report.table | rows, notes=(note, *report.notes), each=each)
+    if _is_training_data(run, task):
+        report = report._replace(title=report.title.replace("unseen", "training"))
+    if folder:
+        store = RunFolder(folder)
+        summary: Json = store.summary() | {"scores": report.table} | report.figures
+        for member, row in zip(summary.get("members", ()), report.each, strict=False):
+            member["test"] = row
+        store.write_json("summary.json", summary)
     return report
 
 
-def write_summary(run: Run, report: Report) -> None:
-    """Leave `summary.json` and the learning curve."""
-    rows = run.metrics
-    summary = {
-        "format_version": FORMAT_VERSION,
-        "steps": rows[-1]["step"],
-        "seconds": rows[-1]["seconds"],
-        "scores": report.table,
-    }
-    write_text(run.folder / "summary.json", json.dumps(summary | report.figures, indent=2) + "\n")
-    figures.save(learning_curves(rows), run.folder / "learning_curve.png")
+def as_run(run: Trained) -> Run:
+    """A run, a result or a folder as a `Run`."""
+    if isinstance(run, Run):
+        return run
+    if isinstance(run, str | os.PathLike):
+        return load(run)
+    if not isinstance(run, Result):
+        raise InputError(f"a run must be a Result, a Run or a folder, not {type(run).__name__}")
+    stored, name = run.config, run.config["environment"]
+    if is_ours(name) and (stored["task"] or not name.startswith("gymnax:")):
+        task = default_task(name)
+    else:
+        task = own_task(name, run.agent.env, run.params)
+    return Run(
+        run.folder, run.agent, _seeds(stored), stored, _stored_task(task, stored), lambda: run
+    )
 
 
-def settings(config: Any) -> dict[str, Any]:
-    """The fields of a task or learner that are flags."""
-    fields = [field for field in dataclasses.fields(config) if field.metadata.get("setting", True)]
-    return {field.name: getattr(config, field.name) for field in fields}
+def opened(run: Trained, environment: str) -> Run:
+    """A finished run on `environment`; of a sweep, its best member."""
+    run = as_run(run)
+    if run.task.name != environment:
+        raise InputError(f"{run.label} was trained on {run.task.name}, not on {environment}")
+    _ = run.policies  # fails now, before any long work, if there is none
+    return run.best() if run.config["sweep"] else run
 
 
-def _with_settings(config: Config, values: dict[str, Any]) -> Config:
-    for name in values:
-        check_choice("setting", name, settings(config))
-    values = {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}
-    return dataclasses.replace(config, **values)  # type: ignore[type-var]
+def own_task(name: str, env: PyTree, params: PyTree = None) -> JaxTask:
+    """The task of a user's environment."""
+    if params is None and isinstance(env, HasDefaultParams):
+        params = env.default_params()
+    return JaxTask(name=name, env=env, params=params)
 
 
-def _config(run: Run) -> dict[str, Any]:
-    return {
-        "environment": run._task.name,
-        "agent": run._agent_name,
-        "seed": run.seeds.start,
-        "seeds": len(run.seeds),
-        "devices": run._devices,
-        "data_fingerprint": run._fingerprint,
-        "task": settings(run._task),
-        "settings": settings(run.agent),
-    }
+def _env_of(name: str) -> PyTree:
+    first = next(iter(default_task(name).learners().values()))
+    assert isinstance(first, Agent)
+    return first.env
+
+
+def _seeds(stored: Json) -> range:
+    return range(stored["seed"], stored["seed"] + stored["seeds"])
+
+
+def _stored_task(task: Task, stored: Json) -> Task:
+    if stored["task"] is not None:
+        return config.with_settings(task, stored["task"])
+    return task.like(stored["params"])
+
+
+def _with_member(task: Task, values: Json, sweep: Json) -> Task:
+    """A task with one member's weights of the environment."""
+    weights = {k: v for k, v in values.items() if k in sweep}
+    if isinstance(task, JaxTask) and task.params is not None:
+        own_weights = {k: v for k, v in weights.items() if k in vars(task.params)}
+        return (
+            dataclasses.replace(task, params=task.params.replace(**own_weights))
+            if own_weights
+            else task
+        )
+    return config.with_settings(
+        task, {k: v for k, v in weights.items() if k in config.settings(task)}
+    )
+
+
+def _pointed_at(run: Run, data: PathLike | None, test_data: PyTree) -> Task:
+    """The run's task, with the data that is to be scored."""
+    task = run.task
+    if not isinstance(task, DatasetTask):
+        if data is not None or test_data is not None:
+            raise InputError(f"{task.name} takes no --data or --test-data")
+        trained_on = (run.config["params"] or {}).get("fingerprint")
+        is_default = isinstance(task, GymnaxTask) and not run.config["task"]
+        if is_default and trained_on != hash_of(task.training_params()):
+            raise InputError(
+                f"{run.label} was trained with other parameters; give runs.load params="
+            )
+        return task
+    if data is not None:
+        task = dataclasses.replace(task, data=os.fspath(data))
+    if isinstance(test_data, str | os.PathLike):
+        task = dataclasses.replace(task, test_data=os.fspath(test_data))
+    elif test_data is not None:
+        task = dataclasses.replace(task, test_set=test_data)
+    if task.knows_its_data and task.fingerprint() != run.config["data_fingerprint"]:
+        raise InputError(f"{task.data} is not the data that {run.label} was trained on")
+    return task
+
+
+def _is_training_data(run: Run, task: Task) -> bool:
+    if not isinstance(task, DatasetTask) or not (task.test_data or task.test_set is not None):
+        return False
+    known = run.config["data_fingerprint"], (run.config["params"] or {}).get("fingerprint")
+    if task.test_set is None:
+        return dataclasses.replace(task, data=task.test_data).fingerprint() in known
+    if isinstance(task.test_set, EnvParams):
+        return task.test_set.source.fingerprint in known
+    return task.test_set.fingerprint() in known
+
+
+def _in_agents_form(run: Run, task: Task) -> list[PyTree]:
+    """A folder holds nested dicts. A user's agent may keep its policy in another kind of tree."""
+    if ":" not in run.config["agent"] or not isinstance(task, JaxTask):
+        return run.policies
+    like = jax.eval_shape(run.agent.init, jax.random.PRNGKey(0), task.training_params()).policy
+    if not run.agent.is_population:
+        check_fits("the policy", named(run.policy), {k: v.shape for k, v in named(like).items()})
+    return [with_named(like, named(policy)) for policy in run.policies]

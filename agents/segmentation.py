@@ -1,31 +1,25 @@
-"""Labeling whole images with a trained coloring agent, tile by tile."""
+"""Labeling whole images with a trained coloring agent."""
 
 from __future__ import annotations
 
 import functools
-import itertools
-from typing import Any
 
-import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from agents import runs
-from jaxenv import coloring
+from agents.tasks.coloring import ColoringTask
+from agents.tiling import colors_of, tiled_instances
 from jaxenv.coloring.dataset import as_picture
-from jaxenv.coloring.metrics import SMALLEST_INSTANCE, shared_pixels, without_small
+from jaxenv.coloring.metrics import SMALLEST_INSTANCE, without_small
 from jaxenv.core import InputError
-from jaxenv.core.errors import check_positive, import_extra
-from jaxenv.core.files import PathLike
 
 __all__ = ["segment"]
 
-_TILES = {2: 512, 3: 96}
-_LARGEST_MARGIN = 48
-
 
 def segment(
-    image: Any,
-    run: runs.Run | PathLike,
+    image: ArrayLike,
+    run: runs.Trained,
     *,
     tile: int | None = None,
     min_pixels: int = SMALLEST_INSTANCE,
@@ -34,7 +28,7 @@ def segment(
 
     Args:
         image: (*space) or (*space, channels), as for `coloring.Dataset.from_arrays`.
-        run: a run of `jaxenv train coloring`, or its folder.
+        run: a `Result` or `Run` on coloring, or its folder.
         tile: the longest side that the network reads at once; by default 512, or 96 in 3D.
         min_pixels: smaller instances become background.
 
@@ -42,69 +36,15 @@ def segment(
         int32 (*space): instances from 1, and 0 for background.
     """
     run = runs.opened(run, "coloring")
+    assert isinstance(run.task, ColoringTask)
     picture = as_picture("the image", np.asarray(image), None)
-    axes, channels = run._task.image_axes, run._task.image_channels
+    axes, channels = run.task.image_axes, run.task.image_channels
     if picture.ndim - 1 != axes:
-        raise InputError(f"{run.folder} was trained in {axes}D, but this is {picture.ndim - 1}D")
+        raise InputError(f"{run.label} was trained in {axes}D, but this is {picture.ndim - 1}D")
     if picture.shape[-1] > channels:
         picture = np.rint(picture @ np.array([[0.299], [0.587], [0.114]], np.float32)).astype(
             np.uint8
         )
     picture = np.broadcast_to(picture, (*picture.shape[:-1], channels))
-    color = functools.partial(colors_of, run._task, run.agent, run.policy)
+    color = functools.partial(colors_of, run.task.inference_params, run.agent, run.policy)
     return without_small(tiled_instances(picture, color, tile), min_pixels)
-
-
-def colors_of(task: Any, agent: Any, policy: Any, picture: np.ndarray) -> np.ndarray:
-    """The colors (*space) that the agent gives a uint8 (*space, channels) picture."""
-    space = picture.shape[:-1]
-    # Rounding the size up lets images of many sizes share a few compiled programs.
-    padded = np.pad(picture, [*((0, -side % 32) for side in space), (0, 0)], mode="symmetric")
-    shapes = np.array([padded.shape[:-1]], np.int32)
-    dataset = coloring.Dataset(padded[None], shapes, None, None, ("tile",))
-    colors = _play(agent, policy, task.inference_params(dataset))
-    return np.asarray(colors)[tuple(map(slice, space))]
-
-
-def tiled_instances(picture: np.ndarray, color: Any, tile: int | None = None) -> np.ndarray:
-    """int32 (*space): instances from `color(tile) -> colors`, joined across the tiles' seams.
-
-    Tiles overlap, and each pixel takes its label from the tile in whose middle it lies. Two tiles
-    may color one object differently, so a new piece joins an earlier one where they share most of
-    what the smaller of them has in the overlap.
-    """
-    space = picture.shape[:-1]
-    tile = _TILES[len(space)] if tile is None else tile
-    check_positive(tile=tile)
-    labels, count, joins = np.zeros(space, np.int32), 0, []
-    for spans in itertools.product(*(_spans(side, tile) for side in space)):
-        window, middle = zip(*spans, strict=True)
-        inner = tuple(slice(m.start - w.start, m.stop - w.start) for w, m in spans)
-        pieces = coloring.instances(color(picture[window]), 1)
-        earlier, pieces_here, shared = shared_pixels(labels[window], pieces)
-        same = 2 * shared > np.minimum(_totals(earlier, shared), _totals(pieces_here, shared))
-        joins.append(np.stack([earlier[same], pieces_here[same] + count]))
-        labels[middle] = np.where(pieces[inner] > 0, pieces[inner] + count, 0)
-        count += int(pieces.max())
-    sparse, pairs = import_extra("scipy.sparse", "coloring"), np.concatenate(joins, axis=1)
-    graph = sparse.coo_array((np.ones(pairs.shape[1]), tuple(pairs)), shape=(count + 1,) * 2)
-    return sparse.csgraph.connected_components(graph, directed=False)[1][labels]
-
-
-def _totals(owners: np.ndarray, shared: np.ndarray) -> np.ndarray:
-    return np.bincount(owners, shared)[owners]
-
-
-def _spans(length: int, tile: int) -> list[tuple[slice, slice]]:
-    """Along one axis: what each tile reads, and the part of it that is kept."""
-    if length <= tile:
-        return [(slice(0, length),) * 2]
-    margin = min(tile // 6, _LARGEST_MARGIN)
-    starts = [*range(0, length - tile, tile - 2 * margin), length - tile]
-    seams = [0, *((a + tile + b) // 2 for a, b in itertools.pairwise(starts)), length]
-    return [(slice(s, s + tile), slice(*seams[i : i + 2])) for i, s in enumerate(starts)]
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _play(agent: Any, policy: Any, params: coloring.Params) -> jax.Array:
-    return agent.play(policy, jax.random.key(0), params, index=0)[0].colors

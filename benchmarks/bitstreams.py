@@ -6,7 +6,6 @@ Usage: python benchmarks/bitstreams.py PHOTOS DATASET, where the dataset was bui
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import timing
@@ -18,8 +17,9 @@ from agents.hevc import Encoder
 from jaxenv import coding
 from jaxenv.coding import bitstream
 from jaxenv.coding.grid import CTU, MAX_QP, MIN_QP, NUM_ACTIONS
-from jaxenv.core import images
-from jaxenv.core.workers import in_parallel
+from jaxenv.core.types import Json
+from jaxenv.io import images
+from jaxenv.io.workers import in_parallel
 
 TARGETS = (0.04, 0.08, 0.15, 0.3)
 
@@ -57,7 +57,7 @@ def main(
             found.append(dataset.bpp[index, actions, range(len(actions))].sum() * CTU**2 / real - 1)
         return found
 
-    rows: dict[str, dict[str, Any]] = {}
+    rows: dict[str, Json] = {}
     names = ("file against its target", "table against file, random QPs", "the same, optimal QPs")
     columns = np.array(list(in_parallel(errors, range(len(dataset))))).T
     for name, column in zip(names, columns, strict=True):

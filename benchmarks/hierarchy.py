@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import importlib.util
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -20,9 +20,10 @@ from agents.cli.common import Output
 from agents.hierarchy import Hierarchy, Runner
 from jaxenv.adapters.gymnax import from_gymnax
 from jaxenv.adapters.host import make_env
-from jaxenv.core import figures
+from jaxenv.core.types import Json
+from jaxenv.io import figures
 
-REWARDS: dict[str, Any] = {"reward_scale": 0.0, "terminal_reward": -10.0}
+REWARDS: Json = {"reward_scale": 0.0, "terminal_reward": -10.0}
 WINDOW = 10_000
 
 
@@ -55,7 +56,7 @@ def peer(seed: int, steps: int) -> tuple[list[int], float]:
 
     neo.set_num_threads(1)
     neo.set_global_state(seed + 1)
-    env = make_env("CartPole-v1")
+    env: PyTree = make_env("CartPole-v1")
     low, high = env.observation_space.low, env.observation_space.high
     bounded = np.isfinite(high)
     low, span = np.where(bounded, low, 0), np.where(bounded, high - low, 1)
@@ -75,7 +76,9 @@ def peer(seed: int, steps: int) -> tuple[list[int], float]:
     return lengths[:-1], time.perf_counter() - start
 
 
-def by_window(run: Any, seeds: int, steps: int) -> tuple[np.ndarray, float]:
+def by_window(
+    run: Callable[[int, int], tuple[list[int], float]], seeds: int, steps: int
+) -> tuple[np.ndarray, float]:
     """`scanned`'s results for an agent that steps on the host."""
     curves, spent = [], 0.0
     for seed in range(seeds):
@@ -103,7 +106,7 @@ def main(
     results = {"jaxenv, in scan": scanned(seeds, total_steps)}
     if importlib.util.find_spec("pyaogmaneo"):
         results["pyaogmaneo"] = by_window(peer, seeds, total_steps)
-    rows: dict[str, dict[str, Any]] = {}
+    rows: dict[str, Json] = {}
     figure, ((axis,),) = figures.panels(1, 1, (5.5, 3.5))
     for name, (curves, rate) in results.items():
         median, ends = np.median(curves, 0), WINDOW * (np.arange(curves.shape[1]) + 1)

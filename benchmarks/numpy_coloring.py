@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import ndimage
 
 from jaxenv import coloring
+from jaxenv.coloring.settings import Settings
+from jaxenv.core.types import PyTree
 
 
 def dilation(body: np.ndarray, radius: int, stride: int) -> np.ndarray:
@@ -30,7 +32,7 @@ def core(body: np.ndarray, ratio: float, min_size: int) -> np.ndarray:
     return left
 
 
-def draw_scored(labels: np.ndarray, settings: Any, random: np.random.Generator) -> list[int]:
+def draw_scored(labels: np.ndarray, settings: Settings, random: np.random.Generator) -> list[int]:
     """Random seeds, and some neighbors of each."""
     ids, areas = np.unique(labels[labels > 0], return_counts=True)
     seeds = random.permutation(ids[areas > settings.min_size])[: settings.scored_seeds]
@@ -46,11 +48,15 @@ class ColoringEpisode:
     """One crop's episode, with the weights and settings of `params`."""
 
     def __init__(
-        self, image: np.ndarray, labels: np.ndarray, scored: Any, params: coloring.Params
+        self,
+        image: np.ndarray,
+        labels: np.ndarray,
+        scored: Sequence[int] | np.ndarray,
+        params: coloring.Params,
     ) -> None:
         s = self.settings = params.settings
         self.image, self.labels, self.t = image, labels, 0
-        self.weights = {name: float(getattr(params, name)) for name in params._weights}
+        self.weights = {name: float(weight) for name, weight in params.weights.items()}
         self.colors = np.zeros(labels.shape, int)
         self.bodies = {i: labels == i for i in scored}
         self.rings = {
@@ -105,7 +111,7 @@ class ColoringEpisode:
             reward[body] += self.weights["merge_weight"] * (n / steps - (o - n)) / (each.sum() + 1)
         for ring in self.rings[i]:
             if self.settings.split == "proximity":
-                split: Any = parted(ring) / (ring.sum() + 1)
+                split: PyTree = parted(ring) / (ring.sum() + 1)
             else:
                 others = [self.cores[v][0] for v in np.setdiff1d(self.labels[ring], [i])]
                 split = np.mean([parted(c) / max(c.sum(), 1) for c in others], 0) if others else 1

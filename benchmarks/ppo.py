@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import importlib.util
 from pathlib import Path
-from typing import Any
 
 import jax
 import timing
@@ -17,6 +16,7 @@ import tyro
 from agents.cli.common import Output
 from agents.ppo import PPO
 from jaxenv.adapters.gymnax import from_gymnax, with_one_done_flag
+from jaxenv.core.types import Json
 
 
 def main(total_steps: int = 262_144, output: Output = Path("results")) -> None:
@@ -28,7 +28,7 @@ def main(total_steps: int = 262_144, output: Output = Path("results")) -> None:
     """
     env, params = from_gymnax("CartPole-v1")
     agent, key = PPO(env, total_steps=total_steps, anneal=False), jax.random.PRNGKey(0)
-    trainers: dict[str, Any] = {"jaxenv": lambda key: agent.train(key, params)[0]}
+    trainers: Json = {"jaxenv": lambda key: agent.train(key, params)[0]}
     if importlib.util.find_spec("rejax"):
         import gymnax
         import rejax

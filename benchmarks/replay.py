@@ -6,8 +6,8 @@ Usage: pip install flashbax && python benchmarks/replay.py
 from __future__ import annotations
 
 import importlib.util
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,15 +17,21 @@ import tyro
 from agents.cli.common import Output
 from agents.replay import EpisodeBuffer, FrameBuffer
 from jaxenv.core import TimeStep
+from jaxenv.core.types import Json, PyTree
 
 ENVS, BATCH, STEPS = 8, 128, 1000
 
 
-def microseconds(state: Any, add: Any, sample: Any, example: jax.Array) -> float:
+def microseconds(
+    state: PyTree,
+    add: Callable[..., PyTree],
+    sample: Callable[..., PyTree] | None,
+    example: jax.Array,
+) -> float:
     """The time of one add, and of one sample if it is given, inside a scan."""
 
-    def run(state: Any, drawn: Any) -> Any:
-        def step(carry: Any, t: jax.Array) -> tuple[Any, None]:
+    def run(state: PyTree, drawn: PyTree) -> PyTree:
+        def step(carry: PyTree, t: jax.Array) -> tuple[PyTree, None]:
             observation = jnp.full((ENVS, *example.shape), t, example.dtype)
             ended = (t + 25 * jnp.arange(ENVS)) % 200 == 0
             state = add(carry[0], observation, ended)
@@ -38,7 +44,7 @@ def microseconds(state: Any, add: Any, sample: Any, example: jax.Array) -> float
     del state
     program, _ = timing.compiled(run, *held[0], donate_argnums=(0, 1))
 
-    def call() -> Any:
+    def call() -> PyTree:
         held[0] = program(*held[0])
         return held[0]
 
@@ -48,7 +54,7 @@ def microseconds(state: Any, add: Any, sample: Any, example: jax.Array) -> float
 def ours(buffer: EpisodeBuffer, example: jax.Array, sampling: bool) -> float:
     """Through the one-call form, as DQN uses it."""
 
-    def add(state: Any, observation: jax.Array, ended: jax.Array) -> Any:
+    def add(state: PyTree, observation: jax.Array, ended: jax.Array) -> PyTree:
         info = {"final_observation": observation}
         timestep = TimeStep(observation, jnp.ones(ENVS), ended, jnp.zeros(ENVS, bool), info)
         return buffer.add(state, jnp.zeros(ENVS, jnp.int32), timestep)
@@ -63,7 +69,7 @@ def peer(capacity: int, example: jax.Array) -> float:
 
     buffer = flashbax.make_flat_buffer(capacity, BATCH, BATCH, add_batch_size=ENVS)
 
-    def add(state: Any, observation: jax.Array, ended: jax.Array) -> Any:
+    def add(state: PyTree, observation: jax.Array, ended: jax.Array) -> PyTree:
         return buffer.add(state, (observation, jnp.zeros(ENVS, jnp.int32), jnp.ones(ENVS), ended))
 
     state = buffer.init((example, jnp.int32(0), jnp.float32(0), jnp.bool_(False)))
@@ -78,7 +84,7 @@ def main(capacity: int = 100_000, output: Output = Path("results")) -> None:
         output: The folder to write to.
     """
     vector, frame = jnp.zeros(8, jnp.float32), jnp.zeros((84, 84), jnp.uint8)
-    rows: dict[str, dict[str, Any]] = {}
+    rows: dict[str, Json] = {}
     for name, example in (("8 floats", vector), ("84x84 bytes", frame)):
         row = {"microseconds": ours(EpisodeBuffer(capacity=capacity, num_envs=ENVS), example, True)}
         if importlib.util.find_spec("flashbax"):

@@ -1,4 +1,4 @@
-"""Training's cost as the dataset, the batch and the run grow, and the bytes that devices exchange.
+"""Training's cost as the dataset, the batch and the run grow, past the memory, and in a sweep.
 
 Usage: python benchmarks/scaling.py [--num-envs 4096]
 """
@@ -6,9 +6,9 @@ Usage: python benchmarks/scaling.py [--num-envs 4096]
 from __future__ import annotations
 
 import dataclasses
-import time
+import os
+import tempfile
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -18,31 +18,26 @@ import tyro
 from agents.cli.common import Output
 from agents.pixel_a2c import PixelA2C
 from agents.tasks import default_task
-from agents.training.engine import Engine
+from agents.training import Learner, fit
 from jaxenv import coding, coloring
+from jaxenv.core.types import Json, PyTree
 
 
-def measured(learner: Any, params: Any, updates: int) -> dict[str, Any]:
-    """Run updates through the engine that `jaxenv train` uses."""
-    engine = Engine(learner, params, range(1))
-    held = [engine.init()]
-    start = time.perf_counter()
-    program = engine._chunk.lower(held[0], engine.params, np.int32(1)).compile()
-    compile_seconds = time.perf_counter() - start
+def fitted(learner: Learner, params: PyTree, **options: PyTree) -> Json:
+    """The speed of all members in `fit`, with its reading of data, from the first chunk's end."""
+    result = fit(learner, params, progress=False, **options)
+    first, last = result.metrics[0], result.metrics[-1]
+    steps = len(result.members) * (last["step"] - first["step"])
+    return {"steps/s": round(steps / (last["seconds"] - first["seconds"]))}
 
-    def advance() -> Any:
-        held[0] = program(held[0], engine.params, np.int32(updates))[0]
-        return held[0]
 
-    seconds = timing.seconds(advance, repeats=2)
-    gradient_steps = updates * getattr(learner, "epochs", 1) * getattr(learner, "minibatches", 1)
-    return {
-        "steps/s": round(updates * learner.steps_per_update(params) / seconds),
-        "compile s": compile_seconds,
-        "memory MB": round(timing.program_bytes(program) / 1e6),
-        "ms a gradient": 1e3 * seconds / gradient_steps,
-        "gradient kB": sum(leaf.nbytes for leaf in jax.tree.leaves(engine.policies(held[0]))) / 1e3,
-    }
+def from_disk(path: Path) -> coding.Params:
+    """The file's parameters, with its pages dropped from the system's cache where that can be."""
+    if hasattr(os, "posix_fadvise"):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return coding.Params(path)
 
 
 def main(num_envs: int = 128, pictures: int = 240, output: Output = Path("results")) -> None:
@@ -54,22 +49,32 @@ def main(num_envs: int = 128, pictures: int = 240, output: Output = Path("result
         output: The folder to write to.
     """
     sample = coding.sample_dataset()
-    usual: Any = default_task("coding").learners()["pqn"]
-    usual = dataclasses.replace(usual, num_envs=num_envs)
+    usual: PyTree = default_task("coding").learners()["pqn"]
+    usual = dataclasses.replace(usual, num_envs=num_envs, total_steps=num_envs * 27 * 120)
 
-    def repeated(count: int) -> coding.Params:
-        return coding.Params(sample.subset(np.arange(count) % len(sample)))
+    def repeated(count: int) -> coding.Dataset:
+        return sample.subset(np.arange(count) % len(sample))
 
-    params, wide = repeated(pictures), dataclasses.replace(usual, num_envs=10 * num_envs)
+    params = coding.Params(repeated(pictures))
     pixel_agent = PixelA2C(coloring, num_envs=2 * jax.device_count())
     cells = coloring.Params(coloring.touching_cells(8, (96, 96)), augment=True, score_all=True)
     rows = {
-        "coding": measured(usual, params, 3),
-        "10 x run": measured(usual, params, 30),
-        "10 x batch": measured(wide, params, 3),
-        "10 x dataset": measured(usual, repeated(10 * pictures), 3),
-        "coloring, 96x96": measured(pixel_agent, cells, 20),
+        "coding": timing.training(usual, params, 3),
+        "10 x run": timing.training(usual, params, 30),
+        "10 x batch": timing.training(
+            dataclasses.replace(usual, num_envs=10 * num_envs), params, 3
+        ),
+        "coloring, 96x96": timing.training(pixel_agent, cells, 20),
     }
+    with tempfile.TemporaryDirectory() as folder:
+        repeated(10 * pictures).save(path := Path(folder) / "large.safetensors")
+        tenth = path.stat().st_size / 10 / jax.device_count() / 1e9
+        rows["fit, 10 x dataset"] = fitted(usual, coding.Params(path))
+        rows["fit, in a tenth of its memory"] = fitted(usual, from_disk(path), data_memory=tenth)
+    short = dataclasses.replace(usual, total_steps=usual.total_steps // 10)
+    sweep = {"learning_rate": [1e-3, 2e-3, 3e-3, 4e-3], "distortion_weight": [0.05, 0.1]}
+    rows["fit, 8 seeds"] = fitted(short, params, seeds=8)
+    rows["fit, a sweep of 8"] = fitted(short, params, sweep=sweep)
     timing.report("scaling", rows, output)
 
 

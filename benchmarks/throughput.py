@@ -6,69 +6,24 @@ Usage: python benchmarks/throughput.py [--only coding] [--batches 1024 65536]
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import timing
 import tyro
+from loops import bare_gather, episodes, measured
 from numpy_coding import CodingEpisode
 
 from agents.cli.common import Output
 from agents.training import cluster
 from jaxenv import coding, coloring
-from jaxenv.core import figures, mesh
+from jaxenv.core.types import Json
+from jaxenv.io import figures
 
-Rows = Iterator[tuple[str, int, dict[str, Any]]]
-
-
-def keep(values: Any) -> Any:
-    """Make XLA write every value to memory. Without it, the work is dropped as unused."""
-    return jax.lax.optimization_barrier(values)
-
-
-def episodes(env: Any, batch: int, key: jax.Array, params: Any) -> jax.Array:
-    """Reset a batch and play it to the end at random. Every observation and reward is written."""
-    reset_key, action_key = jax.random.split(mesh.own_key(key))
-    keys = jax.random.split(reset_key, mesh.share("batch", batch))
-    state, first = jax.vmap(env.reset, (0, None))(keys, params)
-    space = env.action_space(params)
-    # Drawing the actions is the agent's work, so one draw is varied cheaply from step to step.
-    drawn = jax.vmap(space.sample)(jax.random.split(action_key, len(keys)))
-
-    def step(carry: Any, t: jax.Array) -> tuple[Any, None]:
-        action = (drawn + t) % space.n if drawn.ndim == 1 else jnp.roll(drawn, t, axis=1)
-        state, timestep = jax.vmap(env.step, (0, 0, None))(carry[0], action, params)
-        return keep((state, timestep.observation, timestep.reward)), None
-
-    times = jnp.arange(env.max_steps(params), dtype=jnp.int32)
-    return jax.lax.scan(step, keep((state, first.observation, first.reward)), times)[0][1:]
-
-
-def bare_gather(batch: int, key: jax.Array, params: coding.Params) -> jax.Array:
-    """The same tiles in the same order, and nothing else."""
-    pixels: Any = params.data.pixels
-    index = jax.random.randint(mesh.own_key(key), (mesh.share("batch", batch),), 0, len(pixels))
-
-    def step(_: jax.Array, t: jax.Array) -> tuple[jax.Array, None]:
-        return keep(pixels.at[index, t].get(mode="promise_in_bounds")), None
-
-    return jax.lax.scan(step, pixels[index, 0], jnp.arange(pixels.shape[1]))[0]
-
-
-def measured(play: Callable[..., Any], params: Any, steps: int, at_least: float) -> dict[str, Any]:
-    """Time `play(key, params)` over all devices."""
-    params = mesh.distribute(params)
-    keys = mesh.on_every_device(np.asarray(jax.random.PRNGKey(0)))
-    program, compile_seconds = timing.compiled(mesh.on_devices(play, params), keys, params)
-    return {
-        "steps/s": round(steps / timing.seconds(lambda: program(keys, params), at_least)),
-        "compile s": compile_seconds,
-        "memory MB": round(timing.program_bytes(program) / 1e6),
-    }
+Rows = Iterator[tuple[str, int, Json]]
 
 
 def coding_rows(dataset: coding.Dataset, batches: tuple[int, ...], at_least: float) -> Rows:
@@ -103,8 +58,9 @@ def coloring_rows(counts: tuple[int, ...], batches: tuple[int, ...], at_least: f
         steps, random = coloring.max_steps(params), np.random.default_rng(0)
         actions = random.integers(2, size=(steps, 224, 224))
 
-        def plain(dataset: Any = dataset, params: Any = params) -> None:
+        def plain(dataset: coloring.Dataset = dataset, params: coloring.Params = params) -> None:
             image, labels = dataset.example(0)
+            assert labels is not None
             scored = draw_scored(labels, params.settings, random)  # noqa: B023
             episode = ColoringEpisode(image, labels, scored, params)
             episode.observe()
@@ -140,9 +96,9 @@ def main(
         seconds: The least time to spend on each figure.
         output: The folder to write to.
     """
-    with cluster.joined(None, None, None):
+    with cluster.joined():
         on_cpu = jax.default_backend() == "cpu"
-        rows: list[tuple[str, int, dict[str, Any]]] = []
+        rows: list[tuple[str, int, Json]] = []
 
         def sizes(cpu: tuple[int, ...], accelerator: tuple[int, ...]) -> tuple[int, ...]:
             return batches or tuple(
@@ -161,7 +117,7 @@ def main(
         plot(rows, output / "throughput.png")
 
 
-def plot(rows: list[tuple[str, int, dict[str, Any]]], path: Path) -> None:
+def plot(rows: list[tuple[str, int, Json]], path: Path) -> None:
     """A panel for each environment, with NumPy as a dashed line."""
     groups = sorted({name.startswith("coloring") for name, *_ in rows})
     figure, (axes,) = figures.panels(1, len(groups), (5.2, 3.8))

@@ -10,23 +10,28 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 
-from agents.cli.common import print_table
-from jaxenv.core.files import write_text
-from jaxenv.core.workers import core_count
+from agents.tables import print_table
+from agents.training import Learner
+from agents.training.engine import DeviceEngine
+from agents.training.sweeps import Member
+from jaxenv.core.types import Json, PyTree
+from jaxenv.io.files import write_text
+from jaxenv.io.workers import core_count
 
 
-def compiled(function: Any, *arguments: Any, **options: Any) -> tuple[Any, float]:
+def compiled(
+    function: Callable[..., PyTree], *arguments: PyTree, **options: PyTree
+) -> tuple[jax.stages.Compiled, float]:
     """The compiled function, and the seconds that tracing and compiling took."""
     start = time.perf_counter()
     program = jax.jit(function, **options).lower(*arguments).compile()
     return program, time.perf_counter() - start
 
 
-def seconds(run: Callable[[], Any], at_least: float = 1.0, repeats: int = 3) -> float:
+def seconds(run: Callable[[], PyTree], at_least: float = 1.0, repeats: int = 3) -> float:
     """The median time of a call, after one to warm up, waiting for its results each time."""
     jax.block_until_ready(run())
     times: list[float] = []
@@ -37,11 +42,26 @@ def seconds(run: Callable[[], Any], at_least: float = 1.0, repeats: int = 3) -> 
     return statistics.median(times)
 
 
-def program_bytes(program: Any) -> int:
+def program_bytes(program: jax.stages.Compiled) -> int:
     """The memory that a compiled program needs on one device, with its arguments."""
-    use = program.memory_analysis()
+    use: PyTree = program.memory_analysis()
     held = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
     return held + use.temp_size_in_bytes
+
+
+def training(learner: Learner, params: PyTree, updates: int, at_least: float = 1.0) -> Json:
+    """The speed of updates through the engine that `fit` uses."""
+    start = time.perf_counter()
+    engine = DeviceEngine(learner, params, [Member(0, {})])
+    engine.compile()
+    compile_seconds = time.perf_counter() - start
+    engine.start(None)
+    spent = seconds(lambda: engine.advance(0, updates), at_least, repeats=2)
+    return {
+        "steps/s": round(updates * learner.steps_per_update(params) / spent),
+        "compile s": compile_seconds,
+        "memory MB": round(program_bytes(engine.programs["chunk"]) / 1e6),
+    }
 
 
 def peak_process_bytes() -> int:
@@ -51,9 +71,9 @@ def peak_process_bytes() -> int:
     )
 
 
-def report(name: str, rows: dict[str, dict[str, Any]], folder: Path) -> None:
+def report(name: str, rows: dict[str, Json], folder: Path, machine: str | None = None) -> None:
     """Print a table, and store it as JSON with a description of the hardware."""
-    machine = (
+    machine = machine or (
         f"{jax.device_count()} x {jax.devices()[0].device_kind}, {core_count()} cores, "
         f"jax {jax.__version__}, Python {platform.python_version()}"
     )

@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import importlib.util
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +22,7 @@ from agents.cli.common import Output
 from agents.world_model import LearnedEnv, LearnedParams
 from jaxenv import sequences
 from jaxenv.adapters.host import make_env
+from jaxenv.core.types import Json
 
 UP, DOWN = 2, 3
 OWN_PADDLE = np.s_[..., 16:88, 84:86]
@@ -74,7 +74,7 @@ def main(
     prepared = sequences.load(recording)
     count = len(prepared) * (prepared.steps + 1)
     rate = count / timing.seconds(lambda: sequences.load(recording))
-    rows: dict[str, dict[str, Any]] = {
+    rows: dict[str, Json] = {
         f"prepare {count:,}": {
             "per second": round(rate),
             "peak GB": timing.peak_process_bytes() / 1e9,

@@ -5,6 +5,7 @@ Usage: python examples/outside_learners.py sb3     (after pip install stable-bas
 """
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -56,7 +57,7 @@ def with_rejax() -> float:
     return mean_return(lambda key, seen: act(coding.flatten(seen), key))
 
 
-def mean_return(policy: Any) -> float:
+def mean_return(policy: Callable[..., object]) -> float:
     """Of a JAX policy, on the unseen pictures."""
     params, key = coding.Params(TEST, **SETTINGS), jax.random.key(0)
     play = jax.vmap(lambda index: rollout(coding, policy, key, params, index=index)[1].reward.sum())

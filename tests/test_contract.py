@@ -117,12 +117,12 @@ def test_it_lowers_for_tpu_with_no_data_baked_in_and_no_collective(task):
         return batch.step(state, actions, params)[1]
 
     def lowered(params):
-        sharded = jax.jit(mesh.on_devices(play, params))
+        sharded = jax.jit(mesh.on_devices(play))
         keys = jax.random.split(KEY, 1)
         return jax.export.export(sharded, platforms=["tpu"])(keys, params).mlir_module()
 
     text = lowered(params)
     assert not re.search(rf"{toys.UNFIT_FOR_TPU}|stablehlo\.(all_|collective)", text)
     if hasattr(params, "data"):
-        larger = params._with(data=jax.tree.map(lambda leaf: leaf.repeat(10, 0), params.data))
+        larger = params.with_data(jax.tree.map(lambda leaf: leaf.repeat(10, 0), params.data))
         assert len(lowered(larger)) < 1.02 * len(text)

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import importlib
 import logging
 import os
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import jaxenv
 
@@ -21,7 +26,8 @@ _COMMANDS = {
     "build coloring": ("coloring.build", "make a coloring dataset from images and labels"),
     "import coding": ("coding.import_", "convert the paper's folder layout, or your arrays"),
     "merge": ("coding.merge", "join coding datasets that were built in parts"),
-    "inspect": ("inspect.inspect", "describe a dataset file"),
+    "inspect": ("inspect.inspect", "describe a dataset file or a run folder"),
+    "report": ("inspect.report", "compare runs in a table and a figure"),
     "encode": ("encode.encode", "write HEVC files with an agent's QP for each CTU"),
     "compare": ("encode.compare", "measure the bits that an agent saves at equal accuracy"),
     "segment": ("coloring.segment", "label the instances in images with a trained agent"),
@@ -41,7 +47,23 @@ For a command's options: jaxenv COMMAND --help"""
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. Returns 0, 2 for bad input, 1 for a failed run, or 128 + a signal."""
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if arguments is not None:
+        return _main(list(arguments))
+    sys.unraisablehook = _unless_left_over  # the process is ours
+    logging.getLogger("asyncio").setLevel(logging.CRITICAL)  # it repeats a failed checkpoint
+    status = _main(sys.argv[1:])
+    if status > 128:  # a compiler that was interrupted works on, and would crash a normal exit
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    return status
+
+
+class _Terminated(BaseException):
+    """SIGTERM, where no training loop is there to write a checkpoint."""
+
+
+def _main(arguments: list[str]) -> int:
     if arguments == ["--version"]:
         print(f"jaxenv {jaxenv.__version__}")
         return 0
@@ -54,7 +76,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         (nearest,) = difflib.get_close_matches(typed, _COMMANDS, n=1, cutoff=0)
         return _fail(f"unknown command {typed!r}; did you mean {nearest!r}?", 2)
     try:
-        return _run(name, arguments[len(name.split()) :])
+        with _stopping_on_sigterm(), _short_warnings():
+            return _run(name, arguments[len(name.split()) :])
+    except _Terminated:
+        return _fail("stopped by SIGTERM; finished work is kept", 143)
     except KeyboardInterrupt:
         return _fail("interrupted; finished work is kept", 130)
     except BrokenPipeError:  # the reader, such as head, has had enough
@@ -68,8 +93,6 @@ def _run(name: str, arguments: list[str]) -> int:
     from agents.training import TrainingError
     from jaxenv.core.errors import InputError, first_line
 
-    # When a checkpoint fails, asyncio logs each of its writes again; we report the fault once.
-    logging.getLogger("asyncio").setLevel(logging.CRITICAL)
     module, function = _COMMANDS[name][0].split(".")
     try:
         getattr(importlib.import_module(f"agents.cli.{module}"), function)(arguments)
@@ -84,6 +107,47 @@ def _run(name: str, arguments: list[str]) -> int:
     except SystemExit as stop:  # the parser has printed help or a usage error
         return int(stop.code or 0)
     return 0
+
+
+@contextlib.contextmanager
+def _stopping_on_sigterm() -> Iterator[None]:
+    def stop(*_: object) -> None:
+        raise _Terminated
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
+
+
+@contextlib.contextmanager
+def _short_warnings() -> Iterator[None]:
+    """The library's advice as one line each, without the place in our source."""
+    usual = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], filename: str, *rest: object) -> None:
+        if Path(filename).is_relative_to(Path(__file__).parents[1]):
+            print(f"jaxenv: {message}", file=sys.stderr, flush=True)
+        else:
+            usual(message, category, filename, *rest)  # type: ignore[arg-type]
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
+
+
+def _unless_left_over(fault: sys.UnraisableHookArgs) -> None:
+    """After one write of a checkpoint fails, each of the others finds Orbax's event loop closed."""
+    if isinstance(
+        fault.exc_value, _Terminated
+    ):  # raised where Python ignores it, as in a finalizer
+        os._exit(_fail("stopped by SIGTERM; finished work is kept", 143))
+    if fault.object is not None or str(fault.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(fault)
 
 
 def _fail(message: str, status: int) -> int:

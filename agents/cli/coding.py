@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import shutil
+import contextlib
 from pathlib import Path
 from typing import Literal
 
@@ -11,12 +11,12 @@ from tyro.conf import Positional
 from agents.cli.common import Output, command, save_dataset, warn
 from agents.training.progress import progress_bar
 from jaxenv import coding
-from jaxenv.coding.build import build_dataset, merge_datasets
+from jaxenv.coding.build import build_dataset, merge_files
 from jaxenv.coding.build.classifier import DEFAULT_MODEL
 from jaxenv.coding.grid import PAPER_SIZE
 from jaxenv.coding.legacy import import_arrays
 from jaxenv.core import InputError
-from jaxenv.core.files import check_output
+from jaxenv.io.files import as_path, check_output, remove
 
 
 @command("build coding")
@@ -65,7 +65,8 @@ def build(
         )
     save_dataset(dataset, output)
     print(f"Skipped {len(dataset.provenance['skipped'])} unreadable photos")
-    shutil.rmtree(cache, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        remove(cache)
 
 
 @command("import coding")
@@ -108,4 +109,5 @@ def merge(parts: Positional[list[Path]], output: Output, overwrite: bool = False
         overwrite: Replace the output if it exists.
     """
     check_output(output, overwrite)
-    save_dataset(merge_datasets(parts), output)
+    count = merge_files(parts, output)
+    print(f"Wrote {as_path(output)}: {count:,} pictures")

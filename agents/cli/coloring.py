@@ -17,8 +17,8 @@ from jaxenv.coloring.dataset import as_picture
 from jaxenv.coloring.folders import read_image
 from jaxenv.coloring.metrics import SMALLEST_INSTANCE
 from jaxenv.coloring.plots import overlay
-from jaxenv.core import datafile
-from jaxenv.core.files import atomic, check_output
+from jaxenv.core.errors import naming
+from jaxenv.io.files import atomic, check_output
 
 
 @command("build coloring")
@@ -46,6 +46,8 @@ def segment(
     tile: int | None = None,
     min_pixels: int = SMALLEST_INSTANCE,
     overwrite: bool = False,
+    network: str | None = None,
+    agent: str | None = None,
 ) -> None:
     """Write a label TIFF and an overlay for each image.
 
@@ -58,12 +60,14 @@ def segment(
         tile: The longest side that the network reads at once; by default 512, or 96 in 3D.
         min_pixels: Smaller instances become background.
         overwrite: Replace results that exist.
+        network: module:Name of your own network, if the run used one.
+        agent: The same for your own agent.
     """
-    trained = runs.opened(run, "coloring")
+    trained = runs.opened(runs.load(run, network=network, agent=agent), "coloring")
 
     def label(path: Path, labels_path: Path, overlay_path: Path) -> str:
         picture = as_picture(str(path), read_image(path), None)
-        with datafile.blamed(path):
+        with naming(path):
             labels = segmentation.segment(picture, trained, tile=tile, min_pixels=min_pixels)
         stored = labels.astype(np.uint16 if labels.max() < 2**16 else np.uint32)
         with atomic(labels_path) as temporary:

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Any
 
 from tyro.conf import Positional
 
-from agents import hevc
-from agents.cli.common import Output, command, each_picture, print_table, warn
+from agents import hevc, runs
+from agents.cli.common import Output, command, each_picture, warn
 from agents.hevc.comparison import ANCHOR
 from agents.hevc.encoder import check_target
 from agents.hevc.rate_curves import BPP_RANGE
+from agents.tables import print_table
 from agents.training.progress import progress_bar
 from jaxenv.coding.build.photos import find_masks, find_photos, read_mask
 from jaxenv.coding.grid import PAPER_SIZE
-from jaxenv.core import InputError, figures, images
-from jaxenv.core.files import atomic, check_output, write_text
+from jaxenv.core import InputError
+from jaxenv.core.types import Json
+from jaxenv.io import figures, images
+from jaxenv.io.files import atomic, check_output, write_text
 
 _TOLERANCE = 0.1
 
@@ -34,6 +36,8 @@ def encode(
     masks: Path | None = None,
     workers: int | None = None,
     overwrite: bool = False,
+    network: str | None = None,
+    agent: str | None = None,
 ) -> None:
     """Write a standard .hevc file for each photo, at its own size, with the agent's QPs.
 
@@ -50,6 +54,8 @@ def encode(
         masks: A folder with an importance mask for each photo, used instead of the classifier.
         workers: Photos to work on at once; by default one for each core.
         overwrite: Replace results that exist.
+        network: module:Name of your own network, if the run used one.
+        agent: The same for your own agent.
     """
     check_target(quality, bpp)
     found = find_photos(photos)
@@ -58,7 +64,7 @@ def encode(
         if masks
         else {}
     )
-    encoder = hevc.Encoder(run, model)
+    encoder = hevc.Encoder(run and runs.load(run, network=network, agent=agent), model)
 
     def code(path: Path, stream_path: Path, map_path: Path | None = None) -> str:
         picture = images.read_rgb(path)
@@ -88,6 +94,8 @@ def compare(
     bpp_range: tuple[float, float] = BPP_RANGE,
     workers: int | None = None,
     overwrite: bool = False,
+    network: str | None = None,
+    agent: str | None = None,
 ) -> None:
     """Encode, decode and classify photos, and report the bits saved against one QP everywhere.
 
@@ -105,13 +113,15 @@ def compare(
         bpp_range: The sizes, at one QP everywhere, that BD-rates cover.
         workers: Photos to work on at once; by default one for each core.
         overwrite: Replace results that exist.
+        network: module:Name of your own network, if the run used one.
+        agent: The same for your own agent.
     """
     for name in ("curves.png", "comparison.json"):
         check_output(output / name, overwrite)
     with progress_bar("comparing") as report:
         result = hevc.compare(
             photos,
-            hevc.Encoder(run, model),
+            hevc.Encoder(run and runs.load(run, network=network, agent=agent), model),
             labels=labels,
             judges=judge,
             data=data,
@@ -121,7 +131,7 @@ def compare(
             progress=report,
             warn=warn,
         )
-    summary: dict[str, Any] = {"format_version": 1, "photos": result.photos, "judges": {}}
+    summary: Json = {"format_version": 1, "photos": result.photos, "judges": {}}
     summary["bpp"] = {method: sizes.mean(0).tolist() for method, sizes in result.bpp.items()}
     for name in result.scores:
         summary["judges"][name] = _report(result, name)
@@ -130,10 +140,10 @@ def compare(
     print(f"Compared {len(result.photos)} photos; saved in {output}")
 
 
-def _report(result: hevc.Comparison, judge: str) -> dict[str, Any]:
+def _report(result: hevc.Comparison, judge: str) -> Json:
     """Print one judge's table, and return its curves and BD-rates."""
-    rows: dict[str, dict[str, Any]] = {method: {} for method in result.bpp if method != ANCHOR}
-    stored: dict[str, Any] = {}
+    rows: dict[str, Json] = {method: {} for method in result.bpp if method != ANCHOR}
+    stored: Json = {}
     for score, methods in result.scores[judge].items():
         stored[score] = {method: {"curve": v.mean(0).tolist()} for method, v in methods.items()}
         for method, row in rows.items():

@@ -7,21 +7,29 @@ import dataclasses
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, NamedTuple
 
 import tyro
 
 from agents import runs
-from agents.tasks import default_task
-from agents.tasks.base import Task
+from agents.tasks import default_task, is_ours, own
+from agents.tasks.base import DatasetTask, Task
+from agents.training import config
+from agents.training.folder import RunFolder
 from jaxenv.core.errors import InputError, check_choice, check_positive, check_seed, first_line
+from jaxenv.core.types import Json, PyTree
 
 _DESCRIPTION = """\
 Train an agent on ENV, then score it on unseen data. ENV is coding, coloring, world-model,
-model:RUN, gymnax:NAME or gym:NAME. The flags below are those of {env} with --agent {agent};
+model:RUN, gymnax:NAME, gym:NAME, or your own as module:Name.
+The flags below are those of {env} with --agent {agent}, with a CPU's defaults;
 {env} takes {agents}.
 
 Example: jaxenv train coding --total-steps 200000 -o runs/first"""
+
+
+_HIDDEN = {"setting": False}
+_SIZES = ("total_steps", "num_envs", "batch_size", "capacity", "learning_starts", "precision")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +37,13 @@ class RunOptions:
     """Settings of the run itself."""
 
     agent: str | None = None
-    """Which agent to train."""
+    """Which agent to train, or your own as module:Name."""
+    network: str | None = None
+    """Your own network, as module:Name."""
+    optimizer: str | None = None
+    """Your own optimizer, as module:name; optax:lion, say."""
+    init_from: str | None = None
+    """Start from this run's policy, with its settings as the defaults; or from the shipped one."""
     output: Annotated[Path | None, tyro.conf.arg(aliases=["-o"])] = None
     """The run folder; by default a new one under runs/."""
     config: Path | None = None
@@ -40,6 +54,10 @@ class RunOptions:
     """The first seed."""
     seeds: int = 1
     """How many agents to train in one vmap."""
+    sweep: tuple[str, ...] = ()
+    """Settings to cross with the seeds in that vmap, as in learning_rate=1e-3,3e-4."""
+    data_memory: float | None = None
+    """Gigabytes that the data may take on each device; larger data trains in parts."""
     checkpoint_seconds: float = 300
     """The time between checkpoints."""
     tensorboard: bool = False
@@ -49,11 +67,13 @@ class RunOptions:
     compile_cache: Path | None = None
     """A folder in which to keep compiled programs between runs."""
     coordinator: str | None = None
-    """HOST:PORT of process 0, for several hosts. Cloud TPU and SLURM need no flags."""
+    """HOST:PORT of process 0, for several hosts. Cloud TPU, SLURM and Open MPI 4 need no flags."""
     num_processes: int | None = None
     """How many processes train together."""
     process_id: int | None = None
     """This process's number, from 0."""
+    local_device_ids: tuple[int, ...] | None = None
+    """This process's GPUs; by default the scheduler's binding, or an even share of its node's."""
 
     def __post_init__(self) -> None:
         check_positive(seeds=self.seeds)
@@ -61,39 +81,81 @@ class RunOptions:
         if self.resume and self.output is None:
             raise InputError("--resume needs the run folder: add -o DIR")
 
+    @property
+    def swept(self) -> dict[str, list[float]]:
+        """`sweep` as `fit` takes it."""
+        values: dict[str, list[float]] = {}
+        for entry in self.sweep:
+            name, _, listed = entry.partition("=")
+            if (name := name.strip().replace("-", "_")) in values:
+                raise InputError(f"--sweep names {name} twice")
+            try:
+                words = listed.split(",")
+                values[name] = [int(w) if w.strip().isdecimal() else float(w) for w in words]
+            except ValueError as error:
+                raise InputError(f"--sweep takes name=number,number, not {entry!r}") from error
+        return values
 
-def cluster_flags(arguments: list[str]) -> tuple[str | None, int | None, int | None]:
-    """The coordinator, the number of processes and this one's. Reading them touches no device."""
+    @property
+    def own_flags(self) -> list[str]:
+        """The flags that name a user's code, which a folder alone never runs."""
+        given = {"--agent": self.agent, "--network": self.network, "--optimizer": self.optimizer}
+        return [word for k, v in given.items() if v and ":" in v for word in (k, v)]
+
+
+class Parsed(NamedTuple):
+    """The flags of one command. `given` names the learner's settings that are not defaults."""
+
+    options: RunOptions
+    task: Task
+    learner: PyTree
+    default: PyTree
+    given: frozenset[str]
+    init: runs.Run | None
+
+    def learner_for(self, params: PyTree, devices: int) -> PyTree:
+        """The learner, with sizes that suit the hardware and the data where none were given."""
+        return self.task.suited(self.learner, self.default, params, self.given, devices)
+
+
+def cluster_flags(
+    arguments: list[str],
+) -> tuple[str | None, int | None, int | None, list[int] | None]:
+    """The arguments of `joined`. Reading them touches no device."""
     early = _peek(_as_flags(_read_toml(_peek(arguments).config)) + arguments)
-    return early.coordinator, early.num_processes, early.process_id
+    return early.coordinator, early.num_processes, early.process_id, early.local_device_ids
 
 
-def parse(arguments: list[str]) -> tuple[RunOptions, Task, Any]:
-    """Flags win over the TOML file, which wins over a resumed run's settings and the defaults."""
+def parse(arguments: list[str]) -> Parsed:
+    """Flags win over the TOML file, which wins over a stored run's settings and the defaults."""
     if arguments[:1] in (["-h"], ["--help"]):
         arguments = ["coding", *arguments]
     if not arguments or arguments[0].startswith("-"):
         raise InputError("name the environment first, as in: jaxenv train coding")
-    task, flags = default_task(arguments[0]), arguments[1:]
+    task, flags = _task(arguments[0]), arguments[1:]
     from_file = _read_toml(_peek(flags).config)
     flags = _as_flags(from_file) + flags
-    early, options, stored = _peek(flags), RunOptions(), None
-    if early.resume and early.output and (early.output / "config.json").exists():
-        stored = runs.load(early.output)
-        if stored._task.name != task.anchored_name:
-            raise InputError(f"cannot resume {early.output}: it trained on {stored._task.name}")
-        task = stored._task
-        options = RunOptions(
-            agent=stored._agent_name, seed=stored.seeds.start, seeds=len(stored.seeds)
-        )
+    early, options = _peek(flags), RunOptions()
+    resumed, init = _stored_runs(task, early)
+    if resumed:
+        task, sweep = resumed.task, resumed.config["sweep"]
+        swept = tuple(f"{name}={','.join(map(str, values))}" for name, values in sweep.items())
+        options = RunOptions(seed=resumed.seeds.start, seeds=len(resumed.seeds), sweep=swept)
+    elif init and init.task.name == task.name:
+        task = _without_data(init.task, task)
     # The task's settings come first, because the agents' defaults depend on them.
     (task,) = _parse([task], flags, return_unknown_args=True, add_help=False)
-    learners = task.learners()
-    name = (options.agent or next(iter(learners))) if early.agent is None else early.agent
-    check_choice(f"agent for {task.name}:", name, learners)
-    learner = stored.agent if stored and name == stored._agent_name else learners[name]
+    learners, stored = task.learners(), resumed or init
+    name = early.agent or (stored.config["agent"] if stored else next(iter(learners)))
+    if ":" not in name:
+        check_choice(f"agent for {task.name}:", name, learners)
+    learner = default = own.learner(name, learners.values()) if ":" in name else learners[name]
+    given = {flag.partition("=")[0][2:].replace("-", "_") for flag in flags if flag[:2] == "--"}
+    if stored and type(stored.agent) is type(default):
+        kept = {k: v for k, v in stored.config["settings"].items() if resumed or k not in _SIZES}
+        learner, given = config.with_settings(default, kept), given | set(kept)
     configs = [dataclasses.replace(options, agent=name), task, learner]
-    known = [setting for config in configs for setting in runs.settings(config)]
+    known = [setting for each in configs for setting in config.settings(each)]
     for setting in from_file:
         check_choice(f"setting in {early.config}:", setting, known)
     spelled = [f"--{no}{setting.replace('_', '-')}" for setting in known for no in ("", "no-")]
@@ -102,21 +164,56 @@ def parse(arguments: list[str]) -> tuple[RunOptions, Task, Any]:
             check_choice("flag", flag.partition("=")[0].replace("_", "-"), spelled)
     description = _DESCRIPTION.format(env=task.name, agent=name, agents=", ".join(learners))
     options, task, learner = _parse(configs, flags, description=description)
-    if hasattr(learner, "env"):  # the task's own flags may have changed its environment
-        learner = dataclasses.replace(learner, env=task.learners()[name].env)
-    return options, task, learner
+    parts = {"network": options.network, "optimizer": options.optimizer}
+    for part, named in parts.items():
+        if named and part not in vars(learner):
+            raise InputError(f"--agent {name} takes no --{part}")
+    learner = dataclasses.replace(learner, **{k: own.find(v) for k, v in parts.items() if v})
+    return Parsed(options, task, learner, default, frozenset(given), init)
 
 
-def _parse(configs: list[Any], flags: list[str], **options: Any) -> list[Any]:
+def _task(name: str) -> Task:
+    if is_ours(name) or ":" not in name:
+        return default_task(name)
+    return runs.own_task(name, own.environment(name))
+
+
+def _stored_runs(task: Task, early: argparse.Namespace) -> tuple[runs.Run | None, runs.Run | None]:
+    """The run to resume, and the one to start from."""
+    parts = {"network": early.network, "agent": early.agent if ":" in (early.agent or "") else None}
+    resumed = init = None
+    if early.resume and early.output and RunFolder(early.output).exists():
+        stored = RunFolder(early.output).config()
+        if stored["task"] is None:
+            raise InputError(f"cannot resume {early.output}: fit made it, so call fit again")
+        if stored["environment"] != (task.anchored() if ":" in task.name else task).name:
+            raise InputError(f"cannot resume {early.output}: it trained on {stored['environment']}")
+        resumed = runs.load(early.output, env=task.name, **parts)
+    if early.init_from == "shipped" and not RunFolder("shipped").exists():
+        init = runs.shipped(task.name)
+    elif early.init_from:
+        init = runs.load(early.init_from, env=task.name, **parts)
+    return resumed, init
+
+
+def _without_data(stored: Task, fresh: Task) -> Task:
+    """An earlier run's task, which shapes what its policy observes, on this run's own data."""
+    if not isinstance(stored, DatasetTask):
+        return stored
+    plain = [field.name for field in dataclasses.fields(DatasetTask)]
+    return dataclasses.replace(stored, **{name: vars(fresh)[name] for name in plain})
+
+
+def _parse(configs: list[PyTree], flags: list[str], **options: PyTree) -> list[PyTree]:
     """Copies of frozen configs, updated from one flat list of flags."""
-    groups = dict(zip(("run", "task", "agent")[: len(configs)], configs, strict=True))
+    shown = dict(zip(("run", "task", "agent"), map(_flags_of, configs), strict=False))
     fields = [
         (
             name,
-            Annotated[type(config), tyro.conf.arg(name="")],
-            dataclasses.field(default_factory=lambda config=config: config),  # type: ignore[misc]
+            Annotated[type(each), tyro.conf.arg(name="")],
+            dataclasses.field(default_factory=lambda each=each: each),  # type: ignore[misc]
         )
-        for name, config in groups.items()
+        for name, each in shown.items()
     ]
     parsed = tyro.cli(
         dataclasses.make_dataclass("Flags", fields),
@@ -125,14 +222,34 @@ def _parse(configs: list[Any], flags: list[str], **options: Any) -> list[Any]:
         config=(tyro.conf.SuppressFixed,),
         **options,
     )
-    parsed = parsed[0] if isinstance(parsed, tuple) else parsed
-    return [getattr(parsed, name) for name in groups]
+    parsed = vars(parsed[0] if isinstance(parsed, tuple) else parsed).values()
+    pairs = zip(configs, parsed, strict=True)
+    return [dataclasses.replace(old, **config.settings(new)) for old, new in pairs]
+
+
+def _flags_of(settings: PyTree) -> PyTree:
+    """A copy of a config, of a subclass that hides from the parser whatever is not a flag."""
+    fields = [field for field in dataclasses.fields(settings) if field.init]
+    hidden = [
+        (field.name, tyro.conf.Suppress[object], dataclasses.field(default=None, metadata=_HIDDEN))
+        for field in fields
+        if not field.metadata.get("setting", True) or not field.metadata.get("flag", True)
+    ]
+    kind = type(settings)
+    shown = dataclasses.make_dataclass(
+        kind.__name__, hidden, bases=(kind,), frozen=True, kw_only=True
+    )
+    shown.__doc__ = kind.__doc__
+    return shown(**{field.name: vars(settings)[field.name] for field in fields})
 
 
 def _peek(flags: list[str]) -> argparse.Namespace:
     """The few flags that decide what the others are."""
     parser = argparse.ArgumentParser("jaxenv train ENV", add_help=False, allow_abbrev=False)
     parser.add_argument("--agent")
+    parser.add_argument("--network")
+    parser.add_argument("--init-from", "--init_from")
+    parser.add_argument("--local-device-ids", "--local_device_ids", type=int, nargs="*")
     parser.add_argument("--config", type=Path)
     parser.add_argument("-o", "--output", type=Path)
     parser.add_argument("--resume", action=argparse.BooleanOptionalAction)
@@ -142,7 +259,7 @@ def _peek(flags: list[str]) -> argparse.Namespace:
     return parser.parse_known_args(flags)[0]
 
 
-def _read_toml(path: Path | None) -> dict[str, Any]:
+def _read_toml(path: Path | None) -> Json:
     """Settings by name. Tables only group them, and dashes stand for underscores."""
     if path is None:
         return {}
@@ -154,7 +271,7 @@ def _read_toml(path: Path | None) -> dict[str, Any]:
         raise InputError(f"{path}: not UTF-8 text, which TOML must be") from error
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path}: not valid TOML: {first_line(error)}") from error
-    flat: dict[str, Any] = {}
+    flat: Json = {}
     for key, entry in document.items():
         for name, value in entry.items() if isinstance(entry, dict) else [(key, entry)]:
             if flat.setdefault(name.replace("-", "_"), value) != value:
@@ -162,8 +279,8 @@ def _read_toml(path: Path | None) -> dict[str, Any]:
     return flat
 
 
-def _as_flags(settings: dict[str, Any]) -> list[str]:
-    def word(value: Any) -> str:
+def _as_flags(settings: Json) -> list[str]:
+    def word(value: object) -> str:
         return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
     flags = []

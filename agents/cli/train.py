@@ -13,13 +13,14 @@ from tyro.conf import Positional
 
 from agents import runs
 from agents.cli import flags
-from agents.cli.common import command, print_table
-from agents.tasks.base import Report, Task
-from agents.training import Learner, cluster, fit
-from agents.training.loop import StoppedError, check_trainable
-from agents.training.storage import save_policies
-from jaxenv.core.errors import InputError, import_extra
-from jaxenv.core.files import check_output
+from agents.cli.common import command, warn
+from agents.tables import print_table
+from agents.training import fit, joined
+from agents.training.errors import StoppedError
+from agents.training.folder import RunFolder
+from jaxenv.core import platform
+from jaxenv.core.errors import InputError
+from jaxenv.io.files import as_path, reaching
 
 
 def train(arguments: list[str]) -> None:
@@ -27,53 +28,64 @@ def train(arguments: list[str]) -> None:
     if {"-h", "--help"} & set(arguments):
         flags.parse(arguments)  # prints the help and exits, without waiting for other processes
     # Processes must join before any touches a device, and making an environment can do that.
-    with cluster.joined(*flags.cluster_flags(arguments)):
-        _train(*flags.parse(arguments))
+    with joined(*flags.cluster_flags(arguments)):
+        _train(flags.parse(arguments))
 
 
-def _train(options: flags.RunOptions, task: Task, learner: Learner) -> None:
+def _train(parsed: flags.Parsed) -> None:
+    options, task, leader = parsed.options, parsed.task, jax.process_index() == 0
     if options.compile_cache:
-        jax.config.update("jax_compilation_cache_dir", str(options.compile_cache))
+        jax.config.update("jax_compilation_cache_dir", str(as_path(options.compile_cache)))
         compilation_cache.reset_cache()  # in case something has compiled already
-    if options.tensorboard:
-        import_extra("tensorboardX", "tensorboard")
     if options.output is None and jax.process_count() > 1:
         raise InputError("several processes need one shared run folder: add -o DIR")
-    folder = options.output or _new_folder(task.name)
-    seeds = range(options.seed, options.seed + options.seeds)
-    run = runs.plan(folder, task, str(options.agent), learner, seeds)
-    _check_folder(run, options.resume)
+    folder = as_path(options.output or _new_folder(task.name))
+    _check_folder(folder, options.resume)
     params = task.training_params()
-    check_trainable(learner, params, seeds)
-    cluster.wait_for_all("checked")  # nobody may mistake the new config for an older run
-    if jax.process_index() == 0:
-        runs.write_config(run)
+    learner = parsed.learner_for(params, jax.device_count())
     try:
         result = fit(
             learner,
             params,
             seed=options.seed,
             seeds=options.seeds,
+            sweep=options.swept,
+            validation=task.validation_params(),
+            init=parsed.init,
             folder=folder,
+            data_memory=options.data_memory,
             checkpoint_seconds=options.checkpoint_seconds,
             tensorboard=options.tensorboard,
             profile=options.profile,
+            task=task.describe(),
         )
     except StoppedError as error:
-        again = shlex.join(["jaxenv", "train", task.name, "-o", str(folder), "--resume"])
-        error.args = (f"{error}; go on with: {again}",)
+        again = ["jaxenv", "train", task.name, "-o", str(folder), "--resume", *options.own_flags]
+        error.args = (f"{error}; go on with: {shlex.join(again)}",)
         raise
-    del params
-    save_policies(folder / "policy", result.policies)
-    if jax.process_index() == 0:
-        report = runs.evaluate(run, pictures=True)
-        runs.write_summary(run, report)
+    if leader and "steps" in result.config:
+        steps, asked = result.config["steps"], learner.total_steps
+        rounded = f", rounded up from {asked:,} to whole updates" * (steps > asked)
+        warn(
+            f"trained {steps:,} steps{rounded}, in {result.config['updates']:,} updates on "
+            f"{jax.device_count()} x {jax.devices()[0].device_kind}, "
+            f"tuned for {platform.tuning().name}"
+        )
+    report = runs.evaluate(result, pictures=True)
+    if leader:
         _print_report(report)
         print(f"Saved in {folder}")
 
 
 @command("evaluate")
-def evaluate(run: Positional[Path], data: str | None = None, test_data: str | None = None) -> None:
+def evaluate(
+    run: Positional[Path],
+    data: str | None = None,
+    test_data: str | None = None,
+    network: str | None = None,
+    agent: str | None = None,
+    env: str | None = None,
+) -> None:
     """Score a finished run on unseen data, as its training did at the end.
 
     Example: jaxenv evaluate runs/first
@@ -82,12 +94,18 @@ def evaluate(run: Positional[Path], data: str | None = None, test_data: str | No
         run: The run folder.
         data: Where the training data now lies, if it has moved.
         test_data: Score on this dataset file instead.
+        network: module:Name of your own network, if the run used one.
+        agent: The same for your own agent.
+        env: The same for your own environment.
     """
-    paths = {name: path for name, path in (("data", data), ("test_data", test_data)) if path}
-    _print_report(runs.evaluate(runs.load(run), pictures=False, **paths))
+    with joined():
+        opened = runs.load(run, network=network, agent=agent, env=env)
+        report = runs.evaluate(opened, data=data, test_data=test_data)
+        if jax.process_index() == 0:
+            _print_report(report)
 
 
-def _print_report(report: Report) -> None:
+def _print_report(report: runs.Report) -> None:
     print_table(report.title, report.table)
     for note in report.notes:
         print(note)
@@ -98,12 +116,11 @@ def _new_folder(task: str) -> Path:
     return Path("runs") / f"{name}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
 
 
-def _check_folder(run: runs.Run, resume: bool) -> None:
-    folder = run.folder
-    if (folder / "config.json").exists():
+def _check_folder(folder: Path, resume: bool) -> None:
+    if RunFolder(folder).exists():
         if not resume:
             raise InputError(f"{folder} holds a run; choose another folder, or pass --resume")
-        runs.check_same(runs.load(folder), run)
-    elif folder.is_dir() and any(not path.name.startswith(".") for path in folder.iterdir()):
-        raise InputError(f"{folder} is not empty; choose another folder")
-    check_output(folder / "config.json", overwrite=True)
+        return
+    with reaching(folder):
+        if folder.is_dir() and any(not path.name.startswith(".") for path in folder.iterdir()):
+            raise InputError(f"{folder} is not empty; choose another folder")

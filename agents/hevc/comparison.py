@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,10 +18,11 @@ from jaxenv.coding.build import Classifier
 from jaxenv.coding.build.measure import estimate, measure
 from jaxenv.coding.build.photos import find_photos
 from jaxenv.coding.grid import CTU, MAX_QP, MIN_QP, PAPER_SIZE
-from jaxenv.core import InputError, figures, images
+from jaxenv.core import InputError
 from jaxenv.core.errors import check_positive
-from jaxenv.core.files import PathLike
-from jaxenv.core.workers import Progress, in_parallel
+from jaxenv.io import figures, images
+from jaxenv.io.files import PathLike
+from jaxenv.io.workers import Progress
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -61,7 +62,7 @@ class Comparison:
         Resamples whose curves do not overlap are left out.
         """
 
-        def on(rows: Any) -> float:
+        def on(rows: slice | np.ndarray) -> float:
             curves = []
             for name in (ANCHOR, method):
                 mean = self.scores[judge][score][name][rows].mean(0)
@@ -131,22 +132,19 @@ def compare(
         raise InputError(f"size must be two multiples of {CTU}, not {size}")
     paths = find_photos(photos if isinstance(photos, list | tuple) else [photos])  # type: ignore[list-item]
     encoder = encoder or Encoder()
-    readers = [Classifier(judge) for judge in judges] or [encoder._classifier]
+    readers = [Classifier(judge) for judge in judges] or [encoder.classifier]
     classes = min(reader.num_classes for reader in readers)
     truth = read_labels(labels, paths, classes) if labels else {}
     built = coding.load(data) if data else None
 
-    def one(name: str) -> Any:
-        try:
-            picture = images.resize(images.read_rgb(paths[name]), size)
-        except images.UnreadableImageError as error:
-            return error
-        seen = estimate(picture, encoder._classifier)
-        tables = _tables_in(built, name, seen) if built else measure(picture, encoder._classifier)
+    def one(name: str) -> dict[str, list[list[float]]]:
+        picture = images.resize(images.read_rgb(paths[name]), size)
+        seen = estimate(picture, encoder.classifier)
+        tables = _tables_in(built, name, seen) if built else measure(picture, encoder.classifier)
         maps = _qp_maps(encoder, seen, tables)
         originals = [_log_softmax(reader.logits(picture)) for reader in readers]
 
-        def point(qps: Any) -> list[float]:
+        def point(qps: int | np.ndarray) -> list[float]:
             stream = bitstream.encode(picture, qps)
             decoded, values = bitstream.decode(stream), [8 * len(stream) / (size[0] * size[1])]
             for reader, original in zip(readers, originals, strict=True):
@@ -157,14 +155,7 @@ def compare(
 
         return {method: [point(qps) for qps in each] for method, each in maps.items()}
 
-    results = {}
-    for name, result in zip(paths, in_parallel(one, list(paths), progress, workers), strict=True):
-        if isinstance(result, InputError):
-            warn(f"skipped {result}")
-        else:
-            results[name] = result
-    if not results:
-        raise InputError(f"none of the {len(paths)} photos can be read")
+    results = dict(images.each_readable(one, list(paths), warn, progress, workers))
     methods = next(iter(results.values()))
     stacks = {m: np.array([result[m] for result in results.values()], float) for m in methods}
     kinds = ("kl", "agreement", "top1")[: 2 + bool(labels)]
@@ -180,7 +171,7 @@ def compare(
 
 def _qp_maps(encoder: Encoder, seen: coding.Dataset, tables: coding.Dataset) -> dict[str, list]:
     """Each method's QPs at each point of its curve. Only the optimum sees the tables."""
-    task, ratio = encoder._run._task, seen._ratio.reshape(seen.grid)
+    task, ratio = encoder.task, seen.mask_means.reshape(seen.grid)
     rule = [np.clip(np.rint(qp - _RULE_SLOPE * ratio), MIN_QP, MAX_QP) for qp in _RULE_QPS]
     middle = task.distortion_weight * np.array([_PRICE_SPAN**-0.5, _PRICE_SPAN**0.5])
     low, high = task.weight_range or middle
@@ -189,7 +180,7 @@ def _qp_maps(encoder: Encoder, seen: coding.Dataset, tables: coding.Dataset) -> 
     return {
         ANCHOR: list(_CONSTANT_QPS),
         "CAM rule": [qps.astype(int) for qps in rule],
-        "agent": list(map(encoder._planner(seen), _LEVELS)),
+        "agent": list(map(encoder.planner(seen), _LEVELS)),
         "optimum": [MIN_QP + np.reshape(coding.optimal_actions(p, 0), seen.grid) for p in priced],
     }
 

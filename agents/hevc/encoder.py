@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from agents import runs
+from agents.tasks.coding import CodingTask
+from agents.training import Agent
 from jaxenv import coding
 from jaxenv.coding import bitstream
 from jaxenv.coding.build import Classifier
@@ -18,11 +20,12 @@ from jaxenv.coding.build.classifier import DEFAULT_MODEL
 from jaxenv.coding.build.measure import estimate
 from jaxenv.coding.build.photos import as_mask
 from jaxenv.coding.grid import MAX_QP, MIN_QP
-from jaxenv.core import InputError, images
+from jaxenv.core import InputError
 from jaxenv.core.errors import check_positive
-from jaxenv.core.files import PathLike
+from jaxenv.core.types import PyTree
+from jaxenv.io import images
+from jaxenv.io.files import PathLike
 
-SHIPPED_RUN = Path(__file__).parent / "policy"
 DEFAULT_QUALITY = 50.0
 _MOST_TRIES = 12
 _CLOSE_ENOUGH = 0.02
@@ -49,16 +52,16 @@ class Encoder:
     """A trained agent in front of x265.
 
     Args:
-        run: a run of `jaxenv train coding`, or its folder; by default the shipped policy.
+        run: a `Result` or `Run` on coding, or its folder; by default the shipped policy.
         model: the classifier that makes the masks; by default the one that made the run's data.
     """
 
-    def __init__(
-        self, run: runs.Run | PathLike | None = None, model: PathLike | None = None
-    ) -> None:
+    def __init__(self, run: runs.Trained | None = None, model: PathLike | None = None) -> None:
         bitstream.require_x265()
-        self._run = runs.opened(run or SHIPPED_RUN, "coding")
-        self._model = model or self._run._task.guide_model or DEFAULT_MODEL
+        self._run = runs.opened(runs.shipped() if run is None else run, "coding")
+        assert isinstance(self._run.task, CodingTask)
+        self.task = self._run.task
+        self._model = model or self.task.guide_model or DEFAULT_MODEL
         self._policy = jax.device_put(self._run.policy)
 
     def __repr__(self) -> str:
@@ -70,7 +73,7 @@ class Encoder:
         quality: float | None = None,
         *,
         bpp: float | None = None,
-        mask: Any = None,
+        mask: ArrayLike | None = None,
     ) -> Encoded:
         """Code a photo at its own size.
 
@@ -85,10 +88,10 @@ class Encoder:
         picture = photo if isinstance(photo, np.ndarray) else images.read_rgb(photo)
         if picture.dtype != np.uint8 or picture.shape[2:] != (3,) or not picture.size:
             raise InputError(f"a photo must be uint8 (height, width, 3), not {picture.shape}")
-        if mask is not None and self._run._task.observe_sensitivity:
-            raise InputError(f"{self._run.folder} needs a classifier; train on masks to give masks")
-        guide = self._classifier if mask is None else as_mask("mask", mask, picture.shape[:2])
-        qps_at = self._planner(estimate(picture, guide))
+        if mask is not None and self.task.observe_sensitivity:
+            raise InputError(f"{self._run.label} needs a classifier; train on masks to give masks")
+        guide = self.classifier if mask is None else as_mask("mask", mask, picture.shape[:2])
+        qps_at = self.planner(estimate(picture, guide))
 
         def at(level: float) -> Encoded:
             qps = qps_at(level)
@@ -100,12 +103,13 @@ class Encoder:
         return _search(at, bpp)
 
     @functools.cached_property
-    def _classifier(self) -> Classifier:
+    def classifier(self) -> Classifier:
+        """What makes the masks."""
         return Classifier(self._model)
 
-    def _planner(self, picture: coding.Dataset) -> Callable[[float], np.ndarray]:
+    def planner(self, picture: coding.Dataset) -> Callable[[float], np.ndarray]:
         """QPs (rows, columns) by level: 0 to 1 spans the policy's range, and -1 to 2 all sizes."""
-        task = self._run._task
+        task = self.task
         params = task.params(picture, distortion="none")
         # Shifting only some CTUs by one more QP lets the size change smoothly.
         dither = np.arange(picture.bpp.shape[-1]) * (5**0.5 - 1) / 2 % 1
@@ -149,5 +153,5 @@ def _search(at: Callable[[float], Encoded], bpp: float) -> Encoded:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _play(agent: Any, policy: Any, params: coding.Params, options: dict[str, Any]) -> jax.Array:
+def _play(agent: Agent, policy: PyTree, params: coding.Params, options: PyTree) -> jax.Array:
     return agent.play(policy, jax.random.key(0), params, index=0, **options)[1].action

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from jaxenv.core import InputError
 from jaxenv.core.errors import first_line, import_extra
-from jaxenv.core.files import PathLike
+from jaxenv.io.files import PathLike
 
 _WHOLE_NUMBER = re.compile(r"-?[0-9]+([.,]0*)?")
 _LABEL_HEADINGS = ("class_index", "class index", "label", "class", "index", "target")

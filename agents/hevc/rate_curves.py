@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxenv.core import InputError
 
 BPP_RANGE = (0.03, 0.15)
 
 
-def bd_rate(anchor: Any, test: Any, bpp_range: tuple[float, float] = BPP_RANGE) -> float:
+def bd_rate(
+    anchor: Sequence[ArrayLike],
+    test: Sequence[ArrayLike],
+    bpp_range: tuple[float, float] = BPP_RANGE,
+) -> float:
     """The mean change in bits at equal loss; -0.2 means that `test` needs 20% fewer.
 
     Log size is interpolated linearly in the loss, and averaged over the losses that both curves
@@ -35,9 +40,9 @@ def bd_rate(anchor: Any, test: Any, bpp_range: tuple[float, float] = BPP_RANGE) 
     return float(np.expm1(change.mean()))
 
 
-def _frontier(sizes: Any, losses: Any) -> tuple[np.ndarray, np.ndarray]:
+def _frontier(sizes: ArrayLike, losses: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """Rising losses and falling log sizes, without points that a smaller one matches or beats."""
-    order = np.lexsort((losses, sizes))
+    order = np.lexsort(np.array([losses, sizes]))
     sizes, losses = np.log(sizes)[order], np.asarray(losses, float)[order]
     kept = np.append(True, losses[1:] < np.minimum.accumulate(losses)[:-1])
     return losses[kept][::-1], sizes[kept][::-1]

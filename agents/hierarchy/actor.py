@@ -26,7 +26,7 @@ class Feedback(NamedTuple):
 
 
 class ActorMemory(NamedTuple):
-    """`traces` are shaped like the weights; `spread` is the running mean squared surprise."""
+    """`traces` are shaped like the weights; `spread` is the running mean squared TD error."""
 
     traces: jax.Array
     spread: jax.Array
@@ -70,22 +70,23 @@ class Actor(fields.Readout):
         (value, logits), (following, _) = (self.read(table, context) for context in contexts)
         learn &= feedback.terminated | ~feedback.truncated
         target = feedback.reward + self.discount * jnp.where(feedback.terminated, 0, following)
-        surprise = jnp.where(learn, target - value, 0)
+        td_error = jnp.where(learn, target - value, 0)
         count = jnp.minimum(memory.count + learn, 1 / _SPREAD_RATE)
-        spread = memory.spread + learn * ((surprise**2).mean() - memory.spread) / jnp.maximum(
+        spread = memory.spread + learn * ((td_error**2).mean() - memory.spread) / jnp.maximum(
             count, 1
         )
 
         score = jax.nn.one_hot(action, self.target.cells, dtype=jnp.float32) - jax.nn.softmax(
             logits
         )
-        score @= fields.likeness(self.target.cells, self.ordered, _LIKENESS_WIDTH)
+        likeness = fields.likeness(self.target.cells, self.ordered, _LIKENESS_WIDTH)
+        score = jnp.matmul(score, likeness, precision="highest")
         eligible = jnp.concatenate([jnp.ones_like(score[:, :1]), score], axis=1)[:, None]
         traces = self.discount * self.trace_decay * memory.traces
         traces = fields.add(traces, self._rows(contexts[0]), eligible)
-        # The policy's step is scaled by the usual surprise, so that the reward's unit is no matter.
+        # The policy's step is scaled by the usual TD error, so that the reward's unit is no matter.
         policy_rate = self.policy_rate * jax.lax.rsqrt(spread + 1e-12)
         rates = jnp.where(jnp.arange(table.shape[1]) == 0, self.value_rate, policy_rate)
-        table += rates * jnp.repeat(surprise, len(table) // len(surprise))[:, None] * traces
+        table += rates * jnp.repeat(td_error, len(table) // len(td_error))[:, None] * traces
         traces = jnp.where(feedback.terminated | feedback.truncated, 0, traces)
         return table, ActorMemory(traces, spread, count)

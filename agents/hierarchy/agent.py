@@ -2,33 +2,38 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from agents.hierarchy.host import HostEngine
 from agents.hierarchy.mind import Mind, MindSettings, MindState
 from agents.training.actors import episode_metrics
 from agents.training.engine import Engine
-from agents.training.learner import Agent, Mean, Metrics
-from jaxenv.core import AutoReset, mesh
+from agents.training.learner import Agent, Mean, Metrics, Pace
+from agents.training.sweeps import Member
+from jaxenv.core import AutoReset, TimeStep, mesh
 from jaxenv.core.errors import check_positive
 from jaxenv.core.rollouts import summarize
+from jaxenv.core.types import PyTree
 
 
 class Population(NamedTuple):
     """Agents and their episodes, with a leading axis of this device's members."""
 
     minds: MindState
-    env_state: Any
-    action: Any
+    env_state: PyTree
+    action: PyTree
     episode_return: jax.Array
     episode_length: jax.Array
 
     @property
-    def policy(self) -> Any:
+    def policy(self) -> PyTree:
         """Every member's weights."""
         return self.minds.policy
 
@@ -44,7 +49,9 @@ class Hierarchy(Agent, MindSettings):
     rollout_steps: int = 100
     """Steps in one update, which only sets how often metrics can be read."""
 
-    _has_members: ClassVar[bool] = True
+    agent_name: ClassVar[str] = "hierarchy"
+    learned_parts = ("minds",)
+    is_population = True
 
     def __post_init__(self) -> None:
         Agent.__post_init__(self)
@@ -52,11 +59,11 @@ class Hierarchy(Agent, MindSettings):
         check_positive(rollout_steps=self.rollout_steps)
         check_positive(population=1 if self.population is None else self.population)
 
-    def steps_per_update(self, params: Any) -> int:
+    def steps_per_update(self, params: PyTree) -> int:
         """Each member's steps in one update."""
         return self.rollout_steps
 
-    def init(self, key: jax.Array, params: Any) -> Population:
+    def init(self, key: jax.Array, params: PyTree) -> Population:
         """New agents, each having seen its first observation."""
         count = mesh.share("population", self.population or mesh.size())
         mind, (mind_key, env_key) = self._mind(params), jax.random.split(mesh.own_key(key))
@@ -66,11 +73,11 @@ class Hierarchy(Agent, MindSettings):
         zeros = jnp.zeros(count, jnp.float32)
         return Population(minds, env_state, action, zeros, zeros)
 
-    def update(self, state: Population, params: Any) -> tuple[Population, Metrics]:
+    def update(self, state: Population, params: PyTree) -> tuple[Population, Metrics]:
         """Act and learn for `rollout_steps` steps."""
         batch, think = AutoReset(self.env, len(state.action)), jax.vmap(self._mind(params).step)
 
-        def live(state: Population, _: None) -> tuple[Population, Any]:
+        def live(state: Population, _: None) -> tuple[Population, PyTree]:
             env_state, timestep = batch.step(state.env_state, state.action, params)
             minds, action = think(state.minds, *timestep[:4])
             totals = state.episode_return + timestep.reward, state.episode_length + 1
@@ -84,43 +91,56 @@ class Hierarchy(Agent, MindSettings):
             "observation": Mean(jnp.where(healthy.all(), jnp.float32(0), jnp.nan)),
         }
 
-    def act(self, policy: Any, observation: Any, params: Any) -> Any:
+    def act(self, policy: PyTree, observation: PyTree, params: PyTree) -> PyTree:
         """The first member's action with no memory of earlier steps; `play` keeps that memory."""
         mind, first = self._mind(params), jax.tree.map(lambda leaf: leaf[0], policy)
         return mind.step(mind.recall(first, jax.random.key(0)), observation, learn=False)[1]
 
     def play(
         self,
-        policy: Any,
+        policy: PyTree,
         key: jax.Array,
-        params: Any,
+        params: PyTree,
         *,
-        member: Any = 0,
+        member: ArrayLike = 0,
         num_steps: int | None = None,
-        record: Any = summarize,
-        **options: Any,
-    ) -> tuple[Any, Any]:
+        record: Callable[[PyTree, TimeStep], PyTree] = summarize,
+        **options: PyTree,
+    ) -> tuple[PyTree, PyTree]:
         """One member's episode, with learning off. Options and results are `core.rollout`'s."""
         mind, (reset_key, mind_key) = self._mind(params), jax.random.split(key)
         weights = jax.tree.map(lambda leaf: jnp.asarray(leaf)[member], policy)
 
-        def live(carry: Any, _: None) -> tuple[Any, Any]:
+        def live(carry: PyTree, _: None) -> tuple[PyTree, PyTree]:
             memory, state, observation = carry
             # The weights stay out of the carry, so a vmap over episodes shares them.
-            memory, action = mind.step(mind.holding(memory, weights), observation, learn=False)
+            memory, action = mind.step(memory.holding(weights), observation, learn=False)
             state, timestep = self.env.step(state, action, params)
-            return (mind.holding(memory, None), state, timestep.observation), record(
-                action, timestep
-            )
+            return (memory.holding(None), state, timestep.observation), record(action, timestep)
 
         state, first = self.env.reset(reset_key, params, **options)
-        carry = mind.holding(mind.recall(weights, mind_key), None), state, first.observation
+        carry = mind.recall(weights, mind_key).holding(None), state, first.observation
         length = self.env.max_steps(params) if num_steps is None else num_steps
         (_, state, _), records = jax.lax.scan(live, carry, length=length)
         return state, records
 
-    def _mind(self, params: Any) -> Mind:
-        return Mind(self, self.env.observation_space(params), self.env.action_space(params))
+    def with_policy(self, state: Population, policy: PyTree) -> Population:
+        """Fresh short-term memories, with these weights."""
+        return state._replace(minds=state.minds.holding(policy))
 
-    def _engine(self, learner: Hierarchy, params: Any, seeds: range) -> Any:
-        return (HostEngine if isinstance(self.env, str) else Engine)(learner, params, seeds)
+    def rounded_for(self, devices: int) -> Self:
+        """A copy with a population that divides among the devices. A gym: environment has none."""
+        if isinstance(self.env, str):
+            return self
+        return dataclasses.replace(self, population=-(-(self.population or 1) // devices) * devices)
+
+    def episode_pace(self, params: PyTree) -> Pace:
+        """Each member plays its own episode."""
+        return Pace(self.population or 1, -(-self.env.max_steps(params) // self.rollout_steps))
+
+    def host_engine(self, members: Sequence[Member]) -> Engine | None:
+        """An environment that is given by its Gymnasium id steps on the host."""
+        return HostEngine(self, members) if isinstance(self.env, str) else None
+
+    def _mind(self, params: PyTree) -> Mind:
+        return Mind(self, self.env.observation_space(params), self.env.action_space(params))

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxenv.core import Box, Discrete, InputError
+from jaxenv.core.spaces import Space
 
 __all__ = ["Grid", "action_grid", "decode", "encode", "observation_grid"]
 
@@ -30,21 +32,21 @@ class Grid(NamedTuple):
         return self.width * self.height
 
 
-def is_image(space: Any) -> bool:
+def is_image(space: Space) -> bool:
     """Whether an observation space is (height, width), or that with up to three channels."""
     if not isinstance(space, Box) or not np.isfinite(_bounds(space)).all():
         return False
     return len(space.shape) == 2 or (len(space.shape) == 3 and space.shape[2] <= 3)
 
 
-def observation_grid(space: Any, resolution: int = 32) -> Grid:
+def observation_grid(space: Space, resolution: int = 32) -> Grid:
     """The grid for a discrete value, a vector, or an image after the image encoder."""
     if is_image(space):
         return Grid(*IMAGE_GRID)
     return _plain_grid("observation", space, resolution)
 
 
-def action_grid(space: Any, resolution: int = 16) -> Grid:
+def action_grid(space: Space, resolution: int = 16) -> Grid:
     """The grid for a discrete action, or a bounded vector or matrix."""
     if isinstance(space, Box) and not np.isfinite(_bounds(space)).all():
         raise InputError("the hierarchy cannot handle a Box action space with infinite bounds")
@@ -53,7 +55,9 @@ def action_grid(space: Any, resolution: int = 16) -> Grid:
     return _plain_grid("action", space, resolution)
 
 
-def encode(value: Any, space: Any, resolution: int = 32, sensitivity: float = 1.0) -> jax.Array:
+def encode(
+    value: ArrayLike, space: Space, resolution: int = 32, sensitivity: float = 1.0
+) -> jax.Array:
     """int32 (columns,) for a discrete value or a vector. Values out of range are clipped."""
     grid = _plain_grid("observation", space, resolution)
     if isinstance(space, Discrete):
@@ -67,7 +71,7 @@ def encode(value: Any, space: Any, resolution: int = 32, sensitivity: float = 1.
     return jnp.pad((unit * (resolution - 1) + 0.5).astype(jnp.int32), (0, grid.columns - len(low)))
 
 
-def decode(code: jax.Array, space: Any, resolution: int = 16) -> jax.Array:
+def decode(code: jax.Array, space: Space, resolution: int = 16) -> jax.Array:
     """The action that a code stands for, in the shape and dtype of its space."""
     if isinstance(space, Discrete):
         return code[0]
@@ -77,16 +81,17 @@ def decode(code: jax.Array, space: Any, resolution: int = 16) -> jax.Array:
     return values.reshape(space.shape).astype(space.dtype)
 
 
-def _plain_grid(role: str, space: Any, resolution: int) -> Grid:
+def _plain_grid(role: str, space: Space, resolution: int) -> Grid:
     if isinstance(space, Discrete):
         return Grid(1, 1, space.n)
     if isinstance(space, Box) and len(space.shape) <= 1:
         side = math.ceil(math.sqrt(math.prod(space.shape)))
         return Grid(side, side, resolution)
-    shape = f" of shape {space.shape}" if hasattr(space, "shape") else ""
+    shape = f" of shape {space.shape}" if isinstance(space, Space) else ""
     raise InputError(f"the hierarchy cannot handle a {type(space).__name__} {role} space{shape}")
 
 
-def _bounds(space: Box) -> tuple[np.ndarray, np.ndarray]:
+def _bounds(space: Space) -> tuple[np.ndarray, np.ndarray]:
+    assert isinstance(space, Box)
     low, high = (np.broadcast_to(bound, space.shape).ravel() for bound in (space.low, space.high))
     return low.astype(np.float32), high.astype(np.float32)

@@ -8,13 +8,14 @@ has won, kept as a sum and a mass so that learning touches only the active rows.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from agents.hierarchy import fields
 from agents.hierarchy.codes import Grid
+from jaxenv.core.types import PyTree
 
 _LIKENESS_WIDTH = 0.4
 _SETTLED_MASS = 100  # a cell stops learning here, long before float32 loses its small steps
@@ -39,30 +40,32 @@ class Encoder:
     vigilance: float
     rate: float
 
-    def init(self, key: jax.Array) -> dict[str, Any]:
+    def init(self, key: jax.Array) -> dict[str, PyTree]:
         """Unused cells. Each column attends to its inputs differently, so the columns differ."""
         columns, cells = self.hidden.columns, self.hidden.cells
         tables, attention = {}, {}
         for i, source in enumerate(self.sources):
             seen = source.count * fields.field(self.hidden, source.grid, self.radius).shape[1]
             tables[str(i)] = jnp.zeros((columns * seen * source.grid.cells, cells), jnp.float32)
-            lots = jax.random.exponential(jax.random.fold_in(key, i), (columns, seen), jnp.float32)
-            attention[str(i)] = source.importance * lots**2 / seen
+            noise = jax.random.exponential(jax.random.fold_in(key, i), (columns, seen), jnp.float32)
+            attention[str(i)] = source.importance * noise**2 / seen
         total = sum(part.sum(1, keepdims=True) for part in attention.values())
         attention = {name: part / total for name, part in attention.items()}
         mass = jnp.zeros((columns, cells), jnp.float32)
         return {"tables": tables, "attention": attention, "mass": mass}
 
     def step(
-        self, weights: dict[str, Any], inputs: list[jax.Array], learn: jax.Array
-    ) -> tuple[dict[str, Any], jax.Array]:
+        self, weights: dict[str, PyTree], inputs: list[jax.Array], learn: jax.Array
+    ) -> tuple[dict[str, PyTree], jax.Array]:
         """The hidden code, int32 (columns,), for each source's int32 (count, its columns)."""
         rows, match = [], jnp.zeros((), jnp.float32)
         for i, (source, codes) in enumerate(zip(self.sources, inputs, strict=True)):
             seen = fields.field(self.hidden, source.grid, self.radius)
             rows.append(fields.active_rows(seen, codes, source.grid.cells))
             found = fields.take(weights["tables"][str(i)], rows[i])
-            match += jnp.einsum("hs,hsc->hc", weights["attention"][str(i)], found)
+            match += jnp.einsum(
+                "hs,hsc->hc", weights["attention"][str(i)], found, precision="highest"
+            )
         match /= jnp.maximum(weights["mass"], 1)
         used = jnp.count_nonzero(weights["mass"], axis=1)
         resonates = match.max(1) >= self.vigilance

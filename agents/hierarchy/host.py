@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from agents.hierarchy.mind import Mind, MindSettings
+from agents.hierarchy.mind import Mind, MindSettings, MindState
+from agents.training import sweeps
+from agents.training.engine import Place, Snapshot
 from agents.training.learner import Mean, Metrics
-from jaxenv.adapters.host import from_gymnasium_space, make_env
+from agents.training.sweeps import Member
+from agents.training.trees import check_fits, named, with_named
+from jaxenv.adapters.host import first_value, from_gymnasium_space, make_env
 from jaxenv.core import Discrete, InputError
+from jaxenv.core.types import PyTree
+
+if TYPE_CHECKING:
+    import gymnasium
 
 
 class Runner:
@@ -27,9 +36,13 @@ class Runner:
     Attributes:
         env: the Gymnasium environment.
         episodes: the return and length of each finished episode.
+        observation: what it sees now.
+        state: the agent, which each step uses up.
     """
 
-    def __init__(self, env: Any, seed: int = 0, policy: Any = None, **settings: Any) -> None:
+    def __init__(
+        self, env: gymnasium.Env | str, seed: int = 0, policy: PyTree = None, **settings: PyTree
+    ) -> None:
         self.env = make_env(env) if isinstance(env, str) else env
         self.episodes: list[tuple[float, int]] = []
         self._actions = from_gymnasium_space(self.env.action_space)
@@ -39,102 +52,148 @@ class Runner:
             jax.random.PRNGKey(seed),
         )
         self._think = jax.jit(functools.partial(_think, mind), static_argnums=3, donate_argnums=0)
-        self._state = mind.init(key) if policy is None else mind.recall(policy, key)
-        self._state = jax.tree.map(jnp.array, self._state)  # its own buffers, to be used up
-        self._observation = self.env.reset(seed=seed)[0]
+        self.state = mind.init(key) if policy is None else mind.recall(policy, key)
+        self.state = jax.tree.map(jnp.array, self.state)  # its own buffers, to be used up
+        self.observation = self.env.reset(seed=seed)[0]
         self._feedback = np.array([0, False, True], np.float32)  # as if an episode was cut off
         self._return, self._length = 0.0, 0
 
     @property
-    def policy(self) -> Any:
+    def policy(self) -> PyTree:
         """A host copy of everything learned."""
-        return jax.tree.map(np.array, self._state.policy)
+        return jax.tree.map(np.array, self.state.policy)
 
     @property
     def average_reward(self) -> float:
         """A running average, at rate 0.01, of the reward that the agent learns from."""
-        return float(self._state.average_reward)
+        return float(self.state.average_reward)
 
     def step(self, learn: bool = True) -> float:
         """Choose an action and play it. Returns the environment's reward."""
         observation, reward, terminated, truncated, _ = self.env.step(
-            self.choose(self._observation, learn)
+            self.choose(self.observation, learn)
         )
         self._return, self._length = self._return + float(reward), self._length + 1
         if terminated or truncated:
             self.episodes.append((self._return, self._length))
             self._return, self._length, observation = 0.0, 0, self.env.reset()[0]
-        self._observation = observation
+        self.observation = observation
         self._feedback = np.array([reward, terminated, truncated], np.float32)
         return float(reward)
 
-    def render(self) -> Any:
+    def render(self) -> PyTree:
         """What the environment's render mode gives."""
         return self.env.render()
 
-    def choose(self, observation: Any, learn: bool = True) -> Any:
+    def choose(self, observation: PyTree, learn: bool = True) -> PyTree:
         """The action for an observation, without playing it."""
-        observation = np.asarray(observation) - getattr(self.env.observation_space, "start", 0)
+        observation = np.asarray(observation) - first_value(self.env.observation_space)
         if observation.dtype.kind == "f" and np.isnan(observation).any():
             raise InputError("the environment gave a NaN observation; nothing was learned from it")
-        self._state, action = self._think(self._state, observation, self._feedback, learn)
+        self.state, action = self._think(self.state, observation, self._feedback, learn)
         if isinstance(self._actions, Discrete):
-            return int(action) + int(self.env.action_space.start)
+            return int(action) + first_value(self.env.action_space)
         return np.asarray(action)
 
 
-def runner_for(learner: Any, env: Any, seed: int, policy: Any = None) -> Runner:
+def runner_for(
+    learner: MindSettings, env: gymnasium.Env | str, seed: int, policy: PyTree = None
+) -> Runner:
     """A runner with a `Hierarchy`'s settings and, from its policy, the first member."""
-    settings = {name: getattr(learner, name) for name in vars(MindSettings())}
+    settings = {name: vars(learner)[name] for name in vars(MindSettings())}
     return Runner(env, seed, jax.tree.map(lambda leaf: leaf[0], policy), **settings)
 
 
-def _think(mind: Mind, state: Any, observation: Any, feedback: jax.Array, learn: bool) -> Any:
+def _think(
+    mind: Mind, state: MindState, observation: jax.Array, feedback: jax.Array, learn: bool
+) -> tuple[MindState, jax.Array]:
     return mind.step(state, observation, feedback[0], feedback[1] > 0, feedback[2] > 0, learn)
 
 
 class HostEngine:
-    """What the outer loop drives in place of compiled chunks: a runner for each seed.
+    """The `Engine` of a Gymnasium environment: a runner for each member.
 
-    A Gymnasium environment cannot be stored, so a resumed run starts a new episode.
+    Such an environment cannot be stored, so a resumed run starts a new episode.
     """
 
-    def __init__(self, learner: Any, params: Any, seeds: range) -> None:
+    def __init__(self, learner: PyTree, members: Sequence[Member]) -> None:
         if (learner.population or 1) > 1 or jax.process_count() > 1:
             raise InputError("a gym: environment takes one process and no population; use --seeds")
         self._steps = learner.rollout_steps
-        self._runners = [runner_for(learner, learner.env, seed) for seed in seeds]
+        self._runners = [
+            runner_for(sweeps.applied(learner, None, member.settings)[0], learner.env, member.seed)
+            for member in members
+        ]
 
-    def layout(self) -> Any:
-        """The state's shapes and dtypes."""
-        return jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding),
-            self.init(),
-        )
+    def compile(self) -> None:
+        """Each runner compiles at its first step."""
 
-    def check(self) -> None:
-        """Building the runners has checked the spaces."""
+    def place(self, updates: int) -> Place:
+        """Always the same."""
+        return Place(1, 0, 0, self._steps)
 
-    def init(self) -> Any:
-        """Each runner's agent."""
-        return [runner._state for runner in self._runners]
+    def span(self, updates: int) -> int:
+        """There is no data to change."""
+        return 2**31
 
-    def advance(self, state: Any, updates: int) -> tuple[Any, Metrics]:
-        """Use up a state. The metrics are host arrays (seeds,)."""
+    def layout(self) -> Snapshot:
+        """The state itself, which is small."""
+        return self.snapshot()
+
+    def start(self, policy: PyTree) -> None:
+        """Give any policy's first member to every runner."""
+        if policy is None:
+            return
+        first = jax.tree.map(lambda leaf: leaf[0], policy)
+        shapes = {name: leaf.shape for name, leaf in named(self._runners[0].policy).items()}
+        check_fits("the policy to start from", named(first), shapes)
+        for runner in self._runners:
+            runner.state = runner.state.holding(jax.tree.map(jnp.array, first))
+
+    def restore(self, snapshot: Snapshot, updates: int) -> None:
+        """Give each runner its agent."""
+        shapes = {name: leaf.shape for name, leaf in self.snapshot().learned.items()}
+        check_fits("the checkpoint", snapshot.learned, shapes)
+        for i, runner in enumerate(self._runners):
+            own = {name: jnp.array(leaf[i]) for name, leaf in snapshot.learned.items()}
+            runner.state = with_named(runner.state, own)
+
+    def from_leaves(self, leaves: Sequence[np.ndarray]) -> Snapshot:
+        """From one runner's leaves after another's."""
+        names = list(named(self._runners[0].state))
+        return Snapshot({k: np.stack(leaves[i :: len(names)]) for i, k in enumerate(names)}, {})
+
+    def advance(self, done: int, updates: int) -> Metrics:
+        """Train. The metrics are host arrays (members,)."""
         rows = []
-        for runner, own in zip(self._runners, state, strict=True):
-            runner._state, runner.episodes = own, []
+        for runner in self._runners:
+            runner.episodes = []
             rewards = [runner.step() for _ in range(updates * self._steps)]
             totals = np.reshape(runner.episodes, (-1, 2)).sum(0)
             rows.append([np.mean(rewards), runner.average_reward, *totals, len(runner.episodes)])
         reward, average, returns, lengths, ended = np.array(rows, float).T
-        return self.init(), {
+        return {
             "reward": Mean(reward, np.ones(len(rows))),
             "average_reward": Mean(average, np.ones(len(rows))),
             "return": Mean(returns, ended),
             "episode_length": Mean(lengths, ended),
         }
 
-    def policies(self, state: Any) -> Any:
-        """The weights on the host, with leading axes (seeds, one member)."""
-        return jax.tree.map(lambda *each: np.stack(each)[:, None], *(own.policy for own in state))
+    def snapshot(self) -> Snapshot:
+        """Every runner's agent."""
+        states = (runner.state for runner in self._runners)
+        return Snapshot(named(jax.tree.map(lambda *each: np.stack(each), *states)), {})
+
+    def policies(self) -> PyTree:
+        """The weights on the host, with leading axes (members, a population of one)."""
+        policies = (runner.policy for runner in self._runners)
+        return jax.tree.map(lambda *each: np.stack(each)[:, None], *policies)
+
+    def validate(self) -> np.ndarray:
+        """There is no held-out data."""
+        raise InputError("a gym: environment takes no validation data")
+
+    def close(self) -> None:
+        """Close the environments."""
+        for runner in self._runners:
+            runner.env.close()

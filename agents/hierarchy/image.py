@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ import numpy as np
 from agents.hierarchy import fields
 from agents.hierarchy.codes import IMAGE_GRID, Grid
 from jaxenv.core import Box
+from jaxenv.core.types import PyTree
 
 _GRID = Grid(*IMAGE_GRID)
 _COVERED_SIDE = 96  # eight patches of radius 8 span this with room to overlap
@@ -36,7 +36,7 @@ class ImageEncoder:
         scale = self.scale or min(1, _COVERED_SIDE / max(height, width))
         return max(round(height * scale), 1), max(round(width * scale), 1)
 
-    def init(self, key: jax.Array) -> dict[str, Any]:
+    def init(self, key: jax.Array) -> dict[str, PyTree]:
         """Random prototypes that have won nothing."""
         patch = self._patches(jnp.zeros(self.space.shape)).shape[1]
         shape = _GRID.columns, _GRID.cells
@@ -45,11 +45,11 @@ class ImageEncoder:
         return {"prototypes": prototypes, "wins": wins, "usual_error": usual_error}
 
     def step(
-        self, weights: dict[str, Any], image: jax.Array, learn: jax.Array
-    ) -> tuple[dict[str, Any], jax.Array]:
+        self, weights: dict[str, PyTree], image: jax.Array, learn: jax.Array
+    ) -> tuple[dict[str, PyTree], jax.Array]:
         """The code, int32 (64,): each column's nearest prototype, which moves toward its patch."""
         offsets = self._patches(image)[:, None] - weights["prototypes"]
-        errors = jnp.einsum("hcp,hp->hc", offsets**2, self._focus())
+        errors = jnp.einsum("hcp,hp->hc", offsets**2, self._focus(), precision="highest")
         # A novel patch takes a cell that has never won, or a few cells would win everything.
         unused, usual = weights["wins"] == 0, weights["usual_error"]
         error = jnp.where(unused, jnp.inf, errors).min(1)

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
-from agents.hierarchy.actor import Actor, Feedback
+from agents.hierarchy.actor import Actor, ActorMemory, Feedback
 from agents.hierarchy.codes import Grid
 from agents.hierarchy.decoder import Decoder
 from agents.hierarchy.encoder import Encoder, Source
 from jaxenv.core import InputError
 from jaxenv.core.errors import check_choice, check_fraction, check_positive
-from jaxenv.core.types import select
+from jaxenv.core.types import PyTree, select
 
 _MOST_LAYERS = 16
 
@@ -39,12 +40,12 @@ class Input(NamedTuple):
 class LayersState(NamedTuple):
     """`weights` is what has been learned, as nested dicts; the rest is short-term memory."""
 
-    weights: Any
+    weights: PyTree
     clock: jax.Array
     recent: list[jax.Array]  # each layer's last two codes, oldest first
     contexts: list[jax.Array]  # what each layer last predicted from
     chances: dict[str, jax.Array]  # each decoder's last prediction
-    actors: dict[str, Any]
+    actors: dict[str, ActorMemory]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +69,7 @@ class LayerSettings:
     policy_rate: float = 0.2
     """The step size of the actor's policy."""
     discount: float = 0.99
-    """The worth of a reward one step later."""
+    """Gamma: the worth of a reward one step later."""
     trace_decay: float = 0.9
     """Lambda of the eligibility traces."""
 
@@ -102,7 +103,7 @@ class Layers(LayerSettings):
         weights |= {name: decoder.init() for name, decoder in self._decoders.items()}  # type: ignore[misc]
         return self.recall(weights | {name: a.init()[0] for name, a in self._actors.items()})
 
-    def recall(self, weights: Any) -> LayersState:
+    def recall(self, weights: PyTree) -> LayersState:
         """Learned weights with a blank short-term memory."""
         columns = Grid(*self.hidden).columns
         return LayersState(
@@ -120,12 +121,12 @@ class Layers(LayerSettings):
     def step(
         self,
         state: LayersState,
-        codes: Sequence[Any],
-        reward: Any = 0.0,
-        terminated: Any = False,
-        truncated: Any = False,
-        learn: Any = True,
-    ) -> tuple[LayersState, list[Any]]:
+        codes: Sequence[PyTree],
+        reward: ArrayLike = 0.0,
+        terminated: ArrayLike = False,
+        truncated: ArrayLike = False,
+        learn: ArrayLike = True,
+    ) -> tuple[LayersState, list[jax.Array | None]]:
         """Take in one code, int32 (columns,), for each input; for an action, the one last played.
 
         Returns:
@@ -148,9 +149,9 @@ class Layers(LayerSettings):
             recent[layer] = jnp.where(tick, jnp.stack([recent[layer][1], code]), recent[layer])
 
         def decode(name: str, layer: int, came: jax.Array) -> None:
-            decoder, seasoned = self._decoders[name], ticks[layer] & (clock > 2**layer)
+            decoder, has_predicted = self._decoders[name], ticks[layer] & (clock > 2**layer)
             weights[name] = decoder.learn(
-                weights[name], state.contexts[layer], chances[name], came, learn & seasoned
+                weights[name], state.contexts[layer], chances[name], came, learn & has_predicted
             )
             fresh = decoder.predict(weights[name], contexts[layer])
             chances[name] = jnp.where(ticks[layer], fresh, chances[name])
@@ -165,7 +166,7 @@ class Layers(LayerSettings):
                 decode(f"decoder{layer}", layer, recent[layer - 1])
 
         feedback = Feedback(jnp.float32(reward), jnp.bool_(terminated), jnp.bool_(truncated))
-        outputs: list[Any] = []
+        outputs: list[jax.Array | None] = []
         for i, (signal, code) in enumerate(zip(self.inputs, codes, strict=True)):
             name = f"input{i}"
             if signal.role == "predicted":

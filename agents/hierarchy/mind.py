@@ -5,18 +5,20 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from tyro.conf import Suppress
+from jax.typing import ArrayLike
 
 from agents.hierarchy import codes
 from agents.hierarchy.image import ImageEncoder
 from agents.hierarchy.layers import Input, Layers, LayerSettings, LayersState
 from jaxenv.core import Box, spaces
 from jaxenv.core.errors import check_fraction, check_positive
+from jaxenv.core.spaces import Space
+from jaxenv.core.types import PyTree
 
 _AVERAGE_RATE = 0.01
 
@@ -43,9 +45,7 @@ class MindSettings(LayerSettings):
     """The agent learns from reward * reward_scale + terminated * terminal_reward."""
     terminal_reward: float = 0.0
     """Added when an episode terminates, but not at a time limit."""
-    preprocess: Suppress[Callable[[Any], Any] | None] = field(
-        default=None, metadata={"setting": False}
-    )
+    preprocess: Callable[[PyTree], PyTree] | None = field(default=None, metadata={"setting": False})
     """A JAX function applied to each observation. A result of a new shape keeps the old range."""
 
     def __post_init__(self) -> None:
@@ -61,26 +61,34 @@ class MindState(NamedTuple):
     """One agent. `action` is the code that it has chosen, and `healthy` is false after a NaN."""
 
     layers: LayersState
-    images: dict[str, Any]
+    images: dict[str, PyTree]
     key: jax.Array
     action: jax.Array
     average_reward: jax.Array
     healthy: jax.Array
 
     @property
-    def policy(self) -> dict[str, Any]:
+    def policy(self) -> dict[str, PyTree]:
         """Everything learned, as nested dicts of arrays."""
         return self.layers.weights | self.images
+
+    def holding(self, policy: PyTree) -> MindState:
+        """The same short-term memory with other weights, or with None."""
+        images = {name: part for name, part in (policy or {}).items() if name.startswith("image")}
+        weights = policy and {name: part for name, part in policy.items() if name not in images}
+        return self._replace(layers=self.layers._replace(weights=weights), images=images)
 
 
 class Mind:
     """Pure functions for one agent, given its settings and its environment's spaces."""
 
-    def __init__(self, settings: MindSettings, observation_space: Any, action_space: Any) -> None:
+    def __init__(
+        self, settings: MindSettings, observation_space: PyTree, action_space: Space
+    ) -> None:
         self._settings, self._action_space = settings, action_space
         space = _preprocessed(observation_space, settings.preprocess)
         # A named tuple, such as coding's, is one input for each part. Other containers are errors.
-        self._parts = jax.tree.leaves(space) if hasattr(space, "_fields") else [space]
+        self._parts = jax.tree.leaves(space) if isinstance(space, tuple) else [space]
         self._images = {
             f"image{i}": ImageEncoder(part, settings.image_scale, settings.image_radius)
             for i, part in enumerate(self._parts)
@@ -106,7 +114,7 @@ class Mind:
         images = {name: encoder.init(image_key) for name, encoder in self._images.items()}
         return self.recall(self._layers.init(layers_key).weights | images, key)
 
-    def recall(self, policy: Any, key: jax.Array) -> MindState:
+    def recall(self, policy: PyTree, key: jax.Array) -> MindState:
         """An agent with learned weights and a blank short-term memory."""
         return MindState(
             self._layers.recall({k: v for k, v in policy.items() if k not in self._images}),
@@ -117,19 +125,13 @@ class Mind:
             jnp.ones((), bool),
         )
 
-    def holding(self, state: MindState, policy: Any) -> MindState:
-        """The same short-term memory with other weights, or with None."""
-        images = {name: policy[name] for name in self._images} if policy else {}
-        weights = policy and {name: part for name, part in policy.items() if name not in images}
-        return state._replace(layers=state.layers._replace(weights=weights), images=images)
-
     def step(
         self,
         state: MindState,
-        observation: Any,
-        reward: Any = 0.0,
-        terminated: Any = False,
-        truncated: Any = False,
+        observation: PyTree,
+        reward: ArrayLike = 0.0,
+        terminated: ArrayLike = False,
+        truncated: ArrayLike = False,
         learn: bool = True,
     ) -> tuple[MindState, jax.Array]:
         """Take in what the last action led to, and choose the next; the likeliest if not learning.
@@ -153,29 +155,31 @@ class Mind:
         layers, outputs = self._layers.step(
             state.layers, [*seen, state.action], reward, terminated, truncated, learning
         )
+        assert outputs[-1] is not None
         key, action = self._choose(state.key, outputs[-1], learn)
         average = state.average_reward + _AVERAGE_RATE * (reward - state.average_reward)
         state = MindState(layers, images, key, action, average, healthy)
         return state, codes.decode(action, self._action_space, s.action_resolution)
 
-    def _choose(self, key: jax.Array, chances: jax.Array, explore: bool) -> tuple[jax.Array, Any]:
+    def _choose(
+        self, key: jax.Array, chances: jax.Array, explore: bool
+    ) -> tuple[jax.Array, jax.Array]:
         key, draw_key = jax.random.split(key)
         if explore:
             chances += self._settings.epsilon * (1 / self._grid.cells - chances)
         else:
             chances = (chances == chances.max(1, keepdims=True)).astype(jnp.float32)
         ends = jnp.cumsum(chances, axis=1)
-        lot = jax.random.uniform(draw_key, (len(ends), 1), jnp.float32) * ends[:, -1:]
-        return key, (ends[:, :-1] <= lot).sum(1, dtype=jnp.int32)
+        draw = jax.random.uniform(draw_key, (len(ends), 1), jnp.float32) * ends[:, -1:]
+        return key, (ends[:, :-1] <= draw).sum(1, dtype=jnp.int32)
 
 
-def _preprocessed(space: Any, preprocess: Callable[[Any], Any] | None) -> Any:
+def _preprocessed(space: PyTree, preprocess: Callable[[PyTree], PyTree] | None) -> PyTree:
     if preprocess is None:
         return space
     result = jax.eval_shape(lambda: preprocess(spaces.zeros(space)))
-    if not isinstance(result, jax.ShapeDtypeStruct) or result.shape == getattr(
-        space, "shape", None
-    ):
+    shape = space.shape if isinstance(space, Space) else None
+    if not isinstance(result, jax.ShapeDtypeStruct) or result.shape == shape:
         return space
     if not isinstance(space, Box):
         return Box(-np.inf, np.inf, result.shape)

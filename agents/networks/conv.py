@@ -8,7 +8,6 @@ channels-last ones.
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -16,7 +15,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from agents.networks.blocks import fold
-from agents.networks.dense import product
+from agents.networks.dense import bilinear, precision_for, product
+from jaxenv.core import platform
 
 _LAYOUTS = {2: ("NHWC", "HWIO", "NHWC"), 3: ("NDHWC", "DHWIO", "NDHWC")}
 
@@ -49,56 +49,59 @@ class Conv(nn.Module):
         return outputs + bias.astype(inputs.dtype)
 
 
-def _plain(inputs: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+def convolve(inputs: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    """(batch, *space, in) with a kernel (*sizes, in, out) to (batch, *ceil(space/stride), out)."""
+    forward = functools.partial(plain, stride=stride)
+    if not platform.tuning().channels_last_gradients:
+        return forward(inputs, kernel)
+    for_inputs = functools.partial(_input_gradient, stride=stride)
+    for_kernel = functools.partial(_kernel_gradient, stride=stride)
+    return bilinear(forward, for_inputs, for_kernel)(inputs, kernel)
+
+
+def plain(inputs: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    """`convolve`, with the gradient that JAX derives."""
     axes = inputs.ndim - 2
     return lax.conv_general_dilated(
-        inputs, kernel, (stride,) * axes, "SAME", dimension_numbers=_LAYOUTS[axes]
+        inputs,
+        kernel,
+        (stride,) * axes,
+        "SAME",
+        dimension_numbers=_LAYOUTS[axes],
+        precision=precision_for(inputs),
     )
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def convolve(inputs: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    """(batch, *space, in) with a kernel (*sizes, in, out) to (batch, *ceil(space/stride), out)."""
-    return _plain(inputs, kernel, stride)
-
-
-def _forward(inputs: jax.Array, kernel: jax.Array, stride: int) -> tuple[jax.Array, Any]:
-    return _plain(inputs, kernel, stride), (inputs, kernel)
-
-
-def _backward(stride: int, saved: Any, cotangent: jax.Array) -> Any:
-    def derived(inputs: jax.Array, kernel: jax.Array, cotangent: jax.Array) -> Any:
-        return jax.vjp(lambda x, k: _plain(x, k, stride), inputs, kernel)[1](cotangent)
-
-    channels_last = functools.partial(_channels_last_gradients, stride=stride)
-    return lax.platform_dependent(*saved, cotangent, cpu=channels_last, default=derived)
-
-
-def _channels_last_gradients(
+def _geometry(
     inputs: jax.Array, kernel: jax.Array, cotangent: jax.Array, stride: int
-) -> tuple[jax.Array, jax.Array]:
-    axes = inputs.ndim - 2
+) -> list[tuple[int, int, int, int]]:
+    """For each axis: the input's length, the kernel's, the first padding, the output's span."""
     lengths, sizes = inputs.shape[1:-1], kernel.shape[:-2]
-    strides, ones = (stride,) * axes, (1,) * axes
-    before = [low for low, _ in lax.padtype_to_pads(lengths, sizes, strides, "SAME")]
+    before = [low for low, _ in lax.padtype_to_pads(lengths, sizes, [stride] * len(sizes), "SAME")]
     spans = [(length - 1) * stride + 1 for length in cotangent.shape[1:-1]]
-    geometry = list(zip(lengths, sizes, before, spans, strict=True))
+    return list(zip(lengths, sizes, before, spans, strict=True))
 
+
+def _input_gradient(
+    inputs: jax.Array, kernel: jax.Array, cotangent: jax.Array, stride: int
+) -> jax.Array:
+    axes, geometry = inputs.ndim - 2, _geometry(inputs, kernel, cotangent, stride)
     # The barriers stop XLA from folding the transposes back into a slow layout.
     flipped = lax.optimization_barrier(jnp.flip(kernel, range(axes)).swapaxes(-1, -2))
     padding = [(size - 1 - low, length + low - span) for length, size, low, span in geometry]
-    for_inputs = lax.conv_general_dilated(
-        cotangent, flipped, ones, padding, strides, dimension_numbers=_LAYOUTS[axes]
+    return lax.conv_general_dilated(
+        cotangent, flipped, (1,) * axes, padding, (stride,) * axes, None, _LAYOUTS[axes]
     )
 
-    images, filters = lax.optimization_barrier(
-        (inputs.swapaxes(0, -1), jnp.moveaxis(cotangent, 0, -2))
-    )
+
+def _kernel_gradient(
+    inputs: jax.Array, kernel: jax.Array, cotangent: jax.Array, stride: int
+) -> jax.Array:
+    axes, geometry = inputs.ndim - 2, _geometry(inputs, kernel, cotangent, stride)
+    images = lax.optimization_barrier(inputs.swapaxes(0, -1))
+    filters = lax.optimization_barrier(jnp.moveaxis(cotangent, 0, -2))
     padding = [(low, span + size - 1 - length - low) for length, size, low, span in geometry]
-    for_kernel = lax.conv_general_dilated(
-        images, filters, ones, padding, None, strides, dimension_numbers=_LAYOUTS[axes]
+    gradient = lax.conv_general_dilated(
+        images, filters, (1,) * axes, padding, None, (stride,) * axes, _LAYOUTS[axes]
     )
-    return for_inputs, jnp.moveaxis(lax.optimization_barrier(for_kernel), 0, -2)
-
-
-convolve.defvjp(_forward, _backward)
+    return jnp.moveaxis(lax.optimization_barrier(gradient), 0, -2)

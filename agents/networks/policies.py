@@ -3,88 +3,127 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Literal
+import math
+from dataclasses import dataclass
+from typing import Literal
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from agents.networks.conv import Conv
-from agents.networks.dense import Dense
+from agents.networks.dense import Dense, product
+from agents.networks.own import NetworkFactory, OwnNetwork
 from jaxenv import coding
-from jaxenv.core import Discrete, InputError
+from jaxenv.core import Discrete, InputError, spaces
+from jaxenv.core.errors import check_choice, check_positive
+from jaxenv.core.types import PyTree
 
 Architecture = Literal["small", "paper"]
 _SMALLEST_IMAGE = 32
 _QP_KNOTS = 10
 
 
-class Network(nn.Module):
+@dataclass(frozen=True)
+class Network:
     """Maps observations, with any leading axes, to float32 (..., outputs).
-
-    Coding's tiles and other images pass through convolutions; the rest goes straight to the dense
-    layers.
 
     Attributes:
         space: the observation space.
         outputs: how many numbers to give.
         hidden: widths of the dense layers.
-        layer_norm: normalize each dense layer and use ReLU, as Q-learning needs; otherwise tanh.
-        dueling: add one shared value to mean-free outputs.
         architecture: "paper" is the coding paper's network, which ignores `hidden`.
-        dtype: what the convolutions compute in.
+        dtype: what the convolutions compute in. The dense layers that follow them stay float32,
+            as bfloat16 cannot tell the values of neighboring QPs apart.
+        own: a user's network, in place of ours.
+        layer_norm: normalize each dense layer and use ReLU, as Q-learning needs; otherwise tanh.
+        dueling: add one shared value to mean-free outputs. A user's network gives it first, as
+            one more output.
         output_scale: the initial size of the last layer's weights.
     """
 
-    space: Any
+    space: PyTree
     outputs: int
     hidden: tuple[int, ...]
+    architecture: Architecture
+    dtype: DTypeLike
+    own: NetworkFactory | None
     layer_norm: bool = True
     dueling: bool = False
-    architecture: Architecture = "small"
-    dtype: Any = jnp.float32
     output_scale: float = 0.01
 
-    @nn.compact
-    def __call__(self, observation: Any, dropout_key: jax.Array | None = None) -> jax.Array:
+    def init(self, key: jax.Array) -> PyTree:
+        """Fresh weights."""
+        batch = jax.tree.map(lambda leaf: leaf[None], spaces.zeros(self.space))
+        if self.own is None:
+            return _Layers(self).init(key, batch)
+        return OwnNetwork(self.own, self.outputs + self.dueling).init(key, batch)
+
+    def apply(
+        self, weights: PyTree, observation: PyTree, dropout_key: jax.Array | None = None
+    ) -> jax.Array:
         """Dropout, which only the paper's network has, is on where a key is given."""
         first, first_space = jax.tree.leaves(observation)[0], jax.tree.leaves(self.space)[0]
         leading = jnp.shape(first)[: jnp.ndim(first) - len(first_space.shape)]
         batch = jax.tree.map(
             lambda leaf, space: jnp.reshape(leaf, (-1, *space.shape)), observation, self.space
         )
-        is_coding = isinstance(self.space, coding.Observation)
-        if self.architecture == "paper":
+        outputs: PyTree
+        if self.own is None:
+            outputs = _Layers(self).apply(weights, batch, dropout_key)
+        else:
+            own = OwnNetwork(self.own, self.outputs + self.dueling)
+            outputs = own.expecting((math.prod(leading), own.outputs), weights, batch)
+            outputs = _dueling(outputs[:, :1], outputs[:, 1:]) if self.dueling else outputs
+        return outputs.reshape(*leading, self.outputs)
+
+
+def check_layers(hidden: tuple[int, ...], architecture: str) -> None:
+    """Refuse settings that make no network."""
+    check_positive(hidden=min(hidden, default=1))
+    check_choice("architecture", architecture, ("small", "paper"))
+
+
+class _Layers(nn.Module):
+    """Coding's tiles and other images pass through convolutions; the rest goes to dense layers."""
+
+    net: Network
+
+    @nn.compact
+    def __call__(self, batch: PyTree, dropout_key: jax.Array | None = None) -> jax.Array:
+        is_coding = isinstance(self.net.space, coding.Observation)
+        if self.net.architecture == "paper":
             if not is_coding or batch.pixels is None:
                 raise InputError("the paper's network needs the coding task with its pixels")
             hidden = self._paper(batch, dropout_key)
         else:
             hidden = self._dense(self._embed_coding(batch) if is_coding else self._embed(batch))
-        head = functools.partial(Dense, kernel_init=_orthogonal(self.output_scale))
-        if is_coding and self.architecture == "small" and self.outputs > _QP_KNOTS:
+        head = functools.partial(Dense, kernel_init=_orthogonal(self.net.output_scale))
+        if is_coding and self.net.architecture == "small" and self.net.outputs > _QP_KNOTS:
             # Neighboring QPs pay nearly the same, so they share what is learned about them.
-            outputs = head(_QP_KNOTS)(hidden) @ _smooth_basis(_QP_KNOTS, self.outputs)
+            outputs = product(head(_QP_KNOTS)(hidden), _smooth_basis(_QP_KNOTS, self.net.outputs))
         else:
-            outputs = head(self.outputs)(hidden)
-        if self.dueling:
-            outputs = head(1)(hidden) + outputs - outputs.mean(-1, keepdims=True)
-        return outputs.reshape(*leading, self.outputs)
+            outputs = head(self.net.outputs)(hidden)
+        return _dueling(head(1)(hidden), outputs) if self.net.dueling else outputs
 
     def _dense(self, hidden: jax.Array) -> jax.Array:
-        for width in self.hidden:
+        for width in self.net.hidden:
             hidden = Dense(width, kernel_init=_orthogonal(2**0.5))(hidden)
-            hidden = nn.relu(nn.LayerNorm()(hidden)) if self.layer_norm else nn.tanh(hidden)
+            hidden = nn.relu(nn.LayerNorm()(hidden)) if self.net.layer_norm else nn.tanh(hidden)
         return hidden
 
-    def _embed(self, batch: Any) -> jax.Array:
+    def _embed(self, batch: PyTree) -> jax.Array:
         parts = []
-        for leaf, space in zip(jax.tree.leaves(batch), jax.tree.leaves(self.space), strict=True):
+        for leaf, space in zip(
+            jax.tree.leaves(batch), jax.tree.leaves(self.net.space), strict=True
+        ):
             if isinstance(space, Discrete):
                 leaf = jax.nn.one_hot(leaf, space.n, dtype=jnp.float32)
             elif len(space.shape) in (2, 3) and min(space.shape[:2]) >= _SMALLEST_IMAGE:
                 scale = float(np.max(space.high)) if leaf.dtype == jnp.uint8 else 1.0
-                leaf = leaf.reshape(*leaf.shape[:3], -1).astype(self.dtype) / scale
+                leaf = leaf.reshape(*leaf.shape[:3], -1).astype(self.net.dtype) / scale
                 for features, size in ((16, 4), (32, 2), (32, 2)):
                     leaf = nn.relu(Conv(features, size, size)(leaf))
             parts.append(leaf.reshape(len(leaf), -1).astype(jnp.float32))
@@ -96,7 +135,7 @@ class Network(nn.Module):
             return features
         # A dense layer on 4x4 patches is a stride-4 convolution with a much cheaper gradient.
         patches = batch.pixels.reshape(-1, 16, 4, 16, 8).swapaxes(2, 3).reshape(-1, 16, 16, 32)
-        hidden = nn.relu(Dense(16, dtype=self.dtype)(patches.astype(self.dtype) / 64 - 2))
+        hidden = nn.relu(Dense(16, dtype=self.net.dtype)(patches.astype(self.net.dtype) / 64 - 2))
         hidden = nn.relu(Conv(16, 2, 2)(hidden))
         hidden = nn.relu(Conv(16, 2, 2)(hidden))
         # Pooling forgets where things lie, which leaves less to memorize from a few photos.
@@ -104,13 +143,17 @@ class Network(nn.Module):
 
     def _paper(self, batch: coding.Observation, dropout_key: jax.Array | None) -> jax.Array:
         leaky = functools.partial(nn.leaky_relu, negative_slope=0.25)
-        hidden = batch.pixels.astype(self.dtype) / 255
+        hidden = batch.pixels.astype(self.net.dtype) / 255
         for features, size in ((32, 5), (64, 3), (128, 3), (128, 3)):
             hidden = leaky(Conv(features, size, 2)(hidden))
-        hidden = leaky(Dense(256, dtype=self.dtype)(hidden.reshape(len(hidden), -1)))
+        hidden = leaky(Dense(256, dtype=self.net.dtype)(hidden.reshape(len(hidden), -1)))
         hidden = nn.Dropout(0.5, deterministic=dropout_key is None)(hidden, rng=dropout_key)
         joined = [leaky(Dense(64)(hidden)), leaky(Dense(32)(batch.features))]
         return leaky(Dense(64)(jnp.concatenate(joined, axis=-1)))
+
+
+def _dueling(value: jax.Array, advantages: jax.Array) -> jax.Array:
+    return value + advantages - advantages.mean(-1, keepdims=True)
 
 
 def _squashed(features: jax.Array) -> jax.Array:
@@ -120,12 +163,12 @@ def _squashed(features: jax.Array) -> jax.Array:
     return jnp.concatenate([2 * features[:, :13], share, features[:, 15:] / 2], axis=-1)
 
 
-def _orthogonal(scale: float) -> Any:
+def _orthogonal(scale: float) -> nn.initializers.Initializer:
     return nn.initializers.orthogonal(scale)
 
 
-def _smooth_basis(knots: int, outputs: int) -> np.ndarray:
+def _smooth_basis(knots: int, outputs: int) -> jax.Array:
     """float32 (knots, outputs): cubic B-splines, which sum to 1 at every output."""
     distance = np.abs(np.linspace(1, knots - 2, outputs) - np.arange(knots)[:, None])
     splines = np.maximum(2 - distance, 0) ** 3 - 4 * np.maximum(1 - distance, 0) ** 3
-    return (splines / 6).astype(np.float32)
+    return jnp.asarray(splines / 6, jnp.float32)

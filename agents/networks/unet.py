@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from agents.networks.blocks import fold, unfold
 from agents.networks.conv import Conv
@@ -71,7 +70,7 @@ class PixelNetwork(nn.Module):
     attention: bool
     action_planes: int
     half_resolution: bool
-    dtype: Any
+    dtype: DTypeLike
 
     def __call__(self, image: jax.Array, planes: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Logits and values, float32 (batch, *action shape), from an observation's two parts."""
@@ -85,7 +84,9 @@ class PixelNetwork(nn.Module):
         return fine, Dense(self.step_widths[0], dtype=self.dtype)(fold(nn.relu(fine)))
 
     @nn.compact_name_scope
-    def decide(self, features: Any, planes: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def decide(
+        self, features: tuple[jax.Array, jax.Array], planes: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
         """Logits and values from `see`'s features and the observation's other channels."""
         (fine, coarse), space = features, planes.shape[1:-1]
         corner = planes.reshape(len(planes), -1, planes.shape[-1])[:, 0]
@@ -116,7 +117,8 @@ class _StepHeads(nn.Module):
             small = 0.03 * jax.random.normal(key, (self.steps, hidden.shape[-1], 2), jnp.float32)
             return jnp.tile(small, self.pixels)
 
-        kernel = self.param("kernel", alike)[played]
-        bias = self.param("bias", nn.initializers.zeros, (self.steps, 2), jnp.float32)[played]
-        bias = jnp.tile(bias, self.pixels).reshape(len(hidden), *(1,) * (hidden.ndim - 2), -1)
+        kernel = jnp.asarray(self.param("kernel", alike))[played]
+        bias = self.param("bias", nn.initializers.zeros, (self.steps, 2), jnp.float32)
+        bias = jnp.tile(bias, self.pixels)[played]
+        bias = bias.reshape(len(hidden), *(1,) * (hidden.ndim - 2), -1)
         return jnp.einsum("b...c,bco->b...o", hidden.astype(jnp.float32), kernel) + bias

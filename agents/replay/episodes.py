@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxenv.core import InputError, TimeStep
-from jaxenv.core.datafile import check_memory
 from jaxenv.core.errors import check_fraction, check_positive
+from jaxenv.core.memory import check_memory, device_bytes
+from jaxenv.core.types import PyTree
 
 
 class Steps(NamedTuple):
@@ -32,8 +34,8 @@ class BufferState(NamedTuple):
     of the finished episodes.
     """
 
-    observations: Any
-    actions: Any
+    observations: PyTree
+    actions: PyTree
     decisions: jax.Array
     steps: Steps
     sources: jax.Array
@@ -68,12 +70,12 @@ class Batch(NamedTuple):
         valid: bool, all false when there was nothing to sample.
     """
 
-    observation: Any
-    action: Any
+    observation: PyTree
+    action: PyTree
     reward: jax.Array
     discount: jax.Array
     terminated: jax.Array
-    successor: Any
+    successor: PyTree
     decision: jax.Array
     valid: jax.Array
 
@@ -108,11 +110,11 @@ class EpisodeBuffer:
                 f"each of the {self.num_envs} environments"
             )
 
-    def init(self, observation: Any, action: Any) -> BufferState:
+    def init(self, observation: PyTree, action: PyTree) -> BufferState:
         """An empty buffer, from one environment's example observation and action."""
 
         def build() -> BufferState:
-            def slots(example: Any) -> Any:
+            def slots(example: PyTree) -> PyTree:
                 shape = (self.num_envs, self._slots)
                 return jax.tree.map(
                     lambda x: jnp.zeros((*shape, *jnp.shape(x)), jnp.result_type(x)), example
@@ -130,18 +132,18 @@ class EpisodeBuffer:
         check_memory(
             f"a replay buffer of {self.capacity:,} steps",
             sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves),
-            (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"),
+            device_bytes(),
         )
         return build()
 
     def add_step(
         self,
         state: BufferState,
-        observation: Any,
-        reward: Any = 0.0,
-        terminated: Any = False,
-        truncated: Any = False,
-        where: Any = True,
+        observation: PyTree,
+        reward: ArrayLike = 0.0,
+        terminated: ArrayLike = False,
+        truncated: ArrayLike = False,
+        where: ArrayLike = True,
     ) -> BufferState:
         """Store an observation, the reward that led to it, and whether it ends its episode.
 
@@ -175,7 +177,9 @@ class EpisodeBuffer:
             ),
         )
 
-    def add_action(self, state: BufferState, action: Any, decision: Any = True) -> BufferState:
+    def add_action(
+        self, state: BufferState, action: PyTree, decision: ArrayLike = True
+    ) -> BufferState:
         """Store the action taken from the newest step, and whether it was a real decision."""
         newest = state.counters.start + state.counters.size - 1
         actions, decisions = self._write(
@@ -184,7 +188,7 @@ class EpisodeBuffer:
         return state._replace(actions=actions, decisions=decisions)
 
     def add(
-        self, state: BufferState, action: Any, timestep: TimeStep, decision: Any = True
+        self, state: BufferState, action: PyTree, timestep: TimeStep, decision: ArrayLike = True
     ) -> BufferState:
         """Store one step of a batched `AutoReset`, after `add_step` with its first observation."""
         state = self.add_action(state, action, decision)
@@ -227,7 +231,7 @@ class EpisodeBuffer:
         before_end = jnp.cumsum(later.final, axis=1) == later.final
         counted = before_end & (ahead <= stored_after[:, None]) | (ahead == 1)
         span = counted.sum(1, dtype=jnp.int32)
-        powers = np.float32(self.discount) ** np.arange(self.n_steps + 1, dtype=np.float32)
+        powers = jnp.float32(self.discount) ** np.arange(self.n_steps + 1, dtype=np.float32)
         terminated = (later.terminated & counted).any(1)
         return Batch(
             observation=self._observation(state, env, first),
@@ -249,7 +253,7 @@ class EpisodeBuffer:
         """How many consecutive steps one sampled observation needs."""
         return 1
 
-    def _observation(self, state: BufferState, env: jax.Array, slot: jax.Array) -> Any:
+    def _observation(self, state: BufferState, env: jax.Array, slot: jax.Array) -> PyTree:
         return self._read(state.observations, env, slot)
 
     def _oldest(self, state: BufferState) -> jax.Array:
@@ -273,17 +277,19 @@ class EpisodeBuffer:
             open_size=c.open_size - partly,
         )
 
-    def _sampleable(self, state: BufferState) -> tuple[Any, jax.Array]:
+    def _sampleable(self, state: BufferState) -> tuple[jax.Array | int, jax.Array]:
         """How many of each environment's oldest sources lack their history, and how many remain."""
         c = state.counters
-        skipped: Any = 0
+        skipped: jax.Array | int = 0
         if self._history > 1:
-            beheaded = self._read(state.steps.age, jnp.arange(self.num_envs), c.start) > 0
-            skipped = jnp.where(beheaded, jnp.minimum(self._history, self._oldest(state)) - 1, 0)
+            start_evicted = self._read(state.steps.age, jnp.arange(self.num_envs), c.start) > 0
+            skipped = jnp.where(
+                start_evicted, jnp.minimum(self._history, self._oldest(state)) - 1, 0
+            )
         in_progress = jnp.maximum(c.open_size - 1, 0) if self.finished_only else 0
         return skipped, jnp.maximum(c.source_count - skipped - in_progress, 0)
 
-    def _read(self, arrays: Any, env: jax.Array, slot: jax.Array) -> Any:
+    def _read(self, arrays: PyTree, env: jax.Array, slot: jax.Array) -> PyTree:
         slot = slot % self._slots
         return jax.tree.map(
             lambda leaf: leaf.at[env, slot].get(
@@ -292,10 +298,10 @@ class EpisodeBuffer:
             arrays,
         )
 
-    def _write(self, arrays: Any, slot: jax.Array, values: Any, where: Any) -> Any:
+    def _write(self, arrays: PyTree, slot: jax.Array, values: PyTree, where: ArrayLike) -> PyTree:
         slot = jnp.where(where, slot % self._slots, self._slots)
 
-        def write(old: jax.Array, new: Any) -> jax.Array:
+        def write(old: jax.Array, new: PyTree) -> jax.Array:
             return old.at[jnp.arange(self.num_envs), slot].set(
                 jnp.asarray(new).astype(old.dtype), mode="drop", wrap_negative_indices=False
             )

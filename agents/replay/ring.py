@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxenv.core import InputError
 from jaxenv.core.checks import is_traced
 from jaxenv.core.errors import check_positive
+from jaxenv.core.types import PyTree
 
 __all__ = [
     "Ring",
@@ -34,7 +36,7 @@ class Ring(NamedTuple):
         length: int32 (), how many items it holds.
     """
 
-    items: Any
+    items: PyTree
     start: jax.Array
     length: jax.Array
 
@@ -44,7 +46,7 @@ class Ring(NamedTuple):
         return jax.tree.leaves(self.items)[0].shape[self.start.ndim]
 
 
-def empty(example: Any, capacity: int) -> Ring:
+def empty(example: PyTree, capacity: int) -> Ring:
     """A ring for items with the shapes and dtypes of `example`."""
     check_positive(capacity=capacity)
     items = jax.tree.map(
@@ -53,12 +55,12 @@ def empty(example: Any, capacity: int) -> Ring:
     return Ring(items, jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32))
 
 
-def push(ring: Ring, item: Any) -> Ring:
+def push(ring: Ring, item: PyTree) -> Ring:
     """Add one item at the back. A full ring loses its oldest."""
     return extend(ring, jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], item))
 
 
-def extend(ring: Ring, items: Any) -> Ring:
+def extend(ring: Ring, items: PyTree) -> Ring:
     """Push the items along the leading axis, in order."""
     count = min(len(jax.tree.leaves(items)[0]), ring.capacity)
     slots = _slot(ring, ring.length + jnp.arange(count, dtype=jnp.int32))
@@ -71,13 +73,13 @@ def extend(ring: Ring, items: Any) -> Ring:
     return drop_front(grown, grown.length - ring.capacity)
 
 
-def drop_front(ring: Ring, count: Any = 1) -> Ring:
+def drop_front(ring: Ring, count: ArrayLike = 1) -> Ring:
     """Forget the oldest `count` items, or all if there are fewer."""
     count = _clipped(ring, count)
     return Ring(ring.items, _slot(ring, count), ring.length - count)
 
 
-def drop_back(ring: Ring, count: Any = 1) -> Ring:
+def drop_back(ring: Ring, count: ArrayLike = 1) -> Ring:
     """Forget the newest `count` items, or all if there are fewer."""
     return ring._replace(length=ring.length - _clipped(ring, count))
 
@@ -87,7 +89,7 @@ def clear(ring: Ring) -> Ring:
     return drop_front(ring, ring.length)
 
 
-def get(ring: Ring, index: Any) -> Any:
+def get(ring: Ring, index: int | jax.Array) -> PyTree:
     """Items by position, an int or an array: 0 is the oldest, -1 the newest.
 
     Out of range, a concrete position raises `IndexError`; a traced one gives NaN in float leaves.
@@ -100,7 +102,7 @@ def get(ring: Ring, index: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf.at[slots].get(mode="fill"), ring.items)
 
 
-def ordered(ring: Ring) -> Any:
+def ordered(ring: Ring) -> PyTree:
     """All items, oldest first, along a leading axis of the ring's length."""
     return get(ring, jnp.arange(int(ring.length)))
 
@@ -112,9 +114,9 @@ def grow(ring: Ring, capacity: int) -> Ring:
     return extend(empty(jax.tree.map(lambda leaf: leaf[0], ring.items), capacity), ordered(ring))
 
 
-def _slot(ring: Ring, position: Any) -> jax.Array:
+def _slot(ring: Ring, position: ArrayLike) -> jax.Array:
     return (ring.start + position) % ring.capacity
 
 
-def _clipped(ring: Ring, count: Any) -> jax.Array:
+def _clipped(ring: Ring, count: ArrayLike) -> jax.Array:
     return jnp.clip(count, 0, ring.length).astype(jnp.int32)

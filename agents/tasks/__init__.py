@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 
-from agents.tasks.base import Task
-from jaxenv.core.errors import InputError, check_choice
+import jax
 
-__all__: list[str] = []
+from agents.tasks.base import Task
+from jaxenv.core import EnvParams
+from jaxenv.core.errors import InputError, check_choice
+from jaxenv.core.types import PyTree
+
+__all__ = ["default_agent"]
 
 # Imported on demand, so that one task's extras never burden another.
 _TASKS = {
@@ -20,6 +25,27 @@ _TASKS = {
 }
 
 
+def default_agent(
+    task: str, params: PyTree, agent: str | None = None, **settings: PyTree
+) -> PyTree:
+    """The learner that `jaxenv train` would use, with sizes that suit this hardware and data.
+
+    Args:
+        task: such as "coding", "coloring", "world-model" or "gymnax:CartPole-v1".
+        params: what it is to train on.
+        agent: such as "ppo"; by default the task's first.
+        **settings: changes, such as `total_steps=` or `network=`.
+    """
+    found = default_task(task)
+    found = found.like(params.describe()) if isinstance(params, EnvParams) else found
+    learners = found.learners()
+    check_choice(f"agent for {task}:", agent := agent or next(iter(learners)), learners)
+    for name in settings:
+        check_choice("setting", name, vars(learners[agent]))
+    learner = dataclasses.replace(learners[agent], **settings)
+    return found.suited(learner, learners[agent], params, settings, jax.device_count())
+
+
 def default_task(name: str) -> Task:
     """The task that a name such as "coding" or "gymnax:CartPole-v1" stands for."""
     family, colon, member = name.partition(":")
@@ -28,3 +54,9 @@ def default_task(name: str) -> Task:
         raise InputError(f"put a name after {name!r}, as in gymnax:CartPole-v1")
     module, task = _TASKS[family + colon].split(".")
     return getattr(importlib.import_module(f"agents.tasks.{module}"), task)(name=name)
+
+
+def is_ours(name: str) -> bool:
+    """Whether a name is of one of these tasks, and not a user's `module:Name`."""
+    family, colon, _ = name.partition(":")
+    return family + colon in _TASKS

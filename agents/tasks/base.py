@@ -3,61 +3,106 @@
 from __future__ import annotations
 
 import dataclasses
-import os
+import functools
 from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
-from tyro.conf import Suppress
 
-from agents.training import Learner
-from jaxenv.core import datafile
-from jaxenv.core.splits import split_indices
+from agents.tasks import sizes
+from agents.training import Learner, config
+from jaxenv.core import InputError
+from jaxenv.core.types import Json, PyTree
+from jaxenv.io import datafile
+from jaxenv.io.files import absolute
+from jaxenv.io.splits import split_indices
+
+Scores = dict[str, float]
+NOT_STORED = {"setting": False}
+NOT_A_FLAG = {"flag": False}
+_MOST_VALIDATED = 256
 
 
 class Report(NamedTuple):
-    """A table of scores, by row and then by column, and single figures that go with it."""
+    """What `evaluate` gives.
+
+    Attributes:
+        title: what was scored.
+        table: scores by row, such as "agent" or "optimum", and then by column.
+        figures: single numbers that go with the table, such as "gap_closed".
+        notes: sentences to print under it.
+        each: every policy's own row.
+    """
 
     title: str
-    table: dict[str, dict[str, float]]
-    figures: dict[str, Any]
+    table: dict[str, Scores]
+    figures: Json
     notes: tuple[str, ...] = ()
+    each: Sequence[Scores] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Task(ABC):
     """A frozen config whose fields are flags of `jaxenv train`."""
 
-    name: Suppress[str] = field(metadata={"setting": False})
+    name: str = field(metadata=NOT_STORED)
 
     @abstractmethod
     def learners(self) -> dict[str, Learner]:
-        """Each agent that suits the task, with its default settings. The first is the default."""
+        """Each agent that suits the task, with its settings for a CPU. The first is the default."""
 
     @abstractmethod
-    def training_params(self) -> Any:
-        """The environment's parameters, holding this process's part of the training data."""
+    def training_params(self) -> PyTree:
+        """The environment's parameters, over the training data."""
 
     @abstractmethod
-    def evaluate(self, learner: Any, policies: list[Any], folder: Path | None) -> Report:
-        """Score one policy for each seed on unseen data, and leave pictures in `folder`."""
+    def evaluate(self, learner: PyTree, policies: list[PyTree], folder: Path | None) -> Report:
+        """Score one policy for each seed on unseen data, and leave pictures in `folder`.
+
+        Every process must call it, and does its share.
+        """
+
+    def validation_params(self) -> PyTree:
+        """The parameters over the data that chooses the best policy; None if there is none."""
+        return None
+
+    def suited(
+        self, learner: PyTree, default: PyTree, params: PyTree, given: Collection[str], devices: int
+    ) -> PyTree:
+        """The learner with the sizes that were not `given` chosen for the hardware and the data."""
+        return sizes.suited(learner, default, params, given, devices)
 
     def fingerprint(self) -> str | None:
         """A hash of the training data, which a resumed run must match."""
         return None
 
-    @property
-    def anchored_name(self) -> str:
-        """The name as a run folder stores it."""
-        return self.name
-
     def anchored(self) -> Self:
-        """A copy whose paths work from any folder."""
-        paths = {name: getattr(self, name, None) for name in ("data", "test_data")}
-        absolute = {name: os.path.abspath(path) for name, path in paths.items() if path}
-        return dataclasses.replace(self, name=self.anchored_name, **absolute)
+        """A copy whose paths work from any folder, with what a run must know of its data."""
+        return self
+
+    def like(self, described: Json) -> Self:
+        """The task of a run that `fit` was given parameters for, from their description."""
+        own = config.settings(self)
+        return config.with_settings(self, {k: v for k, v in described.items() if k in own})
+
+    def describe(self) -> Json:
+        """What `config.json` holds of it."""
+        task = self.anchored()
+        values = {
+            k: list(v) if isinstance(v, tuple) else v for k, v in config.settings(task).items()
+        }
+        return {"environment": task.name, "task": values, "data_fingerprint": self.fingerprint()}
+
+
+class Split(NamedTuple):
+    """Positions in the data. No source is on two sides, and `test` is None with test data."""
+
+    train: np.ndarray
+    validation: np.ndarray
+    test: np.ndarray | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,41 +115,92 @@ class DatasetTask(Task):
     """A dataset file to score on; by default a share of the data is held out."""
     test_fraction: float = 0.25
     """The share that is held out when there is no test data."""
+    validation_fraction: float = 0.1
+    """The share of the rest, up to 256 examples, that chooses the best policy; 0 keeps the last."""
+    test_set: PyTree = field(default=None, compare=False, metadata=NOT_STORED)
+    """Test data that is in memory."""
+    knows_its_data: bool = field(default=True, metadata=NOT_STORED)
+    """False for a run that `fit` was given the data of."""
 
-    @abstractmethod
-    def _built_in(self) -> Any:
-        """The default dataset."""
-
-    @abstractmethod
-    def _load_file(self, path: str, rows: Any) -> Any:
-        """Some rows of a dataset file."""
+    def __post_init__(self) -> None:
+        if not 0 <= self.validation_fraction < 1:
+            raise InputError(
+                f"validation_fraction must be from 0 to below 1, not {self.validation_fraction}"
+            )
 
     def fingerprint(self) -> str | None:
         """A hash of the training file's arrays."""
         return datafile.read_header(self.data, self.name).fingerprint if self.data else None
 
-    def _rows(self) -> tuple[np.ndarray, np.ndarray | None]:
-        """Positions of the training examples, and of the held-out ones."""
-        if self.data:
-            details = datafile.read_header(self.data, self.name).details
-            sources = details.get("sources", details["names"])
-        else:
-            sources = getattr(self._built_in(), "sources", self._built_in().names)
-        if self.test_data:
-            return np.arange(len(sources)), None
+    def anchored(self) -> Self:
+        """A copy whose paths work from any folder."""
+        data, test_data = (path and str(absolute(path)) for path in (self.data, self.test_data))
+        return dataclasses.replace(self, data=data, test_data=test_data)
+
+    def like(self, described: Json) -> Self:
+        """Such a run does not say where its data lies."""
+        return dataclasses.replace(super().like(described), knows_its_data=False)
+
+    def training_params(self) -> PyTree:
+        """The parameters over the training examples, which are read only when they are needed."""
+        return self._params(self._split.train)
+
+    def validation_params(self) -> PyTree:
+        """The parameters over the validation examples, if there are any."""
+        return self._params(self._split.validation) if len(self._split.validation) else None
+
+    @abstractmethod
+    def _params(self, rows: np.ndarray) -> PyTree:
+        """The parameters over some rows of the data."""
+
+    @abstractmethod
+    def _sources(self) -> Sequence[str]:
+        """For each row of the data, what it came from."""
+
+    @abstractmethod
+    def _read(self, data: PyTree, rows: np.ndarray) -> PyTree:
+        """Some rows of a file or a dataset; of the built-in data for None."""
+
+    def _length(self, path: str) -> int:
+        return datafile.read_header(path, self.name).rows
+
+    def _held_out(self, sources: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return split_indices(sources, self.test_fraction, seed=0)
 
-    def _load(self, rows: Any) -> Any:
-        return self._load_file(self.data, rows) if self.data else self._built_in().subset(rows)
+    @functools.cached_property
+    def _split(self) -> Split:
+        sources = np.asarray(self._sources())
+        rest, test = (np.arange(len(sources)), None) if self.test_data else self._held_out(sources)
+        fraction = min(self.validation_fraction, _MOST_VALIDATED / len(rest))
+        distinct = len(np.unique(sources[rest]))
+        if distinct < 2 or not round(fraction * distinct):
+            return Split(rest, rest[:0], test)
+        train, validation = split_indices(sources[rest], fraction, seed=1)
+        return Split(rest[train], rest[validation], test)
 
-    def _test_set(self) -> Any:
+    def _test_rows(self) -> tuple[PyTree, np.ndarray]:
+        """Where the test examples lie, for `_read`, and their positions there."""
+        if self.test_set is not None:
+            return self.test_set, np.arange(len(self.test_set))
         if self.test_data:
-            return self._load_file(self.test_data, None)
-        return self._load(self._rows()[1])
+            return self.test_data, np.arange(self._length(self.test_data))
+        if not self.knows_its_data:
+            raise InputError("fit was given this run's data, so give the test data: --test-data")
+        assert self._split.test is not None
+        return self.data, self._split.test
+
+    def _tuning_rows(self) -> tuple[PyTree, np.ndarray]:
+        """Where a yardstick is tuned: on the training data, or failing that on the test data."""
+        return (self.data, self._split.train) if self.knows_its_data else self._test_rows()
 
 
-def seed_rows(label: str, scores: list[dict[str, float]]) -> dict[str, dict[str, float]]:
+def seed_rows(label: str, scores: Sequence[Scores]) -> dict[str, Scores]:
     """Table rows for an agent: each seed's where there are several, then their mean."""
     mean = {column: float(np.mean([row[column] for row in scores])) for column in scores[0]}
     each = {f"{label} {i + 1} of {len(scores)}": row for i, row in enumerate(scores)}
     return (each if len(scores) > 1 else {}) | {label: mean}
+
+
+def mean_rows(values: np.ndarray, columns: Sequence[str]) -> list[Scores]:
+    """A row for each method, from (examples, methods, columns)."""
+    return [dict(zip(columns, row, strict=True)) for row in values.mean(0, float).tolist()]

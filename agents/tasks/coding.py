@@ -5,29 +5,33 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from tyro.conf import Suppress
 
 from agents.all_actions import AllActions
 from agents.dqn import DQN
 from agents.hierarchy import Hierarchy
 from agents.ppo import PPO
 from agents.pqn import PQN
-from agents.tasks.base import DatasetTask, Report, seed_rows
+from agents.tasks.base import NOT_A_FLAG, DatasetTask, Report, mean_rows, seed_rows
 from agents.training import Agent, Learner
 from jaxenv import coding
 from jaxenv.coding.grid import MIN_QP, NUM_ACTIONS
 from jaxenv.coding.plots import episode_frames
-from jaxenv.core import InputError, animation, figures, mesh
+from jaxenv.core import InputError, sharding
+from jaxenv.core.types import Json, PyTree
+from jaxenv.io import animation, datafile, figures
 
 _PICTURES_AT_ONCE = 256
 _PICTURES_DRAWN = 4
+_MOST_PICTURES_TUNED_ON = 2048
+_FEW_PICTURES = 32
+_RANDOM_TRIES = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +57,7 @@ class CodingTask(DatasetTask):
     legacy_flags: bool = False
     """Reproduce the published environment's slip in features 0, 2 and 3."""
     # Kept with the run, so that `encode` makes its masks as the training data's were made.
-    guide_model: Suppress[str | None] = None
+    guide_model: str | None = field(default=None, metadata=NOT_A_FLAG)
 
     @property
     def ranges(self) -> dict[str, tuple[float, float]]:
@@ -63,7 +67,7 @@ class CodingTask(DatasetTask):
 
     def anchored(self) -> Self:
         """Also note which classifier made the data."""
-        model = self._load([0]).provenance.get("model")
+        model = self._read(self.data, np.arange(1)).provenance.get("model")
         return dataclasses.replace(super().anchored(), guide_model=model)
 
     def learners(self) -> dict[str, Learner]:
@@ -71,10 +75,10 @@ class CodingTask(DatasetTask):
         if self.preset == "paper":
             return {"dqn": DQN.paper(coding)}
         discount = 1.0 if self.budget_range else 0.0
-        steps = 400_000 if self.data else 100_000  # longer, and the small sample is memorized
-        batch: dict[str, Any] = {"num_envs": 128, "rollout_steps": 27, "hidden": (64, 64)}
-        values: dict[str, Any] = {"discount": discount, "dueling": True, "final_epsilon": 0.3}
-        once: dict[str, Any] = {"epochs": 1, "minibatches": 9, "learning_rate": 2e-3}
+        steps = 400_000
+        batch: Json = {"num_envs": 128, "rollout_steps": 27, "hidden": (64, 64)}
+        values: Json = {"discount": discount, "dueling": True, "final_epsilon": 0.3}
+        once: Json = {"epochs": 1, "minibatches": 9, "learning_rate": 2e-3}
         learners: dict[str, Learner] = {
             "pqn": PQN(coding, total_steps=steps, weight_decay=0.1, **batch, **values, **once),
             "dqn": DQN(
@@ -93,76 +97,89 @@ class CodingTask(DatasetTask):
         }
         return {"ppo": learners["ppo"]} | learners if self.budget_range else learners
 
-    def params(self, dataset: coding.Dataset, **changes: Any) -> coding.Params:
+    def suited(
+        self, learner: PyTree, default: PyTree, params: PyTree, given: Collection[str], devices: int
+    ) -> PyTree:
+        """A few pictures would be memorized, so their run is shorter. The paper's is kept."""
+        if self.preset == "paper":
+            return learner
+        if len(params) < _FEW_PICTURES and "num_envs" in vars(default):
+            smaller = {"total_steps": default.total_steps // 4, "num_envs": default.num_envs // 2}
+            default = dataclasses.replace(default, **smaller)
+            learner = dataclasses.replace(
+                learner, **{k: smaller[k] for k in smaller if k not in given}
+            )
+        return super().suited(learner, default, params, given, devices)
+
+    def params(self, dataset: coding.Dataset | str, **changes: PyTree) -> coding.Params:
         """The environment's parameters for any dataset, with this task's settings."""
-        names = list(inspect.signature(coding.Params).parameters)[1:]
-        return coding.Params(dataset, **{name: getattr(self, name) for name in names} | changes)
+        names = inspect.signature(coding.Params).parameters.keys() & vars(self).keys()
+        return coding.Params(dataset, **{name: vars(self)[name] for name in names} | changes)
 
     def training_params(self) -> coding.Params:
-        """This process's part of the training pictures. Unusable test data fails here, early."""
-        params = self.params(self._load(mesh.own_rows(self._rows()[0])))
-        if self.test_data:
-            table = self.params(coding.load(self.test_data, [0])).distortion
-            if table != params.distortion:
-                raise InputError(
-                    f"{self.test_data} pays for {table!r} distortion, but the training data for "
-                    f"{params.distortion!r}; choose one that both have with --distortion"
-                )
+        """The parameters over the training pictures. Unusable test data fails here, early."""
+        params = super().training_params()
+        if (
+            self.test_data
+            and (table := self.params(self.test_data).distortion) != params.distortion
+        ):
+            raise InputError(
+                f"{self.test_data} pays for {table!r} distortion, but the training data for "
+                f"{params.distortion!r}; choose one that both have with --distortion"
+            )
         return params
 
-    def evaluate(self, learner: Agent, policies: list[Any], folder: Path | None) -> Report:
+    def evaluate(self, learner: Agent, policies: list[PyTree], folder: Path | None) -> Report:
         """Mean scores of random play, the best constant QP, the agent and the optimum."""
-        dataset = self._test_set()
-        params, episodes = self.params(dataset), self._episodes(np.arange(len(dataset)))
-        shape = (len(dataset), coding.max_steps(params))
-
-        def scores(actions: Any) -> dict[str, float]:
-            totals = _replay(params, episodes, jnp.asarray(actions, jnp.int32))
-            return {name: float(total.mean()) for name, total in sorted(totals.items())[::-1]}
-
-        constant = self._best_constant()
-        played = [_play(learner, policy, params, episodes) for policy in policies]
-        optimal = jax.vmap(lambda episode: coding.optimal_actions(params, **episode))(episodes)
-        random = np.random.RandomState(0).randint(NUM_ACTIONS, size=(32, *shape))
-        constant_row = f"constant QP {MIN_QP + constant}"
+        (data, rows), constant = self._test_rows(), self._best_constant()
+        columns = ["return", "distortion", *["budget_used"] * bool(self.budget_range), "bits_saved"]
         best_row = "Lagrangian search" if self.budget_range else "optimum"
-        table = {
-            "random": scores(random),
-            constant_row: scores(np.full((1, *shape), constant)),
-            **seed_rows("agent", [scores(actions[None]) for actions in played]),
-            best_row: scores(optimal[None]),
-        }
+
+        def scored(positions: np.ndarray) -> np.ndarray:
+            dataset, episodes = self._read(data, rows[positions]), self._episodes(positions)
+            params = self.params(dataset)
+            played = [_play(learner, policy, params, episodes) for policy in policies]
+            optimal = _optimal(params, episodes)
+            shape = (_RANDOM_TRIES, coding.max_steps(params))
+            random = np.stack(
+                [np.random.RandomState(i).randint(NUM_ACTIONS, size=shape) for i in positions], 1
+            )
+            tries = np.stack([*random, np.full(optimal.shape, constant), *played, optimal])
+            totals = jax.device_get(_replay(params, episodes, tries.astype(np.int32)))
+            if folder and positions[0] == 0:
+                _draw(dataset, {"agent's QP": played[0], f"{best_row} QP": optimal}, folder)
+            values = np.stack([totals[column].T for column in columns], -1)
+            return np.hstack(
+                [values[:, :_RANDOM_TRIES].mean(1)[:, None], values[:, _RANDOM_TRIES:]]
+            )
+
+        random, fixed, *each, best = mean_rows(_in_blocks(scored, np.arange(len(rows))), columns)
+        constant_row = f"constant QP {MIN_QP + constant}"
+        table = {"random": random, constant_row: fixed, **seed_rows("agent", each), best_row: best}
         low, agent, high = (table[row]["return"] for row in (constant_row, "agent", best_row))
         share = (agent - low) / (high - low) if high - low > 1e-6 else None
-        if folder:
-            shown = np.unique(np.linspace(0, len(dataset) - 1, _PICTURES_DRAWN).astype(int))
-            maps = {"agent's QP": played[0][shown], f"{best_row} QP": optimal[shown]}
-            figures.save(coding.render(dataset, shown, maps), folder / "qp_maps.png")
-            frames = episode_frames(dataset, 0, np.asarray(played[0][0]))
-            animation.save_gif(frames, folder / "episode.gif")
-        note = "A constant QP is optimal here, so there is no gap to close."
-        if share is not None:
-            note = (
+        notes = ["The constant QP was chosen on these pictures."] * (not self.knows_its_data)
+        if share is None:
+            notes.append("A constant QP is optimal here, so there is no gap to close.")
+        else:
+            notes.append(
                 f"The agent closed {share:.1%} of the gap from the constant QP to the {best_row}."
             )
-        return Report(
-            f"Mean of {len(dataset)} unseen pictures",
-            table,
-            {"pictures": len(dataset), "constant_qp": MIN_QP + constant, "gap_closed": share},
-            (note,),
-        )
+        single = {"pictures": len(rows), "constant_qp": MIN_QP + constant, "gap_closed": share}
+        return Report(f"Mean of {len(rows)} unseen pictures", table, single, tuple(notes), each)
 
     def _best_constant(self) -> int:
-        """The single action with the best return on the training pictures."""
-        rows = self._rows()[0]
-        returns = np.zeros(NUM_ACTIONS)
-        for start in range(0, len(rows), _PICTURES_AT_ONCE):
-            part = rows[start : start + _PICTURES_AT_ONCE]
-            params = self.params(self._load(part), features_only=True)
+        """The single action with the best return on the training pictures, or on 2,048 of them."""
+        data, rows = self._tuning_rows()
+
+        def returns(part: np.ndarray) -> np.ndarray:
+            params = self.params(self._read(data, part), features_only=True)
             shape = (NUM_ACTIONS, len(part), coding.max_steps(params))
             actions = np.broadcast_to(np.arange(NUM_ACTIONS, dtype=np.int32)[:, None, None], shape)
-            returns += _replay(params, self._episodes(part), actions)["return"].sum(1)
-        return int(returns.argmax())
+            return np.asarray(_replay(params, self._episodes(part), actions)["return"]).T
+
+        spaced = rows[:: -(-len(rows) // _MOST_PICTURES_TUNED_ON)]
+        return int(_in_blocks(returns, spaced).sum(0).argmax())
 
     def _episodes(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         """`reset`'s options for each picture, spread evenly over any range and the same for all."""
@@ -172,32 +189,62 @@ class CodingTask(DatasetTask):
             episodes[name] = (low * (high / low) ** spread).astype(np.float32)
         return episodes
 
-    def _built_in(self) -> coding.Dataset:
-        return coding.sample_dataset()
+    def _params(self, rows: np.ndarray) -> coding.Params:
+        return self.params(self.data or coding.sample_dataset(), indices=rows)
 
-    def _load_file(self, path: str, rows: Any) -> coding.Dataset:
-        return coding.load(path, rows)
+    def _sources(self) -> Sequence[str]:
+        if self.data:
+            return datafile.read_header(self.data, self.name).texts("sources")
+        return coding.sample_dataset().sources
+
+    def _read(self, data: coding.Dataset | str | None, rows: np.ndarray) -> coding.Dataset:
+        if isinstance(data, str):
+            return coding.load(data, rows)
+        return (data or coding.sample_dataset()).subset(rows)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _play(agent: Agent, policy: Any, params: coding.Params, episodes: Any) -> jax.Array:
-    """int32 (pictures, CTUs): the agent's actions."""
+def _in_blocks(work: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) -> np.ndarray:
+    """`work(rows)`, shared among the processes, with few pictures in memory at once."""
 
-    def episode(options: Any) -> jax.Array:
-        return agent.play(policy, jax.random.key(0), params, **options)[1].action
+    def own(part: np.ndarray) -> np.ndarray:
+        starts = range(0, len(part), _PICTURES_AT_ONCE)
+        return np.concatenate([work(part[start : start + _PICTURES_AT_ONCE]) for start in starts])
 
-    return jax.lax.map(episode, episodes, batch_size=_PICTURES_AT_ONCE)
+    return sharding.among_processes(own, rows)
+
+
+def _draw(dataset: coding.Dataset, maps: dict[str, jax.Array], folder: Path) -> None:
+    shown = np.unique(np.linspace(0, len(dataset) - 1, _PICTURES_DRAWN).astype(int))
+    chosen = {title: np.asarray(actions)[shown] for title, actions in maps.items()}
+    figures.save(coding.render(dataset, shown, chosen), folder / "qp_maps.png")
+    frames = episode_frames(dataset, 0, chosen["agent's QP"][0])
+    animation.save_gif(frames, folder / "episode.gif")
 
 
 @jax.jit
-def _replay(params: coding.Params, episodes: Any, actions: jax.Array) -> dict[str, jax.Array]:
+def _optimal(params: coding.Params, episodes: PyTree) -> jax.Array:
+    return jax.vmap(lambda episode: coding.optimal_actions(params, **episode))(episodes)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _play(agent: Agent, policy: PyTree, params: coding.Params, episodes: PyTree) -> jax.Array:
+    """int32 (pictures, CTUs): the agent's actions."""
+
+    def episode(options: PyTree) -> jax.Array:
+        return agent.play(policy, jax.random.key(0), params, **options)[1].action
+
+    return jax.vmap(episode)(episodes)
+
+
+@jax.jit
+def _replay(params: coding.Params, episodes: PyTree, actions: jax.Array) -> dict[str, jax.Array]:
     """The return and final info, each (tries, pictures), of actions (tries, pictures, CTUs)."""
 
-    def step(state: coding.State, action: jax.Array) -> tuple[coding.State, Any]:
+    def step(state: coding.State, action: jax.Array) -> tuple[coding.State, PyTree]:
         state, timestep = coding.step(state, action, params)
         return state, (timestep.reward, timestep.info)
 
-    def episode(options: Any, actions: jax.Array) -> dict[str, jax.Array]:
+    def episode(options: PyTree, actions: jax.Array) -> dict[str, jax.Array]:
         state, _ = coding.reset(jax.random.key(0), params, **options)
         rewards, info = jax.lax.scan(step, state, actions)[1]
         return {"return": rewards.sum()} | {name: sums[-1] for name, sums in info.items()}

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import jax
 import numpy as np
-from tyro.conf import Suppress
 
 from agents.pixel_a2c import PixelA2C
-from agents.segmentation import colors_of, tiled_instances
-from agents.tasks.base import DatasetTask, Report, seed_rows
-from agents.training import Learner
+from agents.tasks.base import NOT_A_FLAG, DatasetTask, Report, mean_rows, seed_rows
+from agents.tiling import colors_of, tiled_instances
+from agents.training import Agent, Learner, config
 from jaxenv import coloring
 from jaxenv.coloring.metrics import SMALLEST_INSTANCE, without_small
 from jaxenv.coloring.plots import overlay
 from jaxenv.coloring.watershed import tuned_watershed
-from jaxenv.core import InputError, figures, mesh
+from jaxenv.core import InputError, sharding
 from jaxenv.core.errors import import_extra
+from jaxenv.core.types import Json, PyTree
+from jaxenv.io import datafile, figures
 
 _CROPS = {2: 96, 3: 32}
 _TUNING_IMAGES = 8
@@ -81,8 +83,8 @@ class ColoringTask(DatasetTask):
     max_instances: int | None = None
     """The most instances in a crop; by default worked out from the data."""
     # Kept with the run, so that `segment` knows them without the training data.
-    image_axes: Suppress[int] = 2
-    image_channels: Suppress[int] = 1
+    image_axes: int = field(default=2, metadata=NOT_A_FLAG)
+    image_channels: int = field(default=1, metadata=NOT_A_FLAG)
 
     def learners(self) -> dict[str, Learner]:
         """There is one agent."""
@@ -90,70 +92,85 @@ class ColoringTask(DatasetTask):
 
     def anchored(self) -> Self:
         """Also note what kind of images the data holds."""
-        images = self._load([0]).images
+        images = self._read(self.data, np.arange(1)).images
         return dataclasses.replace(
             super().anchored(), image_axes=images.ndim - 2, image_channels=images.shape[-1]
         )
 
+    def like(self, described: Json) -> Self:
+        """Scoring and labeling never augment, so that setting is left out."""
+        return super().like({name: value for name, value in described.items() if name != "augment"})
+
     def training_params(self) -> coloring.Params:
-        """This process's part of the training images. What scoring needs is checked here, early."""
+        """The parameters over the training images. What scoring needs is checked here, early."""
         import_extra("skimage", "coloring")
-        dataset = self._load(mesh.own_rows(self._rows()[0]))
-        if self.test_data:
-            self._check_scorable(coloring.load(self.test_data, [0]), dataset)
-        space = dataset.images.shape[1:-1]
-        size = self.size or tuple(min(side + side % 2, _CROPS[len(space)]) for side in space)
-        only_flips = dict.fromkeys(vars(coloring.Augment()), False)
-        only_flips |= {"mirror": True, "flip": True, "turn": True}
-        augment: dict[str, Any] = {
-            "all": True,
-            "upright": coloring.Augment(flip=False, turn=False),
-            "flips": coloring.Augment(**only_flips),
-            "none": False,
-        }
-        return coloring.Params(dataset, size, augment[self.augment], **self._settings())
+        first = self._read(self.data, np.arange(1))
+        self._check_scorable(self._read(self.test_data or self.data, np.arange(1)), first)
+        return self._params(self._split.train, self.augment)
 
     def inference_params(self, dataset: coloring.Dataset) -> coloring.Params:
         """Parameters that take a dataset's images whole."""
-        settings: dict[str, Any] = self._settings() | {"warm_start_steps": 0, "max_instances": None}
+        settings: Json = self._settings() | {"warm_start_steps": 0, "max_instances": None}
         return coloring.Params(dataset, dataset.images.shape[1:-1], **settings)
 
-    def evaluate(self, learner: Any, policies: list[Any], folder: Path | None) -> Report:
+    def evaluate(self, learner: Agent, policies: list[PyTree], folder: Path | None) -> Report:
         """Mean scores on whole images: a watershed, the agent's first step, and its episode."""
-        dataset, tuning = self._test_set(), self._load(self._rows()[0][:_TUNING_IMAGES])
-        self._check_scorable(dataset, tuning)
-        images, truths = zip(*map(dataset.example, range(len(dataset))), strict=True)
-        axes = dataset.shapes.shape[1]
-        corner = (slice(_TUNING_SIDES[axes]),) * axes
-        examples = [tuple(a[corner] for a in tuning.example(i)) for i in range(len(tuning))]
+        (data, rows), (tuning_data, tuning_rows) = self._test_rows(), self._tuning_rows()
+        tuning, first = (
+            self._read(tuning_data, tuning_rows[:_TUNING_IMAGES]),
+            self._read(data, rows[:1]),
+        )
+        self._check_scorable(first, tuning)
+        if (first.images.ndim - 2, first.images.shape[-1]) != (
+            self.image_axes,
+            self.image_channels,
+        ):
+            raise InputError(
+                f"the test data is {first}, unlike the images that the agent learned on"
+            )
+        corner = (slice(_TUNING_SIDES[self.image_axes]),) * self.image_axes
+        examples: PyTree = [tuple(a[corner] for a in tuning.example(i)) for i in range(len(tuning))]  # type: ignore[index]
         baseline = tuned_watershed(examples, self.min_pixels)
+        players = [
+            (task, p) for task in (dataclasses.replace(self, max_steps=1), self) for p in policies
+        ]
+        columns: list[str] = []
+        drawn: list[tuple[np.ndarray, list[np.ndarray]]] = []
 
-        def labeled(task: ColoringTask, policy: Any) -> list[np.ndarray]:
-            color = functools.partial(colors_of, task, learner, policy)
-            return [without_small(tiled_instances(i, color), self.min_pixels) for i in images]
+        def scored(row: int) -> list[list[float]]:
+            image, truth = self._read(data, np.array([row])).example(0)
+            assert truth is not None
+            labels = [baseline.label(image, self.min_pixels)]
+            for task, policy in players:
+                color = functools.partial(colors_of, task.inference_params, learner, policy)
+                labels.append(without_small(tiled_instances(image, color), self.min_pixels))
+            if len(drawn) < _IMAGES_DRAWN:
+                drawn.append((image, [truth, *labels[:2], labels[1 + len(policies)]]))
+            scores = [coloring.scores(truth, predicted) for predicted in labels]
+            columns[:] = scores[0]
+            return [list(each.values()) for each in scores]
 
-        def scores(predictions: list[np.ndarray]) -> dict[str, float]:
-            each = list(map(coloring.scores, truths, predictions))
-            return {name: float(np.mean([row[name] for row in each])) for name in each[0]}
-
-        flooded = [baseline.label(image, self.min_pixels) for image in images]
-        first = [labeled(dataclasses.replace(self, max_steps=1), policy) for policy in policies]
-        whole = [labeled(self, policy) for policy in policies]
+        values = sharding.among_processes(lambda part: np.array(list(map(scored, part))), rows)
+        flooded, *played = mean_rows(values, columns)
+        early, whole = played[: len(policies)], played[len(policies) :]
         table = {
-            "watershed": scores(flooded),
-            **seed_rows("first step", list(map(scores, first))),
-            **seed_rows("agent", list(map(scores, whole))),
+            "watershed": flooded,
+            **seed_rows("first step", early),
+            **seed_rows("agent", whole),
         }
         if folder:
-            shown = {"truth": truths, "watershed": flooded, "first step": first[0]}
-            _draw_labels(images, shown | {"agent": whole[0]}, folder / "segmentations.png")
-            self._draw_episode(learner, policies[0], dataset, folder / "episode.png")
-        return Report(f"Mean of {len(dataset)} unseen images", table, {"images": len(dataset)})
+            _draw_labels(drawn, folder / "segmentations.png")
+            self._draw_episode(learner, policies[0], first, folder / "episode.png")
+        notes = ("The watershed was tuned on these images.",) * (not self.knows_its_data)
+        return Report(
+            f"Mean of {len(rows)} unseen images", table, {"images": len(rows)}, notes, whole
+        )
 
-    def _draw_episode(self, agent: Any, policy: Any, dataset: coloring.Dataset, path: Path) -> None:
-        dataset = dataset.subset([0])
+    def _draw_episode(
+        self, agent: Agent, policy: PyTree, dataset: coloring.Dataset, path: Path
+    ) -> None:
         size = [min(side + side % 2, _CROPS[dataset.shapes.shape[1]]) for side in dataset.shapes[0]]
-        settings: dict[str, Any] = self._settings() | {"max_instances": None}
+        settings: Json = self._settings() | {"max_instances": None}
         params = coloring.Params(dataset, size, reward_parts=True, **settings)
         play = functools.partial(agent.play, index=0, record=lambda _, timestep: timestep)
         state, stacked = jax.device_get(jax.jit(play)(policy, jax.random.key(0), params))
@@ -162,25 +179,45 @@ class ColoringTask(DatasetTask):
 
     def _check_scorable(self, test: coloring.Dataset, train: coloring.Dataset) -> None:
         if test.labels is None or train.labels is None:
-            raise InputError(f"{self.data if train.labels is None else self.test_data}: no labels")
+            path = self.data if train.labels is None and self.knows_its_data else self.test_data
+            raise InputError(f"{path or 'the test data'}: no labels")
         if (test.images.ndim, test.images.shape[-1]) != (train.images.ndim, train.images.shape[-1]):
             raise InputError(f"{self.test_data} holds {test}, but the training data is {train}")
 
-    def _settings(self) -> dict[str, Any]:
-        own = {*_OWN_SETTINGS, *(field.name for field in dataclasses.fields(DatasetTask))}
-        return {name: value for name, value in vars(self).items() if name not in own}
+    def _settings(self) -> Json:
+        own = {*_OWN_SETTINGS, *(each.name for each in dataclasses.fields(DatasetTask))}
+        return {name: value for name, value in config.settings(self).items() if name not in own}
 
-    def _built_in(self) -> coloring.Dataset:
-        return coloring.sample_dataset()
+    def _params(self, rows: np.ndarray, augment: str = "none") -> coloring.Params:
+        space = self._read(self.data, rows[:1]).images.shape[1:-1]
+        size = self.size or tuple(min(side + side % 2, _CROPS[len(space)]) for side in space)
+        only_flips = dict.fromkeys(vars(coloring.Augment()), False)
+        only_flips |= {"mirror": True, "flip": True, "turn": True}
+        choices: dict[str, bool | coloring.Augment] = {
+            "all": True,
+            "upright": coloring.Augment(flip=False, turn=False),
+            "flips": coloring.Augment(**only_flips),
+            "none": False,
+        }
+        data = self.data or coloring.sample_dataset()
+        return coloring.Params(data, size, choices[augment], indices=rows, **self._settings())
 
-    def _load_file(self, path: str, rows: Any) -> coloring.Dataset:
-        return coloring.load(path, rows)
+    def _sources(self) -> Sequence[str]:
+        if self.data:
+            return datafile.read_header(self.data, self.name).texts("names")
+        return coloring.sample_dataset().names
+
+    def _read(self, data: coloring.Dataset | str | None, rows: np.ndarray) -> coloring.Dataset:
+        if isinstance(data, str):
+            return coloring.load(data, rows)
+        return (data or coloring.sample_dataset()).subset(rows)
 
 
-def _draw_labels(images: Any, labels: dict[str, Any], path: Path) -> None:
-    figure, axes = figures.panels(min(len(images), _IMAGES_DRAWN), len(labels), pictures=True)
-    for row, panels in enumerate(axes):
-        for axis, (title, each) in zip(panels, labels.items(), strict=True):
-            axis.imshow(overlay(images[row], each[row]), interpolation="nearest")
+def _draw_labels(drawn: list[tuple[np.ndarray, list[np.ndarray]]], path: Path) -> None:
+    titles = "truth", "watershed", "first step", "agent"
+    figure, axes = figures.panels(len(drawn), len(titles), pictures=True)
+    for panels, (image, each) in zip(axes, drawn, strict=True):
+        for axis, title, labels in zip(panels, titles, each, strict=True):
+            axis.imshow(overlay(image, labels), interpolation="nearest")
             axis.set_title(title, fontsize=10)
     figures.save(figure, path)

@@ -1,33 +1,33 @@
-"""Other libraries' environments: gymnax's inside the scan, and Gymnasium's on the host."""
+"""Environments that are scored on new episodes: a user's own, gymnax's and Gymnasium's."""
 
 from __future__ import annotations
 
 import functools
 import importlib.util
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
+from agents.all_actions import AllActions
 from agents.dqn import DQN
 from agents.hierarchy import Hierarchy
 from agents.hierarchy.host import runner_for
 from agents.ppo import PPO
 from agents.pqn import PQN
-from agents.tasks.base import Report, Task, seed_rows
-from agents.training import Learner
+from agents.tasks.base import NOT_STORED, Report, Task, mean_rows, seed_rows
+from agents.training import Agent, Learner
 from jaxenv.adapters.host import from_gymnasium_space, make_env
-from jaxenv.core import Discrete, animation, rollout
+from jaxenv.core import Discrete, HasActionRewards, Observable, rollout, sharding
 from jaxenv.core.errors import check_positive
+from jaxenv.core.types import AnyEnv, Json, PyTree
+from jaxenv.io import animation
 
 _EVALUATION_SEED = 2**31 - 1
 _EPISODES_AT_ONCE = 25
 # CartPole pays 1 for every step, which says little; falling is the event to learn from.
-_HIERARCHY_SETTINGS: dict[str, Any] = {
-    "CartPole-v1": {"reward_scale": 0.0, "terminal_reward": -10.0}
-}
+_HIERARCHY_SETTINGS: Json = {"CartPole-v1": {"reward_scale": 0.0, "terminal_reward": -10.0}}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,16 +44,17 @@ class EpisodicTask(Task):
     def _member(self) -> str:
         return self.name.partition(":")[2]
 
-    def _report(self, random: Any, agents: list[Any]) -> Report:
-        """From (episodes, 2) arrays of returns and lengths."""
+    def _report(self, episodes: np.ndarray) -> Report:
+        """From (episodes, random play and then each policy, 2) returns and lengths."""
+        random, *each = mean_rows(episodes, ("return", "length"))
+        table, title = {"random": random, **seed_rows("agent", each)}, "new episodes"
+        return Report(
+            f"Mean of {self.episodes} {title}", table, {"episodes": self.episodes}, (), each
+        )
 
-        def scores(episodes: Any) -> dict[str, float]:
-            return dict(zip(("return", "length"), np.mean(episodes, 0).tolist(), strict=True))
-
-        table = {"random": scores(random), **seed_rows("agent", list(map(scores, agents)))}
-        return Report(f"Mean of {self.episodes} new episodes", table, {"episodes": self.episodes})
-
-    def _score(self, agent: Any, policies: list[Any], params: Any, folder: Path | None) -> Report:
+    def _score(
+        self, agent: Agent, policies: list[PyTree], params: PyTree, folder: Path | None
+    ) -> Report:
         """Play a JAX environment."""
         keys = jax.random.split(jax.random.key(_EVALUATION_SEED), self.episodes)
         if folder:
@@ -69,34 +70,54 @@ class EpisodicTask(Task):
             space = agent.env.observation_space(params)
             frames = (animation.picture_of(one, space) for one in seen[: (~done).sum() + 1])
             animation.save_gif(frames, folder / "episode.gif")
-        played = [_episodes(agent, policy, keys, params) for policy in policies]
-        return self._report(_episodes(agent, None, keys, params), played)
+
+        def played(rows: np.ndarray) -> np.ndarray:
+            return np.stack([_episodes(agent, p, keys[rows], params) for p in (None, *policies)], 1)
+
+        return self._report(sharding.among_processes(played, np.arange(self.episodes)))
 
 
 @dataclass(frozen=True, kw_only=True)
-class GymnaxTask(EpisodicTask):
-    """A gymnax environment."""
+class JaxTask(EpisodicTask):
+    """PyTree environment of pure functions, with its parameters."""
+
+    env: PyTree = field(default=None, metadata=NOT_STORED)
+    params: PyTree = field(default=None, compare=False, metadata=NOT_STORED)
 
     def learners(self) -> dict[str, Learner]:
         """PQN comes first for discrete actions, and PPO for continuous ones."""
-        env, params = _gymnax(self._member)
+        env, params = self._made()
         discrete = isinstance(env.action_space(params), Discrete)
-        continuous: dict[str, Any] = {"discount": 0.95, "reward_scale": 0.1, "entropy_weight": 0.0}
+        continuous: Json = {"discount": 0.95, "reward_scale": 0.1, "entropy_weight": 0.0}
         ppo = PPO(env) if discrete else PPO(env, epochs=10, rollout_steps=64, **continuous)
-        return ({} if discrete else {"ppo": ppo}) | {
+        learners: dict[str, Learner] = {
             "pqn": PQN(env),
             "dqn": DQN(env, total_steps=200_000, double=True, n_steps=3),
             "ppo": ppo,
             "hierarchy": Hierarchy(env, **_HIERARCHY_SETTINGS.get(self._member, {})),
         }
+        if isinstance(env, HasActionRewards) and isinstance(env, Observable):
+            learners["all-actions"] = AllActions(env)
+        return learners if discrete else {"ppo": learners["ppo"]} | learners
 
-    def training_params(self) -> Any:
-        """The environment's default parameters."""
-        return _gymnax(self._member)[1]
+    def training_params(self) -> PyTree:
+        """The environment's parameters."""
+        return self._made()[1]
 
-    def evaluate(self, learner: Any, policies: list[Any], folder: Path | None) -> Report:
+    def evaluate(self, learner: Agent, policies: list[PyTree], folder: Path | None) -> Report:
         """Mean return and length, beside random play's."""
         return self._score(learner, policies, self.training_params(), folder)
+
+    def _made(self) -> tuple[AnyEnv, PyTree]:
+        return self.env, self.params
+
+
+@dataclass(frozen=True, kw_only=True)
+class GymnaxTask(JaxTask):
+    """A gymnax environment, with its default parameters."""
+
+    def _made(self) -> tuple[AnyEnv, PyTree]:
+        return _gymnax(self._member)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,12 +136,13 @@ class GymTask(EpisodicTask):
     def training_params(self) -> None:
         """A Gymnasium environment holds its own."""
 
-    def evaluate(self, learner: Any, policies: list[Any], folder: Path | None) -> Report:
+    def evaluate(self, learner: Hierarchy, policies: list[PyTree], folder: Path | None) -> Report:
         """Mean return and length, beside those of an untrained agent, which plays at random."""
         check_positive(episode_limit=self.episode_limit)
-        limit = make_env(self._member).spec.max_episode_steps or self.episode_limit
+        spec = make_env(self._member).spec
+        limit = (spec.max_episode_steps if spec else None) or self.episode_limit
 
-        def episodes(policy: Any) -> Any:
+        def episodes(policy: PyTree) -> list[tuple[float, int]]:
             env = make_env(self._member, max_episode_steps=limit)
             runner = runner_for(learner, env, _EVALUATION_SEED, policy)
             while len(runner.episodes) < self.episodes:
@@ -129,9 +151,9 @@ class GymTask(EpisodicTask):
 
         if folder:
             animation.save_gif(self._frames(learner, policies[0]), folder / "episode.gif")
-        return self._report(episodes(None), list(map(episodes, policies)))
+        return self._report(np.stack([episodes(policy) for policy in (None, *policies)], 1))
 
-    def _frames(self, learner: Any, policy: Any) -> list[np.ndarray]:
+    def _frames(self, learner: Hierarchy, policy: PyTree) -> list[np.ndarray]:
         """The environment's own pictures where pygame can draw them, or else its observations."""
         env = make_env(self._member)
         space = from_gymnasium_space(env.observation_space)
@@ -141,21 +163,21 @@ class GymTask(EpisodicTask):
         runner = runner_for(learner, env, _EVALUATION_SEED, policy)
         frames: list[np.ndarray] = []
         while not runner.episodes and len(frames) < animation.MOST_FRAMES:
-            seen = runner._observation
+            seen = runner.observation
             frames.append(runner.render() if renders else animation.picture_of(seen, space))
             runner.step(learn=False)
         return frames
 
 
 @functools.cache
-def _gymnax(name: str) -> tuple[Any, Any]:
+def _gymnax(name: str) -> tuple[AnyEnv, PyTree]:
     from jaxenv.adapters.gymnax import from_gymnax  # needs the gymnax extra
 
     return from_gymnax(name)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _episodes(agent: Any, policy: Any, keys: jax.Array, params: Any) -> jax.Array:
+def _episodes(agent: Agent, policy: PyTree, keys: jax.Array, params: PyTree) -> jax.Array:
     """float32 (episodes, 2): returns and lengths; of random play where the policy is None."""
 
     def episode(key: jax.Array) -> jax.Array:
@@ -168,6 +190,6 @@ def _episodes(agent: Any, policy: Any, keys: jax.Array, params: Any) -> jax.Arra
         else:
             steps = agent.play(policy, key, params)[1]
         length = (~(steps.terminated | steps.truncated))[:-1].sum() + 1
-        return jax.numpy.stack([steps.reward.sum(), length])
+        return jax.numpy.stack([steps.reward.reshape(len(steps.reward), -1).mean(1).sum(), length])
 
     return jax.lax.map(episode, keys, batch_size=_EPISODES_AT_ONCE)

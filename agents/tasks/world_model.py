@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import jax
 import numpy as np
 
-from agents import runs
 from agents.dqn import DQN
 from agents.hierarchy import Hierarchy
 from agents.ppo import PPO
 from agents.pqn import PQN
-from agents.tasks.base import Report, Task, seed_rows
+from agents.tasks.base import DatasetTask, Report, Scores, seed_rows
 from agents.tasks.control import EpisodicTask
-from agents.training import Learner
+from agents.training import Agent, Learner, config
+from agents.training.fitting import stored_policy
+from agents.training.folder import RunFolder
 from agents.world_model import LearnedEnv, LearnedParams, WorldModel, f1_by_horizon
-from agents.world_model.scores import CONTEXT, imagine
+from agents.world_model.scores import CONTEXT, MOST_EPISODES, imagine
 from jaxenv import sequences
-from jaxenv.core import InputError, animation, figures, mesh
-from jaxenv.core.files import load_npy
+from jaxenv.core import InputError
+from jaxenv.core.errors import naming
+from jaxenv.core.types import PyTree
+from jaxenv.io import animation, figures
+from jaxenv.io.files import absolute, load_npy
 from jaxenv.sequences.episodes import fingerprint, split_rows
 
 _HORIZONS = (1, 5, 10, 20)
@@ -31,7 +36,7 @@ _GIF_STEPS = 60
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorldModelTask(Task, sequences.Preparation):
+class WorldModelTask(DatasetTask, sequences.Preparation):
     """The recording, and how its pictures become frames."""
 
     data: str | None = None
@@ -40,6 +45,10 @@ class WorldModelTask(Task, sequences.Preparation):
     """Another recording to score on; by default a share of the episodes is held out."""
     test_fraction: float = 0.2
     """The share that is held out when there is no test data."""
+
+    def __post_init__(self) -> None:
+        DatasetTask.__post_init__(self)
+        sequences.Preparation.__post_init__(self)
 
     def learners(self) -> dict[str, Learner]:
         """There is one model."""
@@ -50,33 +59,34 @@ class WorldModelTask(Task, sequences.Preparation):
         return fingerprint(self._folder)
 
     def training_params(self) -> sequences.Episodes:
-        """This process's part of the training episodes. Unusable test data fails here, early."""
-        episodes = self._load(self._folder, mesh.own_rows(self._rows()[0]))
+        """The training episodes. Unusable test data fails here, early."""
         if self.test_data:
-            self._load(self.test_data, [0], episodes.num_actions)
-        return episodes
+            self._read(self.test_data, np.arange(1), self._num_actions)
+        return super().training_params()
 
-    def evaluate(self, learner: Any, policies: list[Any], folder: Path | None) -> Report:
+    def evaluate(self, learner: WorldModel, policies: list[PyTree], folder: Path | None) -> Report:
         """F1 at several horizons, beside that of repeating the last frame."""
-        num_actions = self._load(self._folder, [0]).num_actions
-        episodes = self._load(self.test_data or self._folder, self._rows()[1], num_actions)
+        data, rows = self._test_rows()
+        known = self._num_actions if self.knows_its_data else None
+        episodes = self._read(data, rows[:MOST_EPISODES], known)
         curves = [f1_by_horizon(learner, policy, episodes, max(_HORIZONS)) for policy in policies]
 
-        def row(curve: np.ndarray) -> dict[str, float]:
+        def row(curve: np.ndarray) -> Scores:
             return {f"F1 at {h}": float(curve[h - 1]) for h in _HORIZONS if h <= len(curve)}
 
-        table = {"last frame": row(curves[0]["last frame"])}
-        table |= seed_rows("model", [row(curve["model"]) for curve in curves])
+        each = [row(curve["model"]) for curve in curves]
+        table = {"last frame": row(curves[0]["last frame"]), **seed_rows("model", each)}
         if folder:
             _draw_curves(curves[0], folder / "f1.png")
             _draw_prediction(learner, policies[0], episodes, folder / "prediction.gif")
         title = f"Moving pixels, by steps ahead, on {len(episodes)} unseen episodes"
-        return Report(title, table, {"f1": {name: c.tolist() for name, c in curves[0].items()}})
+        single = {"f1": {name: curve.tolist() for name, curve in curves[0].items()}}
+        return Report(title, table, single, (), each)
 
     @property
     def preparation(self) -> sequences.Preparation:
         """This task's settings for frames."""
-        return sequences.Preparation(**{k: getattr(self, k) for k in vars(sequences.Preparation())})
+        return sequences.Preparation(**{k: vars(self)[k] for k in vars(sequences.Preparation())})
 
     @property
     def _folder(self) -> str:
@@ -84,20 +94,34 @@ class WorldModelTask(Task, sequences.Preparation):
             raise InputError("world-model needs --data DIR; make one with `jaxenv record`")
         return self.data
 
-    def _rows(self) -> tuple[np.ndarray, np.ndarray | None]:
-        count = len(np.atleast_1d(load_npy(Path(self._folder) / "states.npy")))
-        if self.test_data:
-            return np.arange(count), None
+    @property
+    def _num_actions(self) -> int:
+        return self._params(np.arange(1)).num_actions
+
+    def _params(self, rows: np.ndarray) -> sequences.Episodes:
+        return self._read(self._folder, rows)
+
+    def _sources(self) -> Sequence[str]:
+        return [str(episode) for episode in range(self._length(self._folder))]
+
+    def _length(self, path: str) -> int:
+        return len(np.atleast_1d(load_npy(Path(path) / "states.npy")))
+
+    def _held_out(self, sources: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         try:
-            train, test = split_rows(jax.random.key(0), count, 1 - self.test_fraction)
+            train, test = split_rows(jax.random.key(0), len(sources), 1 - self.test_fraction)
         except InputError as error:
             raise InputError(
-                f"test_fraction {self.test_fraction} of {count} episodes leaves one side empty"
+                f"test_fraction {self.test_fraction} of {len(sources)} episodes leaves a side empty"
             ) from error
         return np.asarray(train), np.asarray(test)
 
-    def _load(self, folder: str, rows: Any, num_actions: int | None = None) -> sequences.Episodes:
-        return sequences.load(folder, self.preparation, indices=rows, num_actions=num_actions)
+    def _read(
+        self, data: sequences.Episodes | str, rows: np.ndarray, num_actions: int | None = None
+    ) -> sequences.Episodes:
+        if isinstance(data, str):
+            return sequences.load(data, self.preparation, indices=rows, num_actions=num_actions)
+        return data.subset(rows)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,14 +131,13 @@ class LearnedTask(EpisodicTask):
     horizon: int = 64
     """Imagined episodes last this many steps."""
 
-    @property
-    def anchored_name(self) -> str:
-        """A name that finds the model from any folder."""
-        return f"model:{os.path.abspath(self._member)}"
+    def anchored(self) -> Self:
+        """A copy whose name finds the model from any folder."""
+        return dataclasses.replace(self, name=f"model:{absolute(self._member)}")
 
     def learners(self) -> dict[str, Learner]:
         """Every agent for discrete actions."""
-        env = LearnedEnv(self.model_run.agent, self.horizon)
+        env = LearnedEnv(self._model[0], self.horizon)
         return {
             "ppo": PPO(env, total_steps=100_000),
             "pqn": PQN(env, total_steps=100_000),
@@ -124,17 +147,31 @@ class LearnedTask(EpisodicTask):
 
     def training_params(self) -> LearnedParams:
         """The model's weights, with its training episodes to start from."""
-        run = self.model_run
-        return LearnedParams(run._task.training_params(), run.policy)
+        _, task, policy = self._model
+        return LearnedParams(task.training_params(), policy)
 
-    def evaluate(self, learner: Any, policies: list[Any], folder: Path | None) -> Report:
+    def evaluate(self, learner: Agent, policies: list[PyTree], folder: Path | None) -> Report:
         """Mean imagined return, beside random play's."""
         return self._score(learner, policies, self.training_params(), folder)
 
     @functools.cached_property
-    def model_run(self) -> runs.Run:
-        """The world model's run."""
-        return runs.opened(self._member, "world-model")
+    def _model(self) -> tuple[WorldModel, WorldModelTask, PyTree]:
+        """The world model, the task that it was trained on, and its weights."""
+        folder = RunFolder(self._member)
+        stored = folder.config()
+        if stored["environment"] != "world-model":
+            raise InputError(
+                f"{folder.path} was trained on {stored['environment']}, not world-model"
+            )
+        if not stored["task"] or "network" in stored["own"] or stored["agent"] != "world-model":
+            raise InputError(
+                f"{folder.path} was trained with your own data or network; play inside it from "
+                "Python, with LearnedEnv and LearnedParams"
+            )
+        with naming(folder.path / "config.json"):
+            model = config.with_settings(WorldModel(), stored["settings"])
+            task = config.with_settings(WorldModelTask(name="world-model"), stored["task"])
+        return model, task, stored_policy(folder)
 
 
 def _draw_curves(curves: dict[str, np.ndarray], path: Path) -> None:
@@ -147,7 +184,9 @@ def _draw_curves(curves: dict[str, np.ndarray], path: Path) -> None:
     figures.save(figure, path)
 
 
-def _draw_prediction(model: Any, policy: Any, episodes: sequences.Episodes, path: Path) -> None:
+def _draw_prediction(
+    model: WorldModel, policy: PyTree, episodes: sequences.Episodes, path: Path
+) -> None:
     """The truth on the left, and on the right what the model imagines from the actions alone."""
     context = min(CONTEXT, episodes.steps // 2)
     steps = min(_GIF_STEPS, episodes.steps - context)

@@ -1,6 +1,9 @@
 """What every learner shares: its interface, and the one outer loop that trains it."""
 
+from agents.training.cluster import joined
+from agents.training.errors import TrainingError
+from agents.training.fitting import fit
 from agents.training.learner import Agent, Learner, Mean
-from agents.training.loop import Result, TrainingError, fit
+from agents.training.result import Result
 
-__all__ = ["Agent", "Learner", "Mean", "Result", "TrainingError", "fit"]
+__all__ = ["Agent", "Learner", "Mean", "Result", "TrainingError", "fit", "joined"]

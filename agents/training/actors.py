@@ -1,42 +1,25 @@
-"""Many episodes played at once, and the base of the agents that learn from them."""
+"""Many episodes played at once, inside a scan."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from agents.networks.policies import Architecture, Network
-from agents.training.gradients import GradientLearner, TrainState
-from agents.training.learner import Agent, Mean, Metrics
-from jaxenv.core import AutoReset, InputError, TimeStep, mesh, spaces
-from jaxenv.core.errors import check_choice, check_positive
+from agents.training.learner import Mean, Metrics
+from jaxenv.core import AutoReset, Observable, TimeStep, mesh
+from jaxenv.core.types import AnyEnv, PyTree
 from jaxenv.core.wrappers import Wrapper
-
-
-@dataclass(frozen=True)
-class _StatesAsObservations(Wrapper):
-    """Hands out the small state in place of the observation that `env.observe` makes of it."""
-
-    def reset(self, key: jax.Array, params: Any) -> tuple[Any, TimeStep]:
-        return self._swap(*self.env.reset(key, params))
-
-    def step(self, state: Any, action: Any, params: Any) -> tuple[Any, TimeStep]:
-        return self._swap(*self.env.step(state, action, params))
-
-    @staticmethod
-    def _swap(state: Any, timestep: TimeStep) -> tuple[Any, TimeStep]:
-        return state, timestep._replace(observation=state._replace(key=None))
 
 
 class Actors(NamedTuple):
     """The running episodes. `stored` is the observation, or the state that stands for it."""
 
-    env_state: Any
-    stored: Any
+    env_state: PyTree
+    stored: PyTree
     episode_return: jax.Array
     episode_length: jax.Array
 
@@ -44,87 +27,58 @@ class Actors(NamedTuple):
 class Experience(NamedTuple):
     """Steps with leading axes (time, episodes). `successor` is from before any reset."""
 
-    stored: Any
+    stored: PyTree
     action: jax.Array
-    extra: Any
+    extra: PyTree
     reward: jax.Array
     terminated: jax.Array
     truncated: jax.Array
-    successor: Any
-    following: Any
+    successor: PyTree
+    following: PyTree
 
 
-@dataclass(frozen=True, kw_only=True)
-class BatchAgent(Agent, GradientLearner):
-    """An agent with a network and a batch of episodes."""
+@dataclass(frozen=True)
+class Collector:
+    """This device's share of `num_envs` episodes, which restart as they end."""
 
-    num_envs: int = 32
-    """Episodes played at once, over all devices."""
-    rollout_steps: int = 32
-    """Steps that each episode plays in one update."""
-    hidden: tuple[int, ...] = (128, 128)
-    """Widths of the dense layers."""
-    architecture: Architecture = "small"
-    """paper is the coding paper's network."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_positive(num_envs=self.num_envs, rollout_steps=self.rollout_steps)
-        check_positive(hidden=min(self.hidden, default=1))
-        check_choice("architecture", self.architecture, ("small", "paper"))
-
-    def steps_per_update(self, params: Any) -> int:
-        """Environment steps in one update, over all devices."""
-        return self.num_envs * self.rollout_steps
-
-    def _network(self, params: Any, outputs: int, **options: Any) -> Network:
-        space = self.env.observation_space(params)
-        return Network(
-            space,
-            outputs,
-            self.hidden,
-            architecture=self.architecture,
-            dtype=self._dtype,
-            **options,
-        )
-
-    @staticmethod
-    def _weights(network: Network, key: jax.Array) -> Any:
-        return network.init(key, spaces.zeros(network.space))
+    env: AnyEnv
+    num_envs: int
+    params: PyTree
 
     @property
-    def _batch(self) -> AutoReset:
-        env = _StatesAsObservations(self.env) if hasattr(self.env, "observe") else self.env
-        return AutoReset(env, mesh.share("num_envs", self.num_envs))
+    def count(self) -> int:
+        """The episodes on this device."""
+        return mesh.share("num_envs", self.num_envs)
 
-    def _observations(self, stored: Any, params: Any) -> Any:
-        """The observations for a batch of what `Actors` stores."""
-        if hasattr(self.env, "observe"):
-            return jax.vmap(self.env.observe, (0, None))(stored, params)
-        return stored
-
-    def _start_actors(self, key: jax.Array, params: Any) -> Actors:
-        env_state, timestep = self._batch.reset(key, params)
-        zeros = jnp.zeros(len(timestep.reward), jnp.float32)
+    def start(self, key: jax.Array) -> Actors:
+        """New episodes."""
+        env_state, timestep = self._batch.reset(key, self.params)
+        zeros = jnp.zeros(self.count, jnp.float32)
         return Actors(env_state, timestep.observation, zeros, zeros)
 
-    def _collect(
+    def observations(self, stored: PyTree) -> PyTree:
+        """The observations for a batch of what `Actors` stores."""
+        if isinstance(self.env, Observable):
+            return jax.vmap(self.env.observe, (0, None))(stored, self.params)
+        return stored
+
+    def collect(
         self,
         actors: Actors,
-        choose: Callable[[Any, Any], tuple[jax.Array, Any]],
-        noise: Any,
-        params: Any,
+        choose: Callable[[PyTree, PyTree], tuple[jax.Array, PyTree]],
+        noise: PyTree,
+        steps: int,
+        playable: Callable[[jax.Array], jax.Array] = lambda action: action,
     ) -> tuple[Actors, Experience, Metrics]:
-        """Play `rollout_steps` with `choose(noise, observations) -> (actions, extra to keep)`.
+        """Play `steps` with `choose(noise, observations) -> (actions, extra to keep)`.
 
         The noise has a leading axis of steps, as one draw costs far less than one at each step.
+        `playable` turns an action into what the environment gets.
         """
 
-        def play(actors: Actors, noise: Any) -> tuple[Actors, Any]:
-            action, extra = choose(noise, self._observations(actors.stored, params))
-            env_state, timestep = self._batch.step(
-                actors.env_state, self._playable(action, params), params
-            )
+        def play(actors: Actors, noise: PyTree) -> tuple[Actors, PyTree]:
+            action, extra = choose(noise, self.observations(actors.stored))
+            env_state, timestep = self._batch.step(actors.env_state, playable(action), self.params)
             totals = actors.episode_return + timestep.reward, actors.episode_length + 1
             step = Experience(
                 actors.stored,
@@ -139,87 +93,37 @@ class BatchAgent(Agent, GradientLearner):
             running = (jnp.where(timestep.done, 0, total) for total in totals)
             return Actors(env_state, timestep.observation, *running), (step, totals)
 
-        actors, (steps, totals) = jax.lax.scan(play, actors, noise, self.rollout_steps)
-        done = steps.terminated | steps.truncated
-        return actors, steps, episode_metrics(steps.reward, done, *totals)
+        actors, (played, totals) = jax.lax.scan(play, actors, noise, steps)
+        done = played.terminated | played.truncated
+        return actors, played, episode_metrics(played.reward, done, *totals)
 
-    def _playable(self, action: jax.Array, params: Any) -> jax.Array:
-        """The action as the environment gets it."""
-        return action
-
-
-@dataclass(frozen=True, kw_only=True)
-class OnPolicyAgent(BatchAgent):
-    """An agent that learns from each rollout in shuffled minibatches, then drops it."""
-
-    epochs: int = 4
-    """Passes over each rollout."""
-    minibatches: int = 4
-    """Gradient steps in each pass."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_positive(epochs=self.epochs, minibatches=self.minibatches)
-
-    def _learn(
+    def explore(
         self,
-        state: TrainState,
-        loss: Callable[[Any, Any], jax.Array],
-        samples: Any,
+        actors: Actors,
+        q_values: Callable[[PyTree], jax.Array],
+        epsilon: jax.Array,
         key: jax.Array,
-        params: Any,
-    ) -> tuple[TrainState, Metrics]:
-        """Descend `loss(policy, minibatch)` over samples with leading axes (time, episodes)."""
-        samples = _merge_time(samples)
-        count = len(jax.tree.leaves(samples)[0])
-        if count % self.minibatches:
-            raise InputError(
-                f"minibatches ({self.minibatches}) must divide num_envs * rollout_steps "
-                f"on each device ({count})"
-            )
-        # Random high bits over each row's number: sorting one array is faster than sorting two.
-        low = jnp.uint32(2 ** (count - 1).bit_length() - 1)
-        lots = jax.random.bits(key, (self.epochs, count), jnp.uint32) & ~low
-        orders = jnp.sort(lots | jnp.arange(count, dtype=jnp.uint32), stable=False) & low
+        steps: int,
+    ) -> tuple[Actors, Experience, Metrics]:
+        """`collect` with epsilon-greedy actions, keeping each best value as `extra`."""
 
-        def descend(state: TrainState, rows: jax.Array) -> tuple[TrainState, jax.Array]:
-            minibatch = jax.tree.map(lambda leaf: leaf[rows], samples)
-            value, gradients = jax.value_and_grad(loss)(state.policy, minibatch)
-            return self._apply(state, gradients, params), value
+        def choose(noise: jax.Array, observations: PyTree) -> tuple[jax.Array, jax.Array]:
+            values, (coin, pick) = q_values(observations), noise
+            action = jnp.where(coin < epsilon, pick * values.shape[-1], values.argmax(-1))
+            return action.astype(jnp.int32), values.max(-1)
 
-        state, losses = jax.lax.scan(descend, state, orders.reshape(-1, count // self.minibatches))
-        return state, {"loss": Mean(losses.mean())}
+        noise = jax.random.uniform(key, (steps, 2, self.count), jnp.float32)
+        return self.collect(actors, choose, noise, steps)
 
-    def _lambda_returns(
-        self,
-        steps: Experience,
-        values: jax.Array,
-        value_of: Callable[[Any], jax.Array],
-        discount: float,
-        trace_decay: float,
-    ) -> jax.Array:
-        """TD(lambda) targets, float32 (time, episodes).
+    @property
+    def _batch(self) -> AutoReset:
+        env = _StatesAsObservations(self.env) if isinstance(self.env, Observable) else self.env
+        return AutoReset(env, self.count)
 
-        `values` belong to `steps.stored`, and `value_of` gives those of a batch of stored
-        observations. A truncated episode bootstraps from its own final observation.
-        """
-        if discount == 0:
-            return steps.reward
-        last = value_of(jax.tree.map(lambda leaf: leaf[-1], steps.successor))
-        following = jax.lax.cond(
-            steps.truncated.any(),
-            lambda: value_of(_merge_time(steps.successor)).reshape(values.shape),
-            lambda: jnp.concatenate([values[1:], last[None]]),
-        )
 
-        def back(later: jax.Array, step: Any) -> tuple[jax.Array, jax.Array]:
-            reward, terminated, truncated, value = step
-            future = jnp.where(truncated, value, value + trace_decay * (later - value))
-            target = reward + discount * jnp.where(terminated, 0, future)
-            return target, target
-
-        inputs = steps.reward, steps.terminated, steps.truncated, following
-        return jax.lax.scan(back, last, inputs, reverse=True)[1]
+def linear_epsilon(share_done: jax.Array, final: float, fraction: float) -> jax.Array:
+    """The chance of a random action: from 1 down to `final` over a `fraction` of training."""
+    return 1 + (final - 1) * jnp.minimum(share_done / fraction, 1)
 
 
 def episode_metrics(
@@ -233,5 +137,16 @@ def episode_metrics(
     }
 
 
-def _merge_time(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), tree)
+@dataclass(frozen=True)
+class _StatesAsObservations(Wrapper):
+    """Hands out the small state in place of the observation that `env.observe` makes of it."""
+
+    def reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, TimeStep]:
+        return self._swap(*self.env.reset(key, params))
+
+    def step(self, state: PyTree, action: PyTree, params: PyTree) -> tuple[PyTree, TimeStep]:
+        return self._swap(*self.env.step(state, action, params))
+
+    @staticmethod
+    def _swap(state: PyTree, timestep: TimeStep) -> tuple[PyTree, TimeStep]:
+        return state, timestep._replace(observation=state._replace(key=None))

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 
-from agents.training.learner import Learner
-from jaxenv.core import InputError, mesh
-from jaxenv.core.errors import check_choice, check_positive
+from jaxenv.core import InputError, mesh, platform
+from jaxenv.core.errors import check_choice, check_not_negative, check_positive
+from jaxenv.core.types import PyTree
+
+Optimizer: TypeAlias = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
 
 
 class TrainState(NamedTuple):
@@ -26,16 +29,16 @@ class TrainState(NamedTuple):
         experience: the learner's own part, such as running episodes or a replay buffer.
     """
 
-    policy: Any
-    optimizer: Any
+    policy: PyTree
+    optimizer: optax.OptState
     key: jax.Array
     updates: jax.Array
-    experience: Any
+    experience: PyTree
 
 
 @dataclass(frozen=True, kw_only=True)
-class GradientLearner(Learner):
-    """A learner that trains a network with AdamW, averaging gradients over the devices."""
+class GradientSettings:
+    """The settings that every gradient learner has. It holds no behavior."""
 
     learning_rate: float = 1e-3
     """Adam's step size at the start."""
@@ -47,58 +50,125 @@ class GradientLearner(Learner):
     """Longer gradients are scaled down to this length."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """What convolutions compute in; auto is bfloat16 on a GPU or TPU. Weights stay float32."""
+    network: Callable[..., object] | None = field(default=None, metadata={"setting": False})
+    """Your own: `network(outputs)` gives a Linen or NNX module over a batch of observations."""
+    optimizer: Optimizer | None = field(default=None, repr=False, metadata={"setting": False})
+    """Your own, in place of clipping and AdamW. An Optax transformation is used as it is; a
+    function such as `optax.lion` is given the learning rate, with its annealing."""
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         check_positive(learning_rate=self.learning_rate, max_gradient_norm=self.max_gradient_norm)
+        check_not_negative(weight_decay=self.weight_decay)
         check_choice("precision", self.precision, ("auto", "float32", "bfloat16"))
-        if not self.weight_decay >= 0:
-            raise InputError(f"weight_decay must be 0 or above, not {self.weight_decay}")
+        if not (self.network is None or callable(self.network)):
+            raise InputError(f"network must make a module, but is {self.network!r}")
+        if not isinstance(self.optimizer, optax.GradientTransformation | Callable | None):  # type: ignore[arg-type]
+            raise InputError(f"optimizer must come from Optax, but is {self.optimizer!r}")
 
     @property
-    def _dtype(self) -> Any:
-        if self.precision == "auto":
-            return jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
-        return jnp.dtype(self.precision)
-
-    @property
-    def _optimizer(self) -> optax.GradientTransformation:
-        steps = optax.chain(
-            optax.clip_by_global_norm(self.max_gradient_norm),
-            optax.scale_by_adam(eps=1e-6),
-            optax.add_decayed_weights(self.weight_decay),
-        )
-        return optax.flatten(steps)  # a few long operations, not many for each array
-
-    def _start(
-        self,
-        key: jax.Array,
-        policy: Callable[[jax.Array], Any],
-        experience: Callable[[jax.Array], Any],
-    ) -> TrainState:
-        """The first state, from functions that each take a key."""
-        shared, own = jax.random.split(key)
-        own, experience_key = jax.random.split(mesh.own_key(own))
-        weights = policy(shared)
-        zero = jnp.zeros((), jnp.int32)
-        return TrainState(
-            weights, self._optimizer.init(weights), own, zero, experience(experience_key)
+    def dtype(self) -> DTypeLike:
+        """The precision, resolved for the platform."""
+        return jnp.dtype(
+            platform.tuning().precision if self.precision == "auto" else self.precision
         )
 
-    def _progress(self, state: TrainState, params: Any) -> jax.Array:
-        """float32 (): the share of training that is done."""
-        return jnp.minimum(state.updates.astype(jnp.float32) / self.num_updates(params), 1)
 
-    def _apply(self, state: TrainState, gradients: Any, params: Any) -> TrainState:
-        """One optimizer step with this device's gradients."""
-        steps, optimizer = self._optimizer.update(
-            mesh.mean(gradients), state.optimizer, state.policy
+def start(
+    settings: GradientSettings,
+    key: jax.Array,
+    policy: Callable[[jax.Array], PyTree],
+    experience: Callable[[jax.Array], PyTree],
+) -> TrainState:
+    """The first state, from functions that each take a key."""
+    shared, own = jax.random.split(key)
+    own, experience_key = jax.random.split(mesh.own_key(own))
+    weights = policy(shared)
+    optimizer = _optimizer(settings, settings.learning_rate).init(weights)
+    return TrainState(weights, optimizer, own, jnp.zeros((), jnp.int32), experience(experience_key))
+
+
+def descend(
+    settings: GradientSettings,
+    state: TrainState,
+    loss: jax.Array,
+    gradients: PyTree,
+    share_done: jax.Array,
+    params: PyTree,
+) -> TrainState:
+    """One optimizer step, with the mean of every device's gradients."""
+    rate = settings.learning_rate * (1 - settings.anneal * share_done)
+    optimizer = optax.with_extra_args_support(_optimizer(settings, rate))
+    loss, gradients = mesh.mean((loss, gradients), params)
+    steps, moments = optimizer.update(gradients, state.optimizer, state.policy, value=loss)
+    if settings.optimizer is None:
+        steps = jax.tree.map(lambda step: -rate * step, steps)
+    return state._replace(policy=optax.apply_updates(state.policy, steps), optimizer=moments)
+
+
+def descend_in_minibatches(
+    settings: GradientSettings,
+    state: TrainState,
+    loss: Callable[[PyTree, PyTree], jax.Array],
+    samples: PyTree,
+    orders: jax.Array,
+    share_done: jax.Array,
+    params: PyTree,
+) -> tuple[TrainState, jax.Array]:
+    """A step on `loss(policy, minibatch)` for each row of `orders`, and the mean loss.
+
+    The samples have leading axes (time, episodes), and `orders` comes from `shuffled`.
+    """
+    samples = merge_time(samples)
+
+    def step(state: TrainState, rows: jax.Array) -> tuple[TrainState, jax.Array]:
+        minibatch = jax.tree.map(lambda leaf: leaf[rows], samples)
+        value, gradients = jax.value_and_grad(loss)(state.policy, minibatch)
+        return descend(settings, state, value, gradients, share_done, params), value
+
+    state, losses = jax.lax.scan(step, state, orders)
+    return state, losses.mean()
+
+
+def shuffled(key: jax.Array, count: int, epochs: int, minibatches: int) -> jax.Array:
+    """uint32 (epochs * minibatches, count / minibatches): each epoch holds every row once."""
+    if count % minibatches:
+        raise InputError(
+            f"minibatches ({minibatches}) must divide num_envs * rollout_steps "
+            f"on each device ({count})"
         )
-        rate = self.learning_rate * (1 - self.anneal * self._progress(state, params))
-        policy = jax.tree.map(lambda weight, step: weight - rate * step, state.policy, steps)
-        return state._replace(policy=policy, optimizer=optimizer)
+    # Random high bits over each row's number: sorting one array is faster than sorting two.
+    low = jnp.uint32(2 ** (count - 1).bit_length() - 1)
+    noise = jax.random.bits(key, (epochs, count), jnp.uint32) & ~low
+    orders = jnp.sort(noise | jnp.arange(count, dtype=jnp.uint32), stable=False) & low
+    return orders.reshape(-1, count // minibatches)
 
 
-def finish_update(state: TrainState, key: jax.Array, experience: Any) -> TrainState:
+def whole_minibatches(num_envs: int, rollout_steps: int, minibatches: int, devices: int) -> int:
+    """`num_envs`, rounded up until each device's steps divide as the whole batch's did."""
+    each = -(-num_envs // devices)
+    while not num_envs * rollout_steps % minibatches and each * rollout_steps % minibatches:
+        each += 1
+    return each * devices
+
+
+def finish_update(state: TrainState, key: jax.Array, experience: PyTree) -> TrainState:
     """Count the update and store what the next one starts from."""
     return state._replace(key=key, updates=state.updates + 1, experience=experience)
+
+
+def merge_time(tree: PyTree) -> PyTree:
+    """Leading axes (time, episodes) as one."""
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), tree)
+
+
+def _optimizer(settings: GradientSettings, rate: float | jax.Array) -> optax.GradientTransformation:
+    if isinstance(settings.optimizer, optax.GradientTransformation):
+        return settings.optimizer
+    if settings.optimizer is not None:
+        return settings.optimizer(rate)
+    directions = optax.chain(
+        optax.clip_by_global_norm(settings.max_gradient_norm),
+        optax.scale_by_adam(eps=1e-6),
+        optax.add_decayed_weights(settings.weight_decay),
+    )
+    return optax.flatten(directions)  # a few long operations, not many for each array

@@ -2,55 +2,81 @@
 
 from __future__ import annotations
 
+import dataclasses
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
-from tyro.conf import Suppress
+from jax.typing import ArrayLike
 
+from agents.training.trees import named, with_named
 from jaxenv.core import InputError, rollout
 from jaxenv.core.errors import check_positive
+from jaxenv.core.types import PyTree
+
+Kind = TypeVar("Kind")
+BATCH_SIZES = ("num_envs", "batch_size", "population")
 
 
 class Mean(NamedTuple):
     """A metric as a sum and a count, so that it averages rightly over updates and devices."""
 
-    total: Any
-    count: Any = 1.0
+    total: ArrayLike
+    count: ArrayLike = 1.0  # type: ignore[assignment]
 
 
 Metrics = dict[str, Mean]
 
 
+class Pace(NamedTuple):
+    """So many episodes, over all devices, are played through in so many updates."""
+
+    episodes: int
+    updates: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Learner(ABC):
-    """Anything that the outer loop can train. Its state is a pytree with a `policy` attribute."""
+    """Anything that the outer loop can train. Its state is a pytree with a `policy` attribute.
+
+    Only `init`, `update` and `steps_per_update` are needed; the rest have defaults.
+    """
 
     total_steps: int = 500_000
     """Environment steps to train for, over all episodes and devices."""
+
+    learned_parts: ClassVar[tuple[str, ...]] = ("policy", "optimizer", "updates")
+    """The parts of the state that are the same on every device. They carry over to another number
+    of devices, or to another part of the data; the rest starts afresh from `init`."""
+    is_population: ClassVar[bool] = False
+    """The learned parts instead have a leading axis of members, which the devices share out."""
 
     def __post_init__(self) -> None:
         check_positive(total_steps=self.total_steps)
 
     @abstractmethod
-    def init(self, key: jax.Array, params: Any) -> Any:
+    def init(self, key: jax.Array, params: PyTree) -> PyTree:
         """The state before any learning."""
 
     @abstractmethod
-    def update(self, state: Any, params: Any) -> tuple[Any, Metrics]:
+    def update(self, state: PyTree, params: PyTree) -> tuple[PyTree, Metrics]:
         """Gather `steps_per_update` steps and learn from them."""
 
     @abstractmethod
-    def steps_per_update(self, params: Any) -> int:
+    def steps_per_update(self, params: PyTree) -> int:
         """Environment steps in one update, over all devices."""
 
-    def num_updates(self, params: Any) -> int:
+    def num_updates(self, params: PyTree) -> int:
         """The fewest updates that reach `total_steps`."""
         return -(-self.total_steps // self.steps_per_update(params))
 
-    def train(self, key: jax.Array, params: Any) -> tuple[Any, dict[str, jax.Array]]:
+    def share_done(self, updates: jax.Array, params: PyTree) -> jax.Array:
+        """float32 (): how much of training is done after so many updates, for schedules."""
+        return jnp.minimum(updates.astype(jnp.float32) / self.num_updates(params), 1)
+
+    def train(self, key: jax.Array, params: PyTree) -> tuple[PyTree, dict[str, jax.Array]]:
         """All of training as one pure function, for `jit` and `vmap`.
 
         Returns:
@@ -58,31 +84,55 @@ class Learner(ABC):
             an update in which no episode ended.
         """
 
-        def advance(state: Any, _: None) -> tuple[Any, dict[str, jax.Array]]:
+        def advance(state: PyTree, _: None) -> tuple[PyTree, dict[str, jax.Array]]:
             state, metrics = self.update(state, params)
-            return state, {name: jnp.float32(m.total / m.count) for name, m in metrics.items()}
+            return state, {name: jnp.float32(m.total) / m.count for name, m in metrics.items()}
 
         return jax.lax.scan(advance, self.init(key, params), length=self.num_updates(params))
+
+    def validation_score(self, policy: PyTree, key: jax.Array, params: PyTree) -> jax.Array:
+        """float32 (): how well a policy does on one drawn example. Higher is better."""
+        raise InputError(f"{type(self).__name__} has no validation_score, so give no validation")
+
+    def with_policy(self, state: PyTree, policy: PyTree) -> PyTree:
+        """A fresh state that starts from other weights."""
+        return with_named(state, named({"policy": policy}))
+
+    def rounded_for(self, devices: int) -> Self:
+        """A copy whose batch sizes are rounded up until they divide among the devices."""
+        sizes = {name: size for name, size in vars(self).items() if name in BATCH_SIZES and size}
+        return dataclasses.replace(self, **{k: v + -v % devices for k, v in sizes.items()})
+
+    def episode_pace(self, params: PyTree) -> Pace:
+        """How fast it goes through examples, which sets how long a part of the data stays."""
+        return Pace(1, 1)
 
 
 @dataclass(frozen=True)
 class Agent(Learner):
     """A learner that acts in an environment, which is its one positional argument."""
 
-    # Not typed as Env: the flag parser would test a module against that protocol, and fail.
-    env: Suppress[Any] = field(repr=False, metadata={"setting": False})
+    env: PyTree = field(repr=False, metadata={"setting": False})
 
     @abstractmethod
-    def act(self, policy: Any, observation: Any, params: Any) -> Any:
+    def act(self, policy: PyTree, observation: PyTree, params: PyTree) -> PyTree:
         """The trained policy's action, without exploration."""
 
-    def play(self, policy: Any, key: jax.Array, params: Any, **options: Any) -> tuple[Any, Any]:
+    def play(
+        self, policy: PyTree, key: jax.Array, params: PyTree, **options: PyTree
+    ) -> tuple[PyTree, PyTree]:
         """One episode with a trained policy. Options and results are those of `core.rollout`."""
+        policy = jax.tree.map(jnp.asarray, policy)  # a host array takes no traced index
         return rollout(
             self.env, lambda _, seen: self.act(policy, seen, params), key, params, **options
         )
 
-    def _action_space(self, params: Any, *kinds: type) -> Any:
+    def validation_score(self, policy: PyTree, key: jax.Array, params: PyTree) -> jax.Array:
+        """The return of one episode. A reward map counts by its mean."""
+        rewards = self.play(policy, key, params)[1].reward
+        return rewards.reshape(len(rewards), -1).mean(1).sum()
+
+    def _action_space(self, params: PyTree, *kinds: type[Kind]) -> Kind:
         """The action space, or an error if this agent cannot handle its kind."""
         space = self.env.action_space(params)
         if not isinstance(space, kinds):

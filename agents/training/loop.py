@@ -3,149 +3,119 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
+from agents.training import validation
+from agents.training.checkpoints import Checkpoints, Progress
 from agents.training.engine import Engine
-from agents.training.learner import Learner, Metrics
+from agents.training.errors import StoppedError, TrainingError
+from agents.training.folder import MetricsLog, Row, RunFolder
+from agents.training.learner import Metrics
 from agents.training.progress import progress_bar
-from agents.training.storage import Checkpoints, MetricsLog, Row, TrainingError
-from jaxenv.core.errors import check_positive
-from jaxenv.core.files import PathLike
+from agents.training.sweeps import Member
+from jaxenv.core import sharding
 
 _ROWS = 100
-_SHARED_SIZES = ("num_envs", "batch_size", "population")
+_VALIDATIONS = 10
 _MOST_UPDATES_A_CHUNK = 250  # bounds the wait for a checkpoint after SIGTERM
 
 
-class Result(NamedTuple):
-    """What `fit` returns.
+@dataclass(frozen=True, kw_only=True)
+class Loop:
+    """Drives a started engine to `updates`. The other fields are as for `fit`."""
 
-    Attributes:
-        policies: the trained policy with a leading axis of seeds, on the host.
-        metrics: a dict for each chunk and seed, as in `metrics.jsonl`.
-    """
+    engine: Engine
+    members: Sequence[Member]
+    updates: int
+    steps_per_update: int
+    validates: bool
+    folder: RunFolder | None
+    checkpoint_seconds: float
+    tensorboard: bool
+    profile: bool
+    progress: bool
+    callback: Callable[[Row], object] | None
 
-    policies: Any
-    metrics: list[Row]
+    def run(self, at: Progress, rows: list[Row]) -> Progress:
+        """Train on from `at`, adding to `rows`."""
+        leader, total = jax.process_index() == 0, self.updates
+        chunk = min(-(-total // _ROWS), _MOST_UPDATES_A_CHUNK)
+        traced_at = min(at.updates // chunk + 1, (total - 1) // chunk) * chunk
+        last_step = at.steps + (total - at.updates) * self.steps_per_update
+        labels = [f"{m.label} seed_{m.seed}".strip() for m in self.members]
+        signals: list[int] = []
+        checkpoints = log = None
 
-    @property
-    def policy(self) -> Any:
-        """The first seed's policy."""
-        return jax.tree.map(lambda leaf: leaf[0], self.policies)
+        with contextlib.ExitStack() as stack:
+            if self.folder is not None:
+                signals = stack.enter_context(_deferred_signals())
+                checkpoints = Checkpoints(self.folder.path / "checkpoints")
+                stack.callback(checkpoints.close)
+                if leader:
+                    log = stack.enter_context(MetricsLog(self.folder, rows, self.tensorboard))
+            report = stack.enter_context(progress_bar("training", self.progress and leader))
+            saved_at = time.monotonic()
+            started = saved_at - (rows[-1]["seconds"] if rows else 0)
 
-    def __repr__(self) -> str:
-        return f"Result({len(self.metrics)} metric rows, the last {self.metrics[-1:]})"
+            while at.updates < total:
+                before = at.updates
+                updates = min(chunk - before % chunk, total - before, self.engine.span(before))
+                with self._trace(leader and before <= traced_at < before + updates):
+                    metrics = self.engine.advance(before, updates)
+                at = Progress(before + updates, at.steps + updates * self.steps_per_update, at.best)
+                _check_finite(metrics, at.steps)
+                new_rows = _rows(metrics, self.members, at.steps, time.monotonic() - started)
+                if self.validates:
+                    is_due = before * _VALIDATIONS // total < at.updates * _VALIDATIONS // total
+                    at = self._validated(at, new_rows, is_due)
+                rows += new_rows
+                if log:
+                    log.append(new_rows, labels)
+                report(at.steps, last_step, _note(new_rows))
+                for row in new_rows if leader and self.callback else ():
+                    self.callback(dict(row))  # type: ignore[misc]
 
+                is_due = time.monotonic() - saved_at >= self.checkpoint_seconds
+                flags = np.array([max(signals, default=0), is_due], np.int32)
+                stop, is_due = sharding.gathered(flags).max(0).tolist()  # so that all act together
+                if checkpoints and (stop or is_due or at.updates == total):
+                    if log:
+                        log.flush()
+                    checkpoints.save(at, self.engine.place(before), self.engine.snapshot())
+                    saved_at = time.monotonic()
+                if stop:
+                    raise StoppedError(stop, at.steps)
+        return at
 
-class StoppedError(TrainingError):
-    """A signal ended training, after a checkpoint."""
-
-    def __init__(self, number: int, steps: int) -> None:
-        super().__init__(f"stopped by {signal.Signals(number).name} after {steps:,} steps")
-        self.exit_status = 128 + number
-
-
-def fit(
-    learner: Learner,
-    params: Any,
-    *,
-    seed: int = 0,
-    seeds: int = 1,
-    folder: PathLike | None = None,
-    checkpoint_seconds: float = 300,
-    tensorboard: bool = False,
-    profile: bool = False,
-    progress: bool = True,
-) -> Result:
-    """Train on every device that JAX sees.
-
-    Args:
-        learner: an agent or a world model.
-        params: the environment's parameters; with several processes, this one's part of the data.
-        seed: the first seed.
-        seeds: how many learners to train in one `vmap`, with consecutive seeds.
-        folder: where to keep `metrics.jsonl` and checkpoints. Training goes on from a checkpoint
-            found there, and SIGTERM or Ctrl-C writes one before stopping.
-        checkpoint_seconds: the time between checkpoints.
-        tensorboard: also write the metrics to `folder/tensorboard`.
-        profile: write a trace of the second chunk to `folder/profile`.
-        progress: show progress on standard error.
-
-    Raises:
-        TrainingError: for a NaN, a full disk or a signal. The last good checkpoint is kept.
-    """
-    check_positive(seeds=seeds)
-    learner, seed_range = _evenly_shared(learner), range(seed, seed + seeds)
-    engine = _engine(learner, params, seed_range)
-    total, steps_per_update = learner.num_updates(params), learner.steps_per_update(params)
-    chunk = min(-(-total // _ROWS), _MOST_UPDATES_A_CHUNK)
-    leader = jax.process_index() == 0
-    done, state, checkpoints, log = 0, None, None, None
-    signals: list[int] = []
-
-    with contextlib.ExitStack() as stack:
-        if folder is not None:
-            signals = stack.enter_context(_deferred_signals())
-            checkpoints = Checkpoints(Path(folder) / "checkpoints")
-            stack.callback(checkpoints.close)
-            done, state = checkpoints.restore(engine.layout)
-            if leader:
-                log = MetricsLog(Path(folder), done * steps_per_update, tensorboard)
-                stack.callback(log.close)
-        rows = log.rows if log else []
-        report = stack.enter_context(progress_bar("training", progress and leader))
-        state = engine.init() if state is None else state
-        traced_at = min(done + chunk, total - 1) // chunk * chunk if profile and log else None
-        saved_at = time.monotonic()
-        started = saved_at - (rows[-1]["seconds"] if rows else 0)
-
-        while done < total:
-            updates = min(chunk, total - done)
-            with _trace(folder, done == traced_at):
-                state, metrics = engine.advance(state, updates)
-            done += updates
-            steps = done * steps_per_update
-            _check_finite(metrics, steps)
-            new_rows = _rows(metrics, seed_range, steps, time.monotonic() - started)
-            rows += new_rows
-            if log:
-                log.append(new_rows)
-            report(steps, total * steps_per_update, _note(new_rows))
-            stop, due = _agreed(
-                max(signals, default=0), time.monotonic() - saved_at >= checkpoint_seconds
+    def _validated(self, at: Progress, rows: list[Row], is_due: bool) -> Progress:
+        scores = self.engine.validate() if is_due else np.full(len(rows), np.nan)
+        for row, score in zip(rows, scores.tolist(), strict=True):
+            row["validation"] = score if np.isfinite(score) else None
+        if not is_due:
+            return at
+        if not np.isfinite(scores).all():
+            raise TrainingError(
+                f"at step {at.steps:,}, the validation score is NaN or infinite, which means a bad "
+                "action, index or capacity. The last good checkpoint is kept"
             )
-            if checkpoints and (stop or due or done == total):
-                checkpoints.save(done, state)
-                saved_at = time.monotonic()
-            if stop:
-                raise StoppedError(stop, steps)
-    return Result(engine.policies(state), rows)
+        return at._replace(
+            best=validation.updated(at.best, self.engine.policies(), scores, at.steps)
+        )
 
-
-def check_trainable(learner: Learner, params: Any, seeds: range) -> None:
-    """Raise any error in the config now, by tracing: nothing is compiled or written."""
-    _engine(_evenly_shared(learner), params, seeds).check()
-
-
-def _evenly_shared(learner: Learner) -> Learner:
-    """Round batch sizes up to a multiple of the devices, so that any config runs on any number."""
-    sizes = {name: getattr(learner, name, None) for name in _SHARED_SIZES}
-    rounded = {name: size + -size % jax.device_count() for name, size in sizes.items() if size}
-    return dataclasses.replace(learner, **rounded)
-
-
-def _engine(learner: Learner, params: Any, seeds: range) -> Any:
-    return getattr(learner, "_engine", Engine)(learner, params, seeds)
+    @contextlib.contextmanager
+    def _trace(self, enabled: bool) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if enabled and self.profile and self.folder is not None:
+                path = stack.enter_context(self.folder.local("profile"))
+                stack.enter_context(jax.profiler.trace(path, create_perfetto_trace=True))
+            yield
 
 
 @contextlib.contextmanager
@@ -153,7 +123,7 @@ def _deferred_signals() -> Iterator[list[int]]:
     """Note SIGTERM and the first Ctrl-C instead of dying. A second Ctrl-C stops at once."""
     received: list[int] = []
 
-    def note(number: int, _: Any) -> None:
+    def note(number: int, _: object) -> None:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         received.append(number)
@@ -166,19 +136,6 @@ def _deferred_signals() -> Iterator[list[int]]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler or signal.SIG_DFL)
-
-
-def _trace(folder: PathLike | None, enabled: bool) -> Any:
-    if folder is None or not enabled:
-        return contextlib.nullcontext()
-    return jax.profiler.trace(Path(folder) / "profile", create_perfetto_trace=True)
-
-
-def _agreed(*flags: int) -> list[int]:
-    """Each flag's greatest value over the processes, so that all save and stop together."""
-    if jax.process_count() == 1:
-        return list(flags)
-    return multihost_utils.process_allgather(np.array(flags, np.int32)).max(0).tolist()
 
 
 def _check_finite(metrics: Metrics, steps: int) -> None:
@@ -194,15 +151,17 @@ def _check_finite(metrics: Metrics, steps: int) -> None:
     raise TrainingError(f"before step {steps:,}, {cause}. The last good checkpoint is kept")
 
 
-def _rows(metrics: Metrics, seeds: range, steps: int, seconds: float) -> list[Row]:
+def _rows(metrics: Metrics, members: Sequence[Member], steps: int, seconds: float) -> list[Row]:
+    sums = {name: np.array(metric) for name, metric in metrics.items()}
     return [
-        {"step": steps, "seed": seed, "seconds": round(seconds, 3)}
+        {"step": steps, "seed": member.seed, "seconds": round(seconds, 3)}
+        | member.settings
         | {
             name: float(total[i] / count[i]) if count[i] else None
-            for name, (total, count) in metrics.items()
+            for name, (total, count) in sums.items()
             if name not in ("weights", "observation")  # there only to be checked for NaN
         }
-        for i, seed in enumerate(seeds)
+        for i, member in enumerate(members)
     ]
 
 

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from agents.world_model.learner import Belief, WorldModel
 from jaxenv.core import Box, Discrete, InputError, TimeStep
 from jaxenv.core.checks import checked_integers
 from jaxenv.core.errors import check_positive
-from jaxenv.core.types import select
+from jaxenv.core.types import PyTree, select
 from jaxenv.sequences import Episodes
 
 
@@ -21,10 +22,15 @@ class LearnedParams(Episodes):
     """The model's weights, and the recorded episodes that its own start from."""
 
     _weights = ("policy",)
-    policy: Any
+    policy: PyTree
 
-    def __init__(self, episodes: Episodes, policy: Any) -> None:
-        self._set(**vars(episodes), policy=jax.device_put(policy))
+    def __init__(self, episodes: Episodes, policy: PyTree) -> None:
+        self._set(**vars(episodes) | {"policy": jax.device_put(policy)})
+
+    def _checked(self, name: str, value: PyTree) -> PyTree:
+        if len({jax.tree.structure(tree) for tree in (value, self.policy)}) > 1:
+            raise InputError("policy must be the weights of a world model like this one")
+        return jax.tree.map(jnp.asarray, value)
 
     def __repr__(self) -> str:
         return f"LearnedParams(starts from {len(self)} episodes, {self.num_actions} actions)"
@@ -51,6 +57,7 @@ class LearnedEnv:
     model: WorldModel
     horizon: int = 64
     context: int = 4
+    version: ClassVar[str] = "v0"
 
     def __post_init__(self) -> None:
         check_positive(horizon=self.horizon, context=self.context)
@@ -60,23 +67,24 @@ class LearnedEnv:
         if params.steps < self.context:
             raise InputError(f"the recorded episodes are shorter than context ({self.context})")
         episode_key, time_key = jax.random.split(key)
-        episode = jax.random.randint(episode_key, (), 0, len(params), jnp.int32)
+        episode = params.draw(episode_key)
         latest = jnp.maximum(params.data.lengths[episode] - self.context, 0)
         start = jax.random.randint(time_key, (), 0, latest + 1, jnp.int32)
         times = start + jnp.arange(self.context + 1, dtype=jnp.int32)
         frames, actions = params.frames(episode, times), params.data.actions[episode, times[:-1]]
 
-        def read(memory: jax.Array, step: Any) -> tuple[jax.Array, None]:
-            return self._predict(memory, step[0], step[1], jnp.zeros((), bool), params)[
-                0
-            ].memory, None
+        def read(memory: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+            belief, _ = self._predict(memory, *step, jnp.zeros((), bool), params)
+            return belief.memory, None
 
         blank = self.model.blank(params, 1).memory[0]
         memory, _ = jax.lax.scan(read, blank, (frames[:-1], actions))
         state = State(memory, jnp.moveaxis(frames[-2:], 0, -1), jnp.zeros((), jnp.int32))
         return state, self._timestep(state, jnp.zeros((), jnp.float32))
 
-    def step(self, state: State, action: Any, params: LearnedParams) -> tuple[State, TimeStep]:
+    def step(
+        self, state: State, action: ArrayLike, params: LearnedParams
+    ) -> tuple[State, TimeStep]:
         """Predict the next frame and reward. A bad traced action gives a NaN reward."""
         action, frame = checked_integers("action", action, params.num_actions), state.frames[..., 1]
         belief, reward = self._predict(state.memory, frame, action, state.played > 0, params)
@@ -99,11 +107,16 @@ class LearnedEnv:
         return self.horizon
 
     def _predict(
-        self, memory: Any, frame: Any, action: Any, imagined: Any, params: LearnedParams
+        self,
+        memory: jax.Array,
+        frame: jax.Array,
+        action: jax.Array,
+        imagined: jax.Array,
+        params: LearnedParams,
     ) -> tuple[Belief, jax.Array]:
         action = jax.nn.one_hot(action, params.num_actions, dtype=jnp.float32)
         batch = (leaf[None] for leaf in (memory, frame, action, imagined))
-        belief, _, reward = self.model._advance(params.policy, *batch)
+        belief, _, reward = self.model.advance(params.policy, *batch)
         return jax.tree.map(lambda leaf: leaf[0], (belief, reward))
 
     def _timestep(self, state: State, reward: jax.Array) -> TimeStep:

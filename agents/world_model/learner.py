@@ -3,21 +3,35 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from agents.training.gradients import GradientLearner, TrainState, finish_update
-from agents.training.learner import Mean, Metrics
+from agents.networks.own import OwnNetwork
+from agents.training import gradients
+from agents.training.gradients import GradientSettings, TrainState
+from agents.training.learner import Learner, Mean, Metrics, Pace
 from agents.world_model.network import BLOCK, Predictor
 from jaxenv import sequences
 from jaxenv.core import mesh
 from jaxenv.core.errors import check_fraction, check_positive
-from jaxenv.core.types import select
+from jaxenv.core.types import PyTree, select
 
-_DREAM_GOES_ON = 0.8  # so a run of the model's own frames lasts five steps on average
+_KEEP_FREE_RUNNING = 0.8  # so teacher forcing stays off for five steps on average
 _FRAME_WEIGHT = 64  # few pixels move, so their mean loss is small beside the reward's
+
+
+def prediction_loss(
+    logits: jax.Array, lit: jax.Array, predicted: jax.Array, reward: jax.Array, lit_weight: float
+) -> jax.Array:
+    """64 * the frame's mean binary cross-entropy + (predicted reward - reward) ** 2, (episodes,).
+
+    Lit pixels count `lit_weight` times.
+    """
+    cross_entropy = jax.nn.softplus(logits) - lit * logits
+    pixels = (cross_entropy * (1 + (lit_weight - 1) * lit)).mean((1, 2))
+    return _FRAME_WEIGHT * pixels + (predicted - reward) ** 2
 
 
 class Belief(NamedTuple):
@@ -36,13 +50,16 @@ class _Reading(NamedTuple):
     """Where training is in its batch of episodes."""
 
     belief: Belief
-    dreaming: jax.Array
+    free_running: jax.Array
     episodes_key: jax.Array
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorldModel(GradientLearner):
-    """Predicts the next frame and reward. Its parameters are `sequences.Episodes`."""
+class WorldModel(Learner, GradientSettings):
+    """Predicts the next frame and reward. Its parameters are `sequences.Episodes`.
+
+    Your own `network(width)` gives a module with the arguments and results of `Predictor`.
+    """
 
     total_steps: int = 60_000
     """Frames to train on, over all devices."""
@@ -57,71 +74,99 @@ class WorldModel(GradientLearner):
     width: int = 48
     """Channels of the memory."""
     dream_chance: float = 0.2
-    """The chance at each step of starting to feed the model its own frames; it rises from 0."""
+    """The chance at each step of leaving teacher forcing for its own frames; it rises from 0."""
     lit_weight: float = 2.0
     """A lit pixel's weight in the loss; above 1 it keeps uncertain things from vanishing."""
 
+    agent_name: ClassVar[str] = "world-model"
+    task_name: ClassVar[str] = "world-model"
+
     def __post_init__(self) -> None:
-        super().__post_init__()
+        Learner.__post_init__(self)
+        GradientSettings.__post_init__(self)
         check_positive(batch_size=self.batch_size, window=self.window, width=self.width)
         check_positive(lit_weight=self.lit_weight)
         check_fraction(dream_chance=self.dream_chance)
+
+    def init(self, key: jax.Array, params: sequences.Episodes) -> TrainState:
+        """Fresh weights, and a blank memory."""
+        count = mesh.share("batch_size", self.batch_size)
+        belief, free_running = self.blank(params, count), jnp.zeros(count, bool)
+        action = jnp.zeros((count, params.num_actions), jnp.float32)
+        return gradients.start(
+            self,
+            key,
+            lambda key: self._network.init(key, *belief, action, free_running),
+            lambda key: _Reading(belief, free_running, key),
+        )
+
+    def update(self, state: TrainState, params: sequences.Episodes) -> tuple[TrainState, Metrics]:
+        """Learn from the next window of the current episodes, or the first of new ones."""
+        key, noise_key = jax.random.split(state.key)
+        belief, free_running, episodes_key = state.experience
+        count, done = len(free_running), self.share_done(state.updates, params)
+        round_, number = jnp.divmod(state.updates, sequences.num_windows(params, self.window))
+        drawn = jax.random.fold_in(episodes_key, round_)
+        batch = sequences.window(drawn, params, number, count, self.window)
+        blank = self.blank(params, count), jnp.zeros(count, bool)
+        carry = select(batch.new_sequence, blank, (belief, free_running))
+        noise = jax.random.uniform(noise_key, (self.window, count), jnp.float32)
+        (loss, carry), slopes = jax.value_and_grad(self._unrolled, has_aux=True)(
+            state.policy, carry, batch, noise, self.dream_chance * done
+        )
+        state = gradients.descend(self, state, loss, slopes, done, params)
+        reading = _Reading(carry[0], carry[1], episodes_key)
+        return gradients.finish_update(state, key, reading), {"loss": Mean(loss)}
+
+    def validation_score(
+        self, policy: PyTree, key: jax.Array, params: sequences.Episodes
+    ) -> jax.Array:
+        """Minus the loss over one episode, leaving teacher forcing as at the end of training."""
+        episode_key, noise_key = jax.random.split(key)
+        noise = jax.random.uniform(noise_key, (params.steps, 1), jnp.float32)
+        carry = self.blank(params, 1), jnp.zeros(1, bool)
+        episode = sequences.sample(episode_key, params, 1)
+        return -self._unrolled(policy, carry, episode, noise, self.dream_chance)[0]
 
     def steps_per_update(self, params: sequences.Episodes) -> int:
         """Frames in one update, over all devices."""
         return self.batch_size * self.window
 
-    def init(self, key: jax.Array, params: sequences.Episodes) -> TrainState:
-        """Fresh weights, and a blank memory."""
-        count = mesh.share("batch_size", self.batch_size)
-        belief, awake = self.blank(params, count), jnp.zeros(count, bool)
-        action = jnp.zeros((count, params.num_actions), jnp.float32)
-        return self._start(
-            key,
-            lambda key: self._network.init(key, *belief, action, awake),
-            lambda key: _Reading(belief, awake, key),
-        )
+    def episode_pace(self, params: sequences.Episodes) -> Pace:
+        """Each update reads one window of every episode in the batch."""
+        return Pace(self.batch_size, sequences.num_windows(params, self.window))
 
-    def update(self, state: TrainState, params: sequences.Episodes) -> tuple[TrainState, Metrics]:
-        """Learn from the next window of the current episodes, or the first of new ones."""
-        key, dream_key = jax.random.split(state.key)
-        belief, dreaming, episodes_key = state.experience
-        round_, number = jnp.divmod(state.updates, sequences.num_windows(params, self.window))
-        drawn = jax.random.fold_in(episodes_key, round_)
-        batch = sequences.window(drawn, params, number, len(dreaming), self.window)
-        blank = self.blank(params, len(dreaming)), jnp.zeros_like(dreaming)
-        carry = select(batch.new_sequence, blank, (belief, dreaming))
-        chance = self.dream_chance * self._progress(state, params)
-        lots = jax.random.uniform(dream_key, (self.window, len(dreaming)), jnp.float32)
+    def _unrolled(
+        self,
+        policy: PyTree,
+        carry: PyTree,
+        batch: sequences.Window,
+        noise: jax.Array,
+        chance: float | jax.Array,
+    ) -> tuple[jax.Array, PyTree]:
+        """The mean loss over a window, with scheduled sampling, and the carry after it."""
+
+        def step(carry: PyTree, inputs: PyTree) -> tuple[PyTree, jax.Array]:
+            (belief, free_running), ((seen, lit, action, reward, mask), coin) = carry, inputs
+            frame = select(free_running, belief.frame, seen[..., 1].astype(jnp.uint8))
+            belief, logits, predicted = self.advance(
+                policy, belief.memory, frame, action, free_running
+            )
+            loss = prediction_loss(logits, lit, predicted, reward[:, 0], self.lit_weight) * mask
+            return (belief, coin < jnp.where(free_running, _KEEP_FREE_RUNNING, chance)), loss.mean()
+
         steps = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), batch[:5])
+        last, losses = jax.lax.scan(step, carry, (steps, noise))
+        return losses.mean(), last
 
-        def loss(policy: Any) -> tuple[jax.Array, Any]:
-            def step(carry: Any, inputs: Any) -> tuple[Any, jax.Array]:
-                (belief, dreaming), ((seen, label, action, reward, mask), lot) = carry, inputs
-                frame = select(dreaming, belief.frame, seen[..., 1].astype(jnp.uint8))
-                belief, logits, paid = self._advance(policy, belief.memory, frame, action, dreaming)
-                surprise = jax.nn.softplus(logits) - label * logits
-                pixels = (surprise * (1 + (self.lit_weight - 1) * label)).mean((1, 2))
-                error = (_FRAME_WEIGHT * pixels + (paid - reward[:, 0]) ** 2) * mask
-                return (belief, lot < jnp.where(dreaming, _DREAM_GOES_ON, chance)), error.mean()
-
-            last, errors = jax.lax.scan(step, carry, (steps, lots))
-            return errors.mean(), last
-
-        (value, carry), gradients = jax.value_and_grad(loss, has_aux=True)(state.policy)
-        state = self._apply(state, gradients, params)
-        return finish_update(state, key, _Reading(carry[0], carry[1], episodes_key)), {
-            "loss": Mean(value)
-        }
-
-    def blank(self, params: Any, count: int) -> Belief:
+    def blank(self, params: sequences.Episodes, count: int) -> Belief:
         """The belief before any frame, for `count` episodes."""
         blocks = [-(-side // BLOCK) for side in params.size]
         memory = jnp.zeros((count, *blocks, self.width), jnp.float32)
         return Belief(memory, jnp.zeros((count, *params.size), jnp.uint8))
 
     def predict(
-        self, policy: Any, belief: Belief, action: jax.Array, frame: jax.Array | None = None
+        self, policy: PyTree, belief: Belief, action: jax.Array, frame: jax.Array | None = None
     ) -> tuple[Belief, jax.Array]:
         """The belief after one-hot actions, and float32 (episodes,) rewards.
 
@@ -130,13 +175,16 @@ class WorldModel(GradientLearner):
         """
         imagined = jnp.full(len(action), frame is None)
         seen = belief.frame if frame is None else frame
-        belief, _, reward = self._advance(policy, belief.memory, seen, action, imagined)
+        belief, _, reward = self.advance(policy, belief.memory, seen, action, imagined)
         return belief, reward
 
-    def _advance(self, policy: Any, *inputs: jax.Array) -> tuple[Belief, jax.Array, jax.Array]:
-        memory, logits, reward = self._network.apply(policy, *inputs)  # type: ignore[misc]
+    def advance(self, policy: PyTree, *inputs: jax.Array) -> tuple[Belief, jax.Array, jax.Array]:
+        """The belief, the frame's logits and the reward, from the arguments of `Predictor`."""
+        memory, logits, reward = self._network.apply(policy, *inputs)
         return Belief(memory, (logits > 0).astype(jnp.uint8)), logits, reward
 
     @property
-    def _network(self) -> Predictor:
-        return Predictor(self.width, self._dtype)
+    def _network(self) -> PyTree:
+        if self.network is None:
+            return Predictor(self.width, self.dtype)
+        return OwnNetwork(self.network, self.width)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from agents.networks import Conv
 from agents.networks.blocks import fold, unfold
 from agents.networks.dense import Dense
+from jaxenv.core.types import PyTree
 
 BLOCK = 8
 _RARELY_ON = -4.0  # the logit that an unlit pixel starts with
@@ -25,7 +25,7 @@ class Predictor(nn.Module):
     """
 
     width: int
-    dtype: Any
+    dtype: DTypeLike
 
     @nn.compact
     def __call__(
@@ -41,7 +41,7 @@ class Predictor(nn.Module):
         """
         width, blocks = self.width, fold(frame[..., None].astype(self.dtype), BLOCK)
 
-        def dense(features: int, values: jax.Array, **options: Any) -> jax.Array:
+        def dense(features: int, values: jax.Array, **options: PyTree) -> jax.Array:
             return Dense(features, dtype=self.dtype, **options)(values)
 
         # The action scales features as well as shifting them, as it decides which way things move.

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from agents.world_model.learner import WorldModel
+from agents.world_model.learner import Belief, WorldModel
 from jaxenv.core import InputError
+from jaxenv.core.types import PyTree
 from jaxenv.sequences import Episodes
 from jaxenv.sequences.windows import window_of
 
 CONTEXT = 8
 _STILL_SHARE = 0.9
-_MOST_EPISODES = 32
+MOST_EPISODES = 32
 _MOST_STARTS = 16
 
 
 def f1_by_horizon(
-    model: WorldModel, policy: Any, episodes: Episodes, horizon: int = 20
+    model: WorldModel, policy: PyTree, episodes: Episodes, horizon: int = 20
 ) -> dict[str, np.ndarray]:
     """F1 of the lit pixels, 1 to `horizon` steps ahead, given the true actions.
 
@@ -36,7 +36,7 @@ def f1_by_horizon(
     horizon = min(horizon, episodes.steps - context)
     if horizon < 1:
         raise InputError(f"horizon must be above 0, not {horizon}")
-    rows = jnp.arange(min(len(episodes), _MOST_EPISODES))
+    rows = jnp.arange(min(len(episodes), MOST_EPISODES))
     starts = np.unique(np.linspace(0, episodes.steps - context - horizon, _MOST_STARTS, dtype=int))
     runs = [imagine(model, policy, episodes, rows, start, context, horizon) for start in starts]
     truth, predicted, last, real = (np.concatenate(part) > 0 for part in zip(*runs, strict=True))
@@ -52,10 +52,10 @@ def f1_by_horizon(
 @functools.partial(jax.jit, static_argnums=(0, 5, 6))
 def imagine(
     model: WorldModel,
-    policy: Any,
+    policy: PyTree,
     episodes: Episodes,
     rows: jax.Array,
-    start: Any,
+    start: int | jax.Array,
     context: int,
     horizon: int,
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
@@ -68,7 +68,7 @@ def imagine(
     batch = window_of(episodes, rows, start, context + horizon)
     frames, actions = batch.inputs[..., 1].swapaxes(0, 1), batch.actions.swapaxes(0, 1)
 
-    def advance(belief: Any, step: Any) -> tuple[Any, jax.Array]:
+    def advance(belief: Belief, step: tuple[jax.Array, ...]) -> tuple[Belief, jax.Array]:
         belief = model.predict(policy, belief, *step)[0]
         return belief, belief.frame
 

@@ -1,7 +1,8 @@
 """Our environments as Gymnasium's `Env` and `VectorEnv`.
 
 Importing this module registers `jaxenv/Coding-v0` and `jaxenv/Coloring-v0`, for both `make` and
-`make_vec`. They take `dataset=` (a `Dataset` or a path), `flatten=`, and the settings of `Params`.
+`make_vec`. They take `dataset=` (a `Dataset` or a path), `flatten=`, and the settings of `Params`;
+`make_vec` also takes `autoreset_mode=`.
 """
 
 from __future__ import annotations
@@ -9,16 +10,17 @@ from __future__ import annotations
 import copy
 import functools
 import importlib
-import os
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Self
 
 import jax
 import numpy as np
 
 from jaxenv.adapters.observations import as_dict, as_vector, vector_space
-from jaxenv.core import AutoReset, Box, Discrete, Env, InputError, MultiBinary
+from jaxenv.core import Box, Discrete, InputError, MultiBinary
 from jaxenv.core.checks import checked_integers
-from jaxenv.core.errors import check_positive, import_extra
+from jaxenv.core.errors import check_choice, check_positive, import_extra
+from jaxenv.core.types import AnyEnv, Json, PyTree, select
 
 if TYPE_CHECKING:
     import gymnasium
@@ -27,9 +29,12 @@ else:
 
 __all__ = ["GymnasiumEnv", "GymnasiumVectorEnv"]
 
+View = Callable[[PyTree], PyTree]
+_MODES = gymnasium.vector.AutoresetMode
+
 
 class _Copyable:
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         """Share what never changes: the dataset, and a module, which cannot be copied."""
         shared = ("_env", "_params", "_state", "_step", "_reset", "_view")
         twin = memo[id(self)] = copy.copy(self)
@@ -47,21 +52,23 @@ class GymnasiumEnv(_Copyable, gymnasium.Env):
         flatten: give observations as one float32 vector; otherwise a structured one is a dict.
     """
 
-    def __init__(self, env: Env, params: Any, flatten: bool = False) -> None:
+    def __init__(self, env: AnyEnv, params: PyTree, flatten: bool = False) -> None:
         self._env, self._params = env, params
         self._view, self.observation_space, self.action_space = _interface(env, params, flatten)
         self._step = jax.jit(functools.partial(_step, env, self._view))
         self._state = None
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Json | None = None) -> tuple[PyTree, Json]:
         """Start an episode."""
         super().reset(seed=seed)
-        self._state, timestep = self._env.reset(_key(self), self._params, **(options or {}))
+        self._state, timestep = self._env.reset(
+            _key(self.np_random), self._params, **(options or {})
+        )
         return _to_host((self._view(timestep.observation), timestep.info))
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: PyTree) -> tuple[PyTree, float, bool, bool, Json]:
         """Play one action. A reward map is averaged, and kept whole in `info["reward_map"]`."""
-        action = _checked_action(self, action, ())
+        action = _checked_action(self._env, self._params, self._state, action, ())
         self._state, results = self._step(self._state, action, self._params)
         observation, reward, terminated, truncated, info = _to_host(results)
         return observation, float(reward), bool(terminated), bool(truncated), info
@@ -70,61 +77,127 @@ class GymnasiumEnv(_Copyable, gymnasium.Env):
 class GymnasiumVectorEnv(_Copyable, gymnasium.vector.VectorEnv):
     """`num_envs` episodes in one compiled step. Takes the arguments of `GymnasiumEnv` too.
 
-    The auto-reset mode is `SAME_STEP`: an ended episode's last observation and info are in
-    `info["final_obs"]` and `info["final_info"]`.
+    Args:
+        autoreset_mode: an `AutoresetMode`, or its value. With `SAME_STEP`, an ended episode's last
+            observation and info are in `info["final_obs"]` and `info["final_info"]`. Gymnasium's
+            own vector wrappers need `NEXT_STEP`.
     """
 
-    metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}  # noqa: RUF012
+    metadata = {"autoreset_mode": _MODES.SAME_STEP}  # noqa: RUF012
 
-    def __init__(self, env: Env, params: Any, num_envs: int, flatten: bool = False) -> None:
+    def __init__(
+        self,
+        env: AnyEnv,
+        params: PyTree,
+        num_envs: int,
+        flatten: bool = False,
+        autoreset_mode: gymnasium.vector.AutoresetMode | str = _MODES.SAME_STEP,
+    ) -> None:
         check_positive(num_envs=num_envs)
+        if not isinstance(autoreset_mode, _MODES):
+            check_choice("autoreset_mode", autoreset_mode, [mode.value for mode in _MODES])
+        self.autoreset_mode = _MODES(autoreset_mode)
+        self.metadata = {"autoreset_mode": self.autoreset_mode}
         self.num_envs, self._env, self._params = num_envs, env, params
         view, observations, actions = _interface(env, params, flatten)
         self.single_observation_space, self.single_action_space = observations, actions
         self.observation_space = gymnasium.vector.utils.batch_space(observations, num_envs)
         self.action_space = gymnasium.vector.utils.batch_space(actions, num_envs)
-        batch, self._view = AutoReset(env, num_envs), jax.vmap(view)
-        self._reset = jax.jit(batch.reset)
-        self._step = jax.jit(functools.partial(_step, batch, self._view))
-        self._state = None
+        self._step = jax.jit(jax.vmap(functools.partial(_step, env, view), (0, 0, None)))
+        self._reset = jax.jit(functools.partial(_reset_some, env, view))
+        self._state: PyTree = None  # the episodes, their observations, and the key of the next
+        self._own_seeds: dict[int, np.random.Generator] = {}
+        self._ended = np.zeros(num_envs, bool)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        """Start every episode."""
-        if options:
-            raise InputError("the vector environment takes no reset options")
-        super().reset(seed=seed)
-        self._state, timestep = self._reset(_key(self), self._params)
-        del timestep.info["final_observation"]
-        observation, info = _to_host((self._view(timestep.observation), timestep.info))
-        return observation, _masked(info, np.ones(self.num_envs, bool))
+    def reset(
+        self, *, seed: int | Sequence[int | None] | None = None, options: Json | None = None
+    ) -> tuple[PyTree, Json]:
+        """Start every episode, or those in the bool array `options["reset_mask"]`.
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        With a list of seeds, each plays the episodes that a `GymnasiumEnv` with its seed would.
+        """
+        for name in options or {}:
+            check_choice("reset option of the vector environment:", name, ["reset_mask"])
+        mask = np.asarray((options or {}).get("reset_mask", np.ones(self.num_envs, bool)))
+        if mask.shape != (self.num_envs,) or mask.dtype != bool:
+            raise InputError(
+                f"reset_mask must be bool ({self.num_envs},), not {mask.dtype} {mask.shape}"
+            )
+        if self._state is None and not mask.all():
+            raise gymnasium.error.ResetNeeded("the first reset must start every episode")
+        if seed is None or isinstance(seed, int | np.integer):
+            super().reset(seed=None if seed is None else int(seed))
+            own = self._own_seeds.items()
+            self._own_seeds = {i: each for i, each in own if seed is None or not mask[i]}
+        elif len(seed) != self.num_envs:
+            raise InputError(f"give one seed, or {self.num_envs}, not {len(seed)}")
+        else:
+            seeded = [(i, int(s)) for i, s in enumerate(seed) if mask[i] and s is not None]
+            self._own_seeds |= {i: gymnasium.utils.seeding.np_random(s)[0] for i, s in seeded}
+        following, key = jax.random.split(_key(self.np_random))
+        info = self._restart(mask, key, following)
+        return _to_host(self._state[1]), _masked(info, mask)
+
+    def step(self, actions: PyTree) -> tuple[PyTree, np.ndarray, np.ndarray, np.ndarray, Json]:
         """Play one action in each episode."""
-        actions = _checked_action(self, actions, (self.num_envs,))
-        self._state, (*results, info) = self._step(self._state, actions, self._params)
-        final = info.pop("final_observation")  # stays on the device unless an episode has ended
-        observation, reward, terminated, truncated, values = _to_host((*results, info))
-        done = terminated | truncated
-        info = _masked(values, ~done)
-        if done.any():
-            final, finals = _to_host(final), np.full(self.num_envs, None, object)
+        actions = _checked_action(self._env, self._params, self._state, actions, (self.num_envs,))
+        episodes, (seen, *results) = self._step(self._state[0], actions, self._params)
+        self._state = episodes, seen, self._state[2]
+        reward, terminated, truncated, values = _to_host(results)
+        done, info = terminated | truncated, _masked(values, np.ones(self.num_envs, bool))
+        if self.autoreset_mode is _MODES.SAME_STEP and done.any():
+            final, finals = _to_host(seen), np.full(self.num_envs, None, object)
             for i in np.flatnonzero(done):
                 finals[i] = jax.tree.map(lambda leaf, i=i: leaf[i], final)
+            info = _masked(values, ~done)
             info |= _masked({"final_obs": finals, "final_info": _masked(values, done)}, done)
-        return observation, reward, terminated, truncated, info
+            self._restart(done, *jax.random.split(self._state[2]))
+        elif self.autoreset_mode is _MODES.NEXT_STEP:
+            ended, self._ended = self._ended, done  # their step has changed nothing, and paid 0
+            if ended.any():
+                terminated, truncated = terminated & ~ended, truncated & ~ended
+                first = self._restart(ended, *jax.random.split(self._state[2]))
+                info |= _to_host(select(ended, first, {name: values[name] for name in first}))
+        return _to_host(self._state[1]), reward, terminated, truncated, info
+
+    def _restart(self, mask: np.ndarray, key: jax.Array, following: jax.Array) -> Json:
+        """Reset some episodes, and give every first info."""
+        seeds = np.full(self.num_envs, -1, np.int32)
+        for i, random in self._own_seeds.items():
+            seeds[i] = random.integers(2**31) if mask[i] else -1
+        old = self._state and self._state[:2]
+        (episodes, seen), info = self._reset(old, mask, key, seeds, self._params)
+        self._state, self._ended = (episodes, seen, following), self._ended & ~mask
+        return _to_host(info)
 
 
-def _step(env: Env, view: Any, state: Any, action: Any, params: Any) -> tuple[Any, Any]:
+def _reset_some(
+    env: AnyEnv,
+    view: View,
+    old: PyTree,
+    mask: jax.Array,
+    key: jax.Array,
+    seeds: jax.Array,
+    params: PyTree,
+) -> tuple[PyTree, Json]:
+    keys = select(seeds < 0, jax.random.split(key, len(mask)), jax.vmap(jax.random.key)(seeds))
+    episodes, timestep = jax.vmap(env.reset, (0, None))(keys, params)
+    fresh = episodes, jax.vmap(view)(timestep.observation)
+    return fresh if old is None else select(mask, fresh, old), timestep.info
+
+
+def _step(
+    env: AnyEnv, view: View, state: PyTree, action: PyTree, params: PyTree
+) -> tuple[PyTree, PyTree]:
     state, (observation, reward, terminated, truncated, info) = env.step(state, action, params)
-    if "final_observation" in info:
-        info = info | {"final_observation": view(info["final_observation"])}
-    if reward.ndim > terminated.ndim:
-        info = info | {"reward_map": reward}
-        reward = reward.reshape(*terminated.shape, -1).mean(-1)
+    if reward.ndim:
+        info, reward = info | {"reward_map": reward}, reward.mean()
     return state, (view(observation), reward, terminated, truncated, info)
 
 
-def _interface(env: Env, params: Any, flatten: bool) -> tuple[Any, Any, Any]:
+def _interface(
+    env: AnyEnv, params: PyTree, flatten: bool
+) -> tuple[View, gymnasium.Space, gymnasium.Space]:
     """The function that presents an observation, then the observation and action spaces."""
     observations = env.observation_space(params)
     observations = vector_space(observations) if flatten else as_dict(observations)
@@ -132,7 +205,7 @@ def _interface(env: Env, params: Any, flatten: bool) -> tuple[Any, Any, Any]:
     return view, _convert(observations), _convert(env.action_space(params))
 
 
-def _convert(space: Any) -> Any:
+def _convert(space: PyTree) -> gymnasium.Space:
     if isinstance(space, dict):
         return gymnasium.spaces.Dict({name: _convert(part) for name, part in space.items()})
     if isinstance(space, Discrete):
@@ -143,45 +216,47 @@ def _convert(space: Any) -> Any:
     return gymnasium.spaces.Box(low, high, dtype=space.dtype)
 
 
-def _checked_action(adapter: Any, action: Any, batch: tuple[int, ...]) -> Any:
+def _checked_action(
+    env: AnyEnv, params: PyTree, state: PyTree, action: PyTree, batch: tuple[int, ...]
+) -> np.ndarray | jax.Array:
     """The compiled step cannot raise, so a bad action is caught here."""
-    if adapter._state is None:
+    if state is None:
         raise gymnasium.error.ResetNeeded("call reset before step")
-    space = adapter._env.action_space(adapter._params)
+    space = env.action_space(params)
     if isinstance(space, Box):
         return np.asarray(action, space.dtype)
-    return checked_integers("action", action, getattr(space, "n", 2), (*batch, *space.shape))
+    count = space.n if isinstance(space, Discrete) else 2
+    return checked_integers("action", action, count, (*batch, *space.shape))
 
 
-def _key(adapter: Any) -> jax.Array:
-    return jax.random.key(adapter.np_random.integers(2**31))
+def _key(random: np.random.Generator) -> jax.Array:
+    return jax.random.key(random.integers(2**31))
 
 
-def _to_host(tree: Any) -> Any:
+def _to_host(tree: PyTree) -> PyTree:
     return jax.tree.map(np.array, tree)
 
 
-def _masked(info: dict[str, Any], mask: np.ndarray) -> dict[str, Any]:
+def _masked(info: Json, mask: np.ndarray) -> Json:
     return info | {f"_{name}": mask.copy() for name in info}
 
 
 def _make(
     task: str,
-    dataset: Any = None,
+    dataset: object = None,
     num_envs: int | None = None,
     flatten: bool = False,
     render_mode: str | None = None,
-    **settings: Any,
-) -> Any:
+    autoreset_mode: gymnasium.vector.AutoresetMode | str = _MODES.SAME_STEP,
+    **settings: object,
+) -> GymnasiumEnv | GymnasiumVectorEnv:
     if render_mode is not None:
         raise InputError(f"there are no render modes; draw episodes with jaxenv.{task}.render")
-    env: Any = importlib.import_module(f"jaxenv.{task}")
-    if isinstance(dataset, str | os.PathLike):
-        dataset = env.load(dataset)
+    env = importlib.import_module(f"jaxenv.{task}")
     params = env.Params(env.sample_dataset() if dataset is None else dataset, **settings)
     if num_envs is None:
         return GymnasiumEnv(env, params, flatten)
-    return GymnasiumVectorEnv(env, params, num_envs, flatten)
+    return GymnasiumVectorEnv(env, params, num_envs, flatten, autoreset_mode)
 
 
 for _task in ("coding", "coloring"):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import importlib.metadata
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,30 +13,35 @@ import numpy as np
 from flax import struct
 
 from jaxenv.adapters.observations import as_vector, vector_space
-from jaxenv.core import Box, Discrete, Env, InputError, MultiBinary, TimeStep
-from jaxenv.core.checks import checked_integers
+from jaxenv.core import Box, Discrete, InputError, MultiBinary, TimeStep
+from jaxenv.core.checks import checked_integers, is_traced
 from jaxenv.core.errors import check_choice, import_extra
-from jaxenv.core.types import select
+from jaxenv.core.spaces import Space
+from jaxenv.core.types import AnyEnv, PyTree, select
 
 if TYPE_CHECKING:
     import gymnax
+    from gymnax.environments.environment import Environment
 else:
     gymnax = import_extra("gymnax", "gymnax")
 
 __all__ = ["from_gymnax", "to_gymnax", "with_one_done_flag"]
 
 
-def from_gymnax(env: Any, params: Any = None) -> tuple[Env, Any]:
+def from_gymnax(env: Environment | str, params: PyTree = None) -> tuple[AnyEnv, PyTree]:
     """A gymnax environment, or its name, as one of ours and its parameters."""
     if isinstance(env, str):
         check_choice("gymnax environment", env, gymnax.registered_envs)
-        env, _ = gymnax.make(env)
-    params = env.default_params if params is None else params
-    spaces = _from_space(env.observation_space(params)), _from_space(env.action_space(params))
-    return _FromGymnax(env, *spaces, int(params.max_steps_in_episode)), params
+    made = gymnax.make(env)[0] if isinstance(env, str) else env
+    params = made.default_params if params is None else params
+    spaces = _from_space(made.observation_space(params)), _from_space(made.action_space(params))
+    parts = made, *spaces, int(params.max_steps_in_episode)
+    return _Registered(*parts, f"gymnax:{env}") if isinstance(env, str) else _FromGymnax(
+        *parts
+    ), params
 
 
-def to_gymnax(env: Env, params: Any) -> tuple[Any, Any]:
+def to_gymnax(env: AnyEnv, params: PyTree) -> tuple[Environment, PyTree]:
     """One of our environments as a gymnax environment and its parameters.
 
     gymnax's learners expect one array and one reward, so a structured observation becomes a
@@ -44,7 +51,7 @@ def to_gymnax(env: Env, params: Any) -> tuple[Any, Any]:
     return _ToGymnax(env, wrapped), wrapped
 
 
-def with_one_done_flag(env: Any) -> Any:
+def with_one_done_flag(env: Environment) -> Environment:
     """A gymnax environment whose `step` gives `done` in place of terminated and truncated.
 
     That was gymnax's earlier form, and learners such as Rejax 0.1 expect it.
@@ -53,23 +60,23 @@ def with_one_done_flag(env: Any) -> Any:
 
 
 class _OneDoneFlag:
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Environment) -> None:
         self._env = env
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_"):  # copying asks for these before `_env` exists
             raise AttributeError(name)
         return getattr(self._env, name)
 
-    def step(self, key: jax.Array, state: Any, action: Any, params: Any = None) -> Any:
+    def step(self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree = None) -> PyTree:
         *results, terminated, truncated, info = self._env.step(key, state, action, params)
         return *results, terminated | truncated, info
 
 
 class _State(NamedTuple):
     key: jax.Array
-    inner: Any
-    observation: Any
+    inner: PyTree
+    observation: PyTree
     terminated: jax.Array
     truncated: jax.Array
 
@@ -78,20 +85,24 @@ class _State(NamedTuple):
 class _FromGymnax:
     """Spaces and length are fixed when it is made, as traced parameters cannot give them."""
 
-    env: Any
-    observations: Any
-    actions: Any
+    env: Environment
+    observations: PyTree
+    actions: Space
     length: int
 
-    def reset(self, key: jax.Array, params: Any) -> tuple[_State, TimeStep]:
+    @property
+    def version(self) -> str:
+        return f"gymnax {importlib.metadata.version('gymnax').rpartition('.')[0]}"
+
+    def reset(self, key: jax.Array, params: PyTree) -> tuple[_State, TimeStep]:
         key, reset_key = jax.random.split(key)
         observation, inner = self.env.reset_env(reset_key, params)
         no = jnp.zeros((), bool)
         state = _State(key, _strong(inner), self._cast(observation), no, no)
         return state, TimeStep(state.observation, jnp.zeros((), jnp.float32), no, no, {})
 
-    def step(self, state: _State, action: Any, params: Any) -> tuple[_State, TimeStep]:
-        poison: Any = 0
+    def step(self, state: _State, action: PyTree, params: PyTree) -> tuple[_State, TimeStep]:
+        poison: jax.Array | int = 0
         if isinstance(self.actions, Discrete):
             action = checked_integers("action", action, self.actions.n)
             poison = jnp.where(action < 0, jnp.nan, 0)
@@ -107,16 +118,16 @@ class _FromGymnax:
         reward = jnp.where(over, 0, jnp.reshape(reward, ()) + poison).astype(jnp.float32)
         return state, TimeStep(state.observation, reward, state.terminated, state.truncated, {})
 
-    def observation_space(self, params: Any) -> Any:
+    def observation_space(self, params: PyTree) -> PyTree:
         return self.observations
 
-    def action_space(self, params: Any) -> Any:
+    def action_space(self, params: PyTree) -> Space:
         return self.actions
 
-    def max_steps(self, params: Any) -> int:
+    def max_steps(self, params: PyTree) -> int:
         return self.length
 
-    def _cast(self, observation: Any) -> Any:
+    def _cast(self, observation: PyTree) -> PyTree:
         return jax.tree.map(
             lambda space, leaf: jnp.reshape(leaf, space.shape).astype(space.dtype),
             self.observations,
@@ -124,31 +135,38 @@ class _FromGymnax:
         )
 
 
+@dataclass(frozen=True, eq=False)
+class _Registered(_FromGymnax):
+    """One that a stored run can make again from its name."""
+
+    task_name: str
+
+
 @struct.dataclass
 class _ToGymnaxParams:
-    inner: Any
+    inner: PyTree
     max_steps_in_episode: int = struct.field(pytree_node=False)
 
 
 @struct.dataclass
 class _ToGymnaxState:
-    inner: Any
+    inner: PyTree
     time: jax.Array
     terminated: jax.Array
     truncated: jax.Array
 
 
 class _ToGymnax(gymnax.environments.environment.Environment):
-    def __init__(self, env: Env, params: _ToGymnaxParams) -> None:
+    def __init__(self, env: AnyEnv, params: _ToGymnaxParams) -> None:
         super().__init__()
         self._env, self._params = env, params
         self._is_structured = not isinstance(env.observation_space(params.inner), Box)
 
-    def __deepcopy__(self, memo: Any) -> _ToGymnax:
+    def __deepcopy__(self, memo: object) -> _ToGymnax:
         return self  # it never changes, and a module cannot be copied
 
     @property
-    def default_params(self) -> Any:
+    def default_params(self) -> PyTree:
         return self._params
 
     @property
@@ -156,12 +174,29 @@ class _ToGymnax(gymnax.environments.environment.Environment):
         space = self._env.action_space(self._params.inner)
         return space.n if isinstance(space, Discrete) else int(np.prod(space.shape))
 
-    def reset_env(self, key: jax.Array, params: Any) -> tuple[jax.Array, Any]:
+    def reset(self, key: jax.Array, params: PyTree = None) -> PyTree:
+        return super().reset(key, self._or_default(params, key))
+
+    def step(self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree = None) -> PyTree:
+        return super().step(key, state, action, self._or_default(params, key, state, action))
+
+    def _or_default(self, params: _ToGymnaxParams | None, *others: PyTree) -> _ToGymnaxParams:
+        """`jit` compiles in any array that a function closes over, but not a `Ref`."""
+        if params is not None or not is_traced(others):
+            return params or self._params
+        return jax.tree.map(lambda ref: ref[...], self._refs)
+
+    @functools.cached_property
+    def _refs(self) -> _ToGymnaxParams:
+        with jax.ensure_compile_time_eval():
+            return jax.tree.map(jax.new_ref, self._params)
+
+    def reset_env(self, key: jax.Array, params: PyTree) -> tuple[jax.Array, PyTree]:
         # gymnax selects between states with lax.select, which takes no typed keys.
         inner, timestep = self._env.reset(jax.random.key_data(key), params.inner)
         return self._present(inner, timestep, jnp.zeros((), jnp.int32))
 
-    def step_env(self, key: jax.Array, state: Any, action: Any, params: Any) -> Any:
+    def step_env(self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree) -> PyTree:
         inner, timestep = self._env.step(state.inner, action, params.inner)
         observation, state = self._present(inner, timestep, state.time + 1)
         info = timestep.info | {"discount": jnp.float32(~timestep.terminated)}
@@ -169,31 +204,33 @@ class _ToGymnax(gymnax.environments.environment.Environment):
             info["reward_map"] = timestep.reward
         return observation, state, timestep.reward.mean(), timestep.terminated, info
 
-    def is_terminated(self, state: Any, params: Any) -> jax.Array:
+    def is_terminated(self, state: PyTree, params: PyTree) -> jax.Array:
         return state.terminated
 
-    def is_truncated(self, state: Any, params: Any) -> jax.Array:
+    def is_truncated(self, state: PyTree, params: PyTree) -> jax.Array:
         return state.truncated
 
-    def observation_space(self, params: Any = None) -> Any:
+    def observation_space(self, params: PyTree = None) -> PyTree:
         space = self._env.observation_space((params or self._params).inner)
         return _to_space(vector_space(space) if self._is_structured else space)
 
-    def action_space(self, params: Any = None) -> Any:
+    def action_space(self, params: PyTree = None) -> PyTree:
         return _to_space(self._env.action_space((params or self._params).inner))
 
-    def _present(self, inner: Any, timestep: TimeStep, time: jax.Array) -> tuple[jax.Array, Any]:
+    def _present(
+        self, inner: PyTree, timestep: TimeStep, time: jax.Array
+    ) -> tuple[jax.Array, PyTree]:
         observation = timestep.observation
         state = _ToGymnaxState(inner, time, timestep.terminated, timestep.truncated)
         return as_vector(observation) if self._is_structured else observation, state
 
 
-def _strong(tree: Any) -> Any:
+def _strong(tree: PyTree) -> PyTree:
     """Arrays with fixed dtypes in place of Python numbers, so that a step never retraces."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), tree)
 
 
-def _from_space(space: Any) -> Any:
+def _from_space(space: gymnax.environments.spaces.Space) -> PyTree:
     kinds = gymnax.environments.spaces
     if isinstance(space, kinds.Discrete):
         return Discrete(int(space.n))
@@ -206,7 +243,7 @@ def _from_space(space: Any) -> Any:
     raise InputError(f"gymnax's {type(space).__name__} space is not supported")
 
 
-def _to_space(space: Any) -> Any:
+def _to_space(space: Space) -> gymnax.environments.spaces.Space:
     kinds = gymnax.environments.spaces
     if isinstance(space, Discrete):
         return kinds.Discrete(space.n)

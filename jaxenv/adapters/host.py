@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+import importlib.util
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -10,20 +11,33 @@ import numpy as np
 from jaxenv.core import Box, Discrete, InputError
 from jaxenv.core.errors import first_line, import_extra
 
+if TYPE_CHECKING:
+    import gymnasium
 
-def make_env(name: str, **options: Any) -> Any:
+
+def make_env(name: str, **options: object) -> gymnasium.Env:
     """`gymnasium.make`, which here also finds Atari games and fails in one line."""
     gymnasium = import_extra("gymnasium", "gym")
-    if name.startswith("ALE/") or "NoFrameskip" in name:
+    is_atari = name.startswith("ALE/") or "NoFrameskip" in name
+    # Ids such as Pong-v4 exist only once ale_py has been imported.
+    is_unknown = name not in gymnasium.registry and ":" not in name
+    if is_atari or (is_unknown and importlib.util.find_spec("ale_py")):
         ale = import_extra("ale_py", "atari")
         ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
     try:
         return gymnasium.make(name, **options)
     except (gymnasium.error.Error, ImportError) as error:
-        raise InputError(f"cannot make {name}: {first_line(error)}") from error
+        hint = "" if importlib.util.find_spec("ale_py") else " Atari games need the atari extra."
+        raise InputError(f"cannot make {name}: {first_line(error)}{hint * is_unknown}") from error
 
 
-def from_gymnasium_space(space: Any) -> Box | Discrete:
+def first_value(space: gymnasium.Space) -> int:
+    """What a discrete space counts from; 0 for any other."""
+    is_discrete = isinstance(space, import_extra("gymnasium", "gym").spaces.Discrete)
+    return int(vars(space)["start"]) if is_discrete else 0
+
+
+def from_gymnasium_space(space: gymnasium.Space) -> Box | Discrete:
     """Our space for a Gymnasium `Box` or `Discrete`. A discrete value counts from its `start`."""
     kinds = import_extra("gymnasium", "gym").spaces
     if isinstance(space, kinds.Discrete):

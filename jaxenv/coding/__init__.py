@@ -21,6 +21,10 @@ from jaxenv.coding.optimum import optimal_actions
 from jaxenv.coding.params import Params
 from jaxenv.coding.plots import render
 
+version = "v0"
+"""The version of the rules, to cite beside a result."""
+task_name = "coding"
+
 __all__ = [
     "Dataset",
     "Observation",
@@ -39,4 +43,5 @@ __all__ = [
     "reset",
     "sample_dataset",
     "step",
+    "version",
 ]

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from fractions import Fraction
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxenv.coding.grid import CTU, MAX_QP, MIN_QP, grid_of
 from jaxenv.core.errors import InputError, import_extra
+
+if TYPE_CHECKING:
+    from av import Packet, VideoFrame
 
 # ipratio=1: otherwise an intra picture is coded about 3 QP finer than asked.
 # One thread: callers run a picture on each core, and the bytes do not depend on the machine.
@@ -20,7 +24,7 @@ _COMMON = (
 _QP_MAP = f"crf={MIN_QP}:qcomp=1:aq-mode=1:aq-strength=0.0001:cutree=0:qg-size=64"
 
 
-def require_x265() -> Any:
+def require_x265() -> ModuleType:
     """Return the `av` module, or raise `InputError` when it cannot encode HEVC."""
     av = import_extra("av", "build")
     if "libx265" not in av.codecs_available:
@@ -90,12 +94,12 @@ def tile_bits(tiles: np.ndarray, qp: int) -> np.ndarray:
     return 8 * np.maximum(sizes[:-1] - sizes[-1], 0)
 
 
-def _to_frame(picture: np.ndarray, pixel_format: str) -> Any:
+def _to_frame(picture: np.ndarray, pixel_format: str) -> VideoFrame:
     frame = require_x265().VideoFrame.from_ndarray(np.ascontiguousarray(picture), format="rgb24")
     return frame.reformat(format=pixel_format, threads=1)
 
 
-def _run_encoder(frames: list[Any], rate_control: str) -> list[Any]:
+def _run_encoder(frames: list[VideoFrame], rate_control: str) -> list[Packet]:
     encoder = require_x265().CodecContext.create("libx265", "w")
     encoder.width, encoder.height = frames[0].width, frames[0].height
     encoder.pix_fmt = frames[0].format.name
@@ -108,7 +112,7 @@ def _run_encoder(frames: list[Any], rate_control: str) -> list[Any]:
     return packets + encoder.encode(None)
 
 
-def _add_regions(frame: Any, qp_map: np.ndarray) -> Any:
+def _add_regions(frame: VideoFrame, qp_map: np.ndarray) -> VideoFrame:
     """Attach a QP offset to each CTU, as one region for each run of equal QPs in a row."""
     av = require_x265()
     # A graph for each row: FFmpeg's setup time grows faster than a graph's length.

@@ -6,18 +6,21 @@ import functools
 import importlib.resources
 import lzma
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxenv.coding.grid import CTU, NUM_ACTIONS, grid_of, to_tiles
-from jaxenv.core import datafile
-from jaxenv.core.errors import InputError, check_choice
-from jaxenv.core.files import PathLike
-from jaxenv.core.splits import split_indices
+from jaxenv.core.errors import InputError, check_choice, naming
+from jaxenv.core.memory import aligned_empty
+from jaxenv.core.types import Json, PyTree
+from jaxenv.io import datafile
+from jaxenv.io.datafile import Header, Indices
+from jaxenv.io.files import PathLike
+from jaxenv.io.splits import split_indices
 
 KIND = "coding"
 _CAM_DROP = 75
@@ -46,7 +49,7 @@ class Dataset:
     names: tuple[str, ...]
     sources: tuple[str, ...]
     sensitivity: np.ndarray | None = None
-    provenance: Mapping[str, Any] = field(default_factory=dict)
+    provenance: Json = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         count, ctus = len(self.names), self.grid[0] * self.grid[1]
@@ -69,8 +72,8 @@ class Dataset:
     def _check_table(self, name: str, table: np.ndarray, shape: tuple[int, ...]) -> None:
         if table.shape != shape:
             raise InputError(f"{name} must have shape {shape}, not {table.shape}")
-        bad = np.argwhere(~(np.isfinite(table) & (table >= 0)))
-        if len(bad):
+        if table.size and not 0 <= table.min() <= table.max() < np.inf:
+            bad = np.argwhere(~(np.isfinite(table) & (table >= 0)))
             raise InputError(
                 f"{name} must be finite and not negative, but holds {table[tuple(bad[0])]} "
                 f"for picture {self.names[bad[0][0]]}"
@@ -88,10 +91,10 @@ class Dataset:
     @classmethod
     def from_arrays(
         cls,
-        luma: Any,
-        masks: Any,
-        bpp: Any,
-        distortion: Any = None,
+        luma: ArrayLike,
+        masks: ArrayLike,
+        bpp: ArrayLike,
+        distortion: ArrayLike | Mapping[str, ArrayLike] | None = None,
         *,
         names: Sequence[str] | None = None,
         sources: Sequence[str] | None = None,
@@ -137,12 +140,12 @@ class Dataset:
         return cls(pixels, bpp, tables, grid, names, sources, provenance={"made_by": "arrays"})
 
     @functools.cached_property
-    def _ratio(self) -> np.ndarray:
+    def mask_means(self) -> np.ndarray:
         """float32 (pictures, CTUs): each CTU's mean mask, from 0 to 1."""
         sums = self.pixels[..., 1].sum((2, 3), dtype=np.uint32)
         return (sums / (255 * CTU * CTU)).astype(np.float32)
 
-    def subset(self, indices: Any) -> Dataset:
+    def subset(self, indices: Indices) -> Dataset:
         """A copy of the pictures at a list of positions, a slice or a boolean mask."""
         rows = datafile.row_indices(indices, len(self))
         pixels = empty_pixels(len(rows), self.grid)
@@ -165,34 +168,44 @@ class Dataset:
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file. An existing one is replaced only when the new is whole."""
-        arrays = {"pixels": self.pixels, "bpp": self.bpp}
-        arrays |= {_TABLE_PREFIX + name: table for name, table in self.distortions.items()}
-        if self.sensitivity is not None:
-            arrays["sensitivity"] = self.sensitivity
         datafile.write(
             path,
             KIND,
-            arrays,
+            self._arrays(),
+            {"names": self.names, "sources": self.sources},
             grid=self.grid,
             distortions=list(self.distortions),
-            names=self.names,
-            sources=self.sources,
             provenance=dict(self.provenance),
         )
 
+    def fingerprint(self) -> str:
+        """A hash of the arrays, which is also that of their file."""
+        return datafile.fingerprint(self._arrays())
 
-def load(path: PathLike, indices: Any = None) -> Dataset:
+    def _arrays(self) -> dict[str, list[np.ndarray]]:
+        arrays = {"pixels": self.pixels, "bpp": self.bpp, "sensitivity": self.sensitivity}
+        arrays |= {_TABLE_PREFIX + name: table for name, table in self.distortions.items()}
+        return {name: [array] for name, array in arrays.items() if array is not None}
+
+
+def load(path: PathLike, indices: Indices = None) -> Dataset:
     """Read a dataset file, or only the pictures at `indices`."""
-    arrays, header, rows = datafile.read(path, KIND, indices)
-    details = header.details
-    with datafile.blamed(path):
+    header = datafile.read_header(path, KIND)
+    return read_rows(header, datafile.row_indices(indices, header.rows))
+
+
+def read_rows(header: Header, rows: np.ndarray) -> Dataset:
+    """The pictures at some positions of a file."""
+    arrays, details = header.read(rows), header.details
+    names, sources = header.texts("names", rows), header.texts("sources", rows)
+    with naming(header.path):
         return Dataset(
             arrays["pixels"],
             arrays["bpp"],
             {name: arrays[_TABLE_PREFIX + name] for name in details["distortions"]},
             tuple(details["grid"]),
-            tuple(details["names"][row] for row in rows),
-            tuple(details["sources"][row] for row in rows),
+            names,
+            sources,
             arrays.get("sensitivity"),
             details["provenance"],
         )
@@ -215,9 +228,9 @@ def _unpack_sample() -> Dataset:
         return load(path)
 
 
-def concatenate(count: int, parts: Any, provenance: Mapping[str, Any]) -> Dataset:
+def concatenate(count: int, parts: Iterable[Dataset], provenance: Json) -> Dataset:
     """Join an iterable of datasets of at most `count` pictures in all, one in memory at a time."""
-    columns: list[tuple[Any, ...]] = []
+    columns: list[PyTree] = []
     filled = 0
     for part in parts:
         layout = (part.grid, tuple(part.distortions), part.sensitivity is not None)
@@ -243,7 +256,7 @@ def concatenate(count: int, parts: Any, provenance: Mapping[str, Any]) -> Datase
 
 def empty_pixels(count: int, grid: tuple[int, int]) -> np.ndarray:
     """Room for the tiles of `count` pictures."""
-    return datafile.aligned_empty((count, grid[0] * grid[1], CTU, CTU, 2), np.uint8)
+    return aligned_empty((count, grid[0] * grid[1], CTU, CTU, 2), np.uint8)
 
 
 def pixel_tiles(luma: np.ndarray, mask: np.ndarray) -> np.ndarray:
@@ -258,7 +271,7 @@ def cam_distortion(masks: np.ndarray) -> np.ndarray:
     return (np.stack(counts) / 16).astype(np.float32)
 
 
-def _as_numbers(name: str, values: Any) -> np.ndarray:
+def _as_numbers(name: str, values: ArrayLike) -> np.ndarray:
     try:
         values = np.asarray(values)
     except ValueError as error:
@@ -268,11 +281,11 @@ def _as_numbers(name: str, values: Any) -> np.ndarray:
     return values
 
 
-def _as_floats(name: str, values: Any) -> np.ndarray:
+def _as_floats(name: str, values: ArrayLike) -> np.ndarray:
     return _as_numbers(name, values).astype(np.float32)
 
 
-def as_bytes(name: str, values: Any) -> np.ndarray:
+def as_bytes(name: str, values: ArrayLike) -> np.ndarray:
     """uint8 from numbers in 0..255, or from booleans or floats in 0..1."""
     values = _as_numbers(name, values)
     if values.dtype == np.uint8 or not values.size:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxenv.coding.grid import CTU, NUM_ACTIONS
 from jaxenv.coding.params import Params
 from jaxenv.core.checks import checked_integers, checked_weight, is_traced
 from jaxenv.core.errors import InputError
 from jaxenv.core.spaces import Box, Discrete
-from jaxenv.core.types import TimeStep, select
+from jaxenv.core.types import PyTree, TimeStep, select
 
 _FIXED_FEATURES = 11
 
@@ -26,8 +27,8 @@ class Observation(NamedTuple):
         features: float32 (15,), and more in the modes that add some.
     """
 
-    pixels: Any
-    features: Any
+    pixels: PyTree
+    features: PyTree
 
 
 class State(NamedTuple):
@@ -45,20 +46,25 @@ class State(NamedTuple):
         spent: float32, the sum of the coded CTUs' bits per pixel; None without `budget_range`.
     """
 
-    key: Any
+    key: jax.Array
     index: jax.Array  # type: ignore[assignment]
     position: jax.Array
     recent: jax.Array
     bits_saved: jax.Array
     distortion: jax.Array
-    weight: Any
-    budget: Any
-    spent: Any
+    weight: jax.Array | None
+    budget: jax.Array | None
+    spent: jax.Array | None
 
 
 def reset(
-    key: jax.Array, params: Params, index: Any = None, *, weight: Any = None, budget: Any = None
-) -> tuple[State, TimeStep]:
+    key: jax.Array,
+    params: Params,
+    index: ArrayLike | None = None,
+    *,
+    weight: ArrayLike | None = None,
+    budget: ArrayLike | None = None,
+) -> tuple[State, TimeStep[Observation]]:
     """Start on the first CTU of a picture.
 
     Args:
@@ -73,7 +79,7 @@ def reset(
     return state, _first_timestep(state, params)
 
 
-def step(state: State, action: Any, params: Params) -> tuple[State, TimeStep]:
+def step(state: State, action: ArrayLike, params: Params) -> tuple[State, TimeStep[Observation]]:
     """Code the current CTU at QP `22 + action`.
 
     The reward, float32 (), is `saved - distortion_weight * distortion`. An action outside 0..29
@@ -87,21 +93,18 @@ def observe(state: State, params: Params) -> Observation:
     """The observation of a state, so that learners can store states instead of pixels."""
     count = max_steps(params)
     playing = state.position < count
-    fixed = _lookup(params.data.features, state)
+    pixels, fixed = params.data.seen(state.index, state.position)
     left = jnp.where(state.position % params.grid[1] > 0, state.recent[-1], 0)
     values = [state.recent[0], left, state.position, count]
-    values += [fixed[i] for i in range(_FIXED_FEATURES, fixed.shape[0])]
+    if params.observe_sensitivity:
+        values.append(fixed[_FIXED_FEATURES])
     if state.weight is not None:
         values.append(jnp.log(jnp.maximum(state.weight, 1e-12)))
-    if state.budget is not None:
+    if state.budget is not None and state.spent is not None:
         unspent = count - state.spent / state.budget  # in CTUs' even shares of the budget
         per_ctu = unspent / jnp.maximum(count - state.position, 1)
         values += [jnp.log(state.budget), unspent / count, per_ctu]
     features = jnp.concatenate([fixed[:_FIXED_FEATURES], jnp.array(values, jnp.float32)])
-    pixels = None
-    if params.data.pixels is not None:
-        pixels = jnp.where(playing, _lookup(params.data.pixels, state), 0)
-        pixels = jax.lax.bitcast_convert_type(pixels, jnp.uint8).reshape(CTU, CTU, 2)
     return Observation(pixels, jnp.where(playing, features, 0))
 
 
@@ -121,9 +124,9 @@ def flatten(observation: Observation) -> jax.Array:
 
 def observation_space(params: Params) -> Observation:
     """An `Observation` of spaces."""
-    count = params.data.features.shape[-1] + 4
+    count = _FIXED_FEATURES + 4 + params.observe_sensitivity
     count += (params.weight_range is not None) + 3 * (params.budget_range is not None)
-    pixels = None if params.data.pixels is None else Box(0, 255, (CTU, CTU, 2), np.uint8)
+    pixels = None if params.features_only else Box(0, 255, (CTU, CTU, 2), np.uint8)
     return Observation(pixels, Box(-np.inf, np.inf, (count,)))
 
 
@@ -137,11 +140,17 @@ def max_steps(params: Params) -> int:
     return params.grid[0] * params.grid[1]
 
 
-def initial_state(key: jax.Array, params: Params, index: Any, weight: Any, budget: Any) -> State:
+def initial_state(
+    key: jax.Array,
+    params: Params,
+    index: ArrayLike | None,
+    weight: ArrayLike | None,
+    budget: ArrayLike | None,
+) -> State:
     """The state that `reset` returns."""
     key, index_key, weight_key, budget_key = jax.random.split(key, 4)
     if index is None:
-        index = jax.random.randint(index_key, (), 0, len(params), jnp.int32)
+        index = params.draw(index_key)
     else:
         index = checked_integers("index", index, len(params))
     if budget is not None and not is_traced(budget) and not np.all(budget):
@@ -165,7 +174,9 @@ def distortion_weight(state: State, params: Params) -> jax.Array:
     return params.distortion_weight if state.weight is None else state.weight
 
 
-def _given_or_drawn(name: str, given: Any, bounds: Any, key: jax.Array) -> jax.Array | None:
+def _given_or_drawn(
+    name: str, given: ArrayLike | None, bounds: jax.Array | None, key: jax.Array
+) -> jax.Array | None:
     if bounds is None:
         if given is not None:
             raise InputError(f"{name}= needs Params with a {name}_range")
@@ -176,16 +187,15 @@ def _given_or_drawn(name: str, given: Any, bounds: Any, key: jax.Array) -> jax.A
 
 
 @jax.jit
-def _first_timestep(state: State, params: Params) -> TimeStep:
+def _first_timestep(state: State, params: Params) -> TimeStep[Observation]:
     return _timestep(state, jnp.where(state.index < 0, jnp.nan, jnp.float32(0)), params)
 
 
 @jax.jit
-def _step(state: State, action: jax.Array, params: Params) -> tuple[State, TimeStep]:
+def _step(state: State, action: jax.Array, params: Params) -> tuple[State, TimeStep[Observation]]:
     count = max_steps(params)
-    bpp = _lookup(params.data.bpp, state, action)
-    saved = _lookup(params.data.bpp, state, 0) - bpp
-    distortion = _lookup(params.data.distortion, state, action)
+    finest, bpp, distortion = params.data.costs(state.index, state.position, action)
+    saved = finest - bpp
     poison = jnp.where((action < 0) | (state.index < 0), jnp.nan, jnp.float32(0))
     advanced = state._replace(
         position=state.position + 1,
@@ -194,9 +204,9 @@ def _step(state: State, action: jax.Array, params: Params) -> tuple[State, TimeS
         distortion=state.distortion + distortion + poison,
     )
     earned = saved
-    if state.budget is not None:
-        advanced = advanced._replace(spent=state.spent + bpp)
-        overshoot = jnp.clip(advanced.spent - count * state.budget, 0, bpp)
+    if state.budget is not None and state.spent is not None:
+        advanced = advanced._replace(spent=(spent := state.spent + bpp))
+        overshoot = jnp.clip(spent - count * state.budget, 0, bpp)
         earned = -params.overshoot_weight * overshoot / state.budget
     reward = earned - distortion_weight(state, params) * distortion + poison
     playing = state.position < count
@@ -204,15 +214,9 @@ def _step(state: State, action: jax.Array, params: Params) -> tuple[State, TimeS
     return state, _timestep(state, jnp.where(playing, reward, 0), params)
 
 
-def _timestep(state: State, reward: jax.Array, params: Params) -> TimeStep:
+def _timestep(state: State, reward: jax.Array, params: Params) -> TimeStep[Observation]:
     info = {"bits_saved": state.bits_saved, "distortion": state.distortion}
-    if state.budget is not None:
+    if state.budget is not None and state.spent is not None:
         info["budget_used"] = state.spent / (max_steps(params) * state.budget)
     terminated = state.position >= max_steps(params)
     return TimeStep(observe(state, params), reward, terminated, jnp.zeros((), bool), info)
-
-
-def _lookup(table: jax.Array, state: State, *action: Any) -> jax.Array:
-    return table.at[(state.index, state.position, *action)].get(
-        mode="clip", wrap_negative_indices=False
-    )

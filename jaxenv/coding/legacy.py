@@ -7,19 +7,21 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from etils import epy
 
 from jaxenv.coding.dataset import Dataset, concatenate
 from jaxenv.coding.grid import CTU, MAX_QP, MIN_QP, PAPER_SIZE
-from jaxenv.core import datafile
-from jaxenv.core.errors import InputError, check_choice, first_line, import_extra
-from jaxenv.core.files import PathLike, load_npy
-from jaxenv.core.images import open_image
-from jaxenv.core.workers import Progress, in_parallel
+from jaxenv.core.errors import InputError, check_choice, first_line, import_extra, naming
+from jaxenv.io.files import PathLike, load_npy
+from jaxenv.io.images import open_image
+from jaxenv.io.workers import Progress, in_parallel
+
+with epy.lazy_imports():  # stepping and training need no image library
+    pass
 
 _QPS = range(MIN_QP, MAX_QP + 1)
 _CTUS = (PAPER_SIZE // CTU) ** 2
-_FILTERS = {"bicubic": Image.Resampling.BICUBIC, "nearest": Image.Resampling.NEAREST}
+_FILTERS = ("bicubic", "nearest")
 
 
 def import_legacy(
@@ -33,6 +35,7 @@ def import_legacy(
         progress: called with the pictures done and their total.
     """
     check_choice("resample", resample, _FILTERS)
+    method = Image.Resampling[resample.upper()]
     folder = Path(folder)
     ids = _read_ids(folder / "class_index.npy")
     for qp in _QPS:
@@ -43,7 +46,7 @@ def import_legacy(
 
     def read(path: Path) -> np.ndarray:
         with open_image(path) as image:
-            return np.asarray(image.resize((PAPER_SIZE,) * 2, _FILTERS[resample]).convert("L"))
+            return np.asarray(image.resize((PAPER_SIZE,) * 2, method).convert("L"))
 
     def picture(position: int) -> Dataset:
         name = f"{ids[position]:05d}"
@@ -64,7 +67,7 @@ def import_arrays(path: PathLike) -> Dataset:
             arrays = dict(archive)
     except (OSError, ValueError, zipfile.BadZipFile) as error:
         raise InputError(f"{path}: cannot read it: {first_line(error)}") from error
-    with datafile.blamed(path):
+    with naming(path):
         for name in arrays:
             check_choice("array", name, ("luma", "masks", "bpp", "distortion", "names", "sources"))
         for name in ("luma", "masks", "bpp"):

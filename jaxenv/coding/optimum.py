@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxenv.coding import env
 from jaxenv.coding.params import Params
@@ -15,7 +14,11 @@ _BISECTIONS = 32
 
 
 def optimal_actions(
-    params: Params, index: Any, *, weight: Any = None, budget: Any = None
+    params: Params,
+    index: ArrayLike,
+    *,
+    weight: ArrayLike | None = None,
+    budget: ArrayLike | None = None,
 ) -> jax.Array:
     """The best action for each CTU of a picture, int32 (CTUs,); -1 for a bad traced index.
 
@@ -30,7 +33,7 @@ def optimal_actions(
         budget: the target in bits per pixel; needed with `budget_range`.
     """
     for name, value in (("weight", weight), ("budget", budget)):
-        if value is None and getattr(params, f"{name}_range") is not None:
+        if value is None and params.weights[f"{name}_range"] is not None:
             raise InputError(f"these Params have a {name}_range, so pass {name}=")
     return best_actions(env.initial_state(jax.random.key(0), params, index, weight, budget), params)
 
@@ -38,18 +41,19 @@ def optimal_actions(
 @jax.jit
 def best_actions(state: env.State, params: Params) -> jax.Array:
     """`optimal_actions` for the episode that a fresh state begins."""
-    bpp = params.data.bpp[state.index]
-    damage = env.distortion_weight(state, params) * params.data.distortion[state.index]
+    bpp, distortion = params.data.picture(state.index, env.max_steps(params))
+    damage = env.distortion_weight(state, params) * distortion
 
-    def at_price(price: Any) -> jax.Array:
+    def at_price(price: ArrayLike) -> jax.Array:
         return jnp.argmin(damage + price * bpp, axis=1).astype(jnp.int32)
 
     def narrow(_: int, bounds: jax.Array) -> jax.Array:
+        assert state.budget is not None
         middle = bounds.mean()
         fits = jnp.take_along_axis(bpp, at_price(middle)[:, None], axis=1).mean() <= state.budget
         return jnp.where(fits, bounds.at[1].set(middle), bounds.at[0].set(middle))
 
-    price: Any = 1.0
+    price: ArrayLike = 1.0
     if state.budget is not None:
         # Above this price it is cheaper to pay for the overshoot.
         bounds = jnp.array([0, params.overshoot_weight / state.budget], jnp.float32)

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import os
 
 import jax
 import numpy as np
 
-from jaxenv.coding.dataset import Dataset
-from jaxenv.core.checks import checked_weight, is_traced
+from jaxenv.coding.dataset import KIND, Dataset, read_rows
+from jaxenv.coding.tables import LaneTables, Tables, laid_out
+from jaxenv.core import platform
+from jaxenv.core.checks import Numbers, checked_weight, is_traced
 from jaxenv.core.errors import InputError, check_choice
 from jaxenv.core.params import EnvParams
+from jaxenv.core.sources import Source, hash_of
+from jaxenv.core.types import PyTree
+from jaxenv.io import datafile
+from jaxenv.io.files import PathLike
 
+_PICTURES_AT_ONCE = 64
 _SENSITIVITY_FLOOR = 1e-2
-
-
-class Tables(NamedTuple):
-    """Arrays with leading axes (pictures, CTUs)."""
-
-    pixels: jax.Array | None  # uint8 (64, 64, 2), or the same bytes as uint32 (2048,)
-    features: jax.Array  # float32 (11,): features 0 to 10; then the log sensitivity, if observed
-    bpp: jax.Array  # float32 (30,)
-    distortion: jax.Array  # float32 (30,)
 
 
 class Params(EnvParams):
@@ -31,7 +29,8 @@ class Params(EnvParams):
     nothing and works under `vmap`. The other settings are static.
 
     Args:
-        dataset: the pictures.
+        dataset: the pictures, or their file. `fit` reads a file straight onto the devices, in
+            parts if it is too large for them.
         distortion_weight: the price of one unit of distortion.
         distortion: which of the dataset's tables to use; by default its first, which is the
             paper's ("cam") wherever the dataset has that.
@@ -43,10 +42,11 @@ class Params(EnvParams):
         budget_range: (low, high) in bits per pixel; draw a target size for each episode and add
             three features. Bits then earn nothing, and cost only beyond the target.
         overshoot_weight: the price of overshooting by one CTU's share of the budget.
+        indices: use only the pictures at these positions.
     """
 
     _weights = ("distortion_weight", "overshoot_weight", "weight_range", "budget_range")
-    data: Tables
+    data: Tables | LaneTables
     distortion_weight: jax.Array
     overshoot_weight: jax.Array
     weight_range: jax.Array | None
@@ -54,52 +54,81 @@ class Params(EnvParams):
     distortion: str
     grid: tuple[int, int]
     legacy_flags: bool
+    features_only: bool
+    observe_sensitivity: bool
+    guide_model: str | None
 
     def __init__(
         self,
-        dataset: Dataset,
-        distortion_weight: Any = 0.1,
+        dataset: Dataset | PathLike,
+        distortion_weight: Numbers = 0.1,
         legacy_flags: bool = False,
         *,
         distortion: str | None = None,
         features_only: bool = False,
         observe_sensitivity: bool = False,
-        weight_range: Any = None,
-        budget_range: Any = None,
-        overshoot_weight: Any = 1.0,
+        weight_range: Numbers | None = None,
+        budget_range: Numbers | None = None,
+        overshoot_weight: Numbers = 1.0,
+        indices: datafile.Indices = None,
     ) -> None:
-        if not isinstance(dataset, Dataset):
+        if isinstance(dataset, Dataset):
+            header, first = None, dataset if indices is None else dataset.subset(indices)
+        elif isinstance(dataset, str | os.PathLike):
+            header = datafile.read_header(dataset, KIND)
+            rows = datafile.row_indices(indices, header.rows)
+            first = read_rows(header, rows[:1])
+        else:
             raise InputError(
-                f"Params needs a coding.Dataset, not {type(dataset).__name__}; "
-                "read a file with coding.load"
+                f"Params needs a coding.Dataset or its file, not {type(dataset).__name__}"
             )
-        distortion = distortion or next(iter(dataset.distortions))
-        check_choice("distortion table", distortion, dataset.distortions)
-        features = _fixed_features(dataset, legacy_flags)
-        if observe_sensitivity:
-            if dataset.sensitivity is None:
-                raise InputError("observe_sensitivity needs a dataset built with a classifier")
-            sensitivity = np.log(dataset.sensitivity + np.float32(_SENSITIVITY_FLOOR))
-            features = np.concatenate([features, sensitivity[..., None]], axis=-1)
-        tables = (
-            None if features_only else _gatherable(dataset.pixels),
-            features,
-            dataset.bpp.swapaxes(1, 2),
-            dataset.distortions[distortion].swapaxes(1, 2),
-        )
+        distortion = distortion or next(iter(first.distortions))
+        check_choice("distortion table", distortion, first.distortions)
+        if observe_sensitivity and first.sensitivity is None:
+            raise InputError("observe_sensitivity needs a dataset built with a classifier")
+        tiles = platform.tuning().tiles
+
+        def tables(part: Dataset) -> Tables | LaneTables:
+            features = _fixed_features(part, legacy_flags)
+            if observe_sensitivity and part.sensitivity is not None:
+                sensitivity = np.log(part.sensitivity + np.float32(_SENSITIVITY_FLOOR))
+                features = np.concatenate([features, sensitivity[..., None]], axis=-1)
+            pixels = None if features_only else part.pixels
+            return laid_out(tiles, pixels, features, part.bpp, part.distortions[distortion])
+
+        def read(chosen: np.ndarray) -> Tables | LaneTables:
+            assert header is not None
+            if not features_only:
+                return tables(read_rows(header, rows[chosen]))
+            # The features come from the pixels, which must not pile up in memory.
+            blocks = np.array_split(rows[chosen], -(-len(chosen) // _PICTURES_AT_ONCE))
+            parts = [tables(read_rows(header, block)) for block in blocks]
+            return jax.tree.map(lambda *each: np.concatenate(each), *parts)
+
+        if header is not None:
+            source = Source(len(rows), read, lambda: header.fingerprint_of(rows))
+        elif features_only:  # the dataset itself is let go, with its pixels
+            hashed = first.bpp, first.distortions[distortion], first.mask_means
+            source = Source.of(tables(first), lambda: hash_of(hashed))
+        else:
+            source = Source.of(tables(first), first.fingerprint)
+        weights = distortion_weight, overshoot_weight, weight_range, budget_range
         self._set(
-            data=Tables(*jax.device_put(tables, may_alias=True)),
-            distortion_weight=checked_weight("distortion_weight", distortion_weight),
-            overshoot_weight=checked_weight("overshoot_weight", overshoot_weight),
-            weight_range=_checked_range("weight_range", weight_range),
-            budget_range=_checked_range("budget_range", budget_range),
+            source=source,
             distortion=distortion,
-            grid=dataset.grid,
+            grid=first.grid,
             legacy_flags=bool(legacy_flags),
+            features_only=bool(features_only),
+            observe_sensitivity=bool(observe_sensitivity),
+            guide_model=first.provenance.get("model"),
+            **{k: self._checked(k, v) for k, v in zip(self._weights, weights, strict=True)},
         )
 
+    def _checked(self, name: str, value: PyTree) -> PyTree:
+        return (_checked_range if name.endswith("_range") else checked_weight)(name, value)
+
     def __repr__(self) -> str:
-        weights = {name: getattr(self, name) for name in self._weights}
+        weights = self.weights
         if self.budget_range is None:
             del weights["overshoot_weight"]
         shown = ", ".join(f"{k}={v!s}" for k, v in weights.items() if v is not None)
@@ -107,13 +136,6 @@ class Params(EnvParams):
             f"coding.Params({len(self)} pictures, {self.grid[0]}x{self.grid[1]} CTUs, "
             f"distortion={self.distortion!r}, {shown})"
         )
-
-
-def _gatherable(pixels: np.ndarray) -> np.ndarray:
-    """Accelerators gather the same bytes faster as 32-bit words; a CPU gains nothing."""
-    if jax.default_backend() == "cpu":
-        return pixels
-    return pixels.reshape(*pixels.shape[:2], -1).view(np.uint32)
 
 
 def _fixed_features(dataset: Dataset, legacy_flags: bool) -> np.ndarray:
@@ -124,7 +146,7 @@ def _fixed_features(dataset: Dataset, legacy_flags: bool) -> np.ndarray:
         sides = padded[:, :-2, 1:-1], padded[:, 2:, 1:-1], padded[:, 1:-1, :-2], padded[:, 1:-1, 2:]
         return np.stack(sides, axis=-1).reshape(*values.shape, 4)
 
-    ratio = dataset._ratio
+    ratio = dataset.mask_means
     around = neighbors(ratio)
     flags = around > 0
     if legacy_flags:
@@ -135,7 +157,7 @@ def _fixed_features(dataset: Dataset, legacy_flags: bool) -> np.ndarray:
     return np.concatenate([flags, own > 0, around, whole, own], axis=-1, dtype=np.float32)
 
 
-def _checked_range(name: str, bounds: Any) -> jax.Array | None:
+def _checked_range(name: str, bounds: PyTree) -> jax.Array | None:
     if bounds is None:
         return None
     checked = checked_weight(name, bounds)

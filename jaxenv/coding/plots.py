@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxenv.coding.dataset import Dataset
 from jaxenv.coding.grid import CTU, MAX_QP, MIN_QP, NUM_ACTIONS, from_tiles
-from jaxenv.core import datafile, figures
-from jaxenv.core.checks import checked_integers
+from jaxenv.core.checks import Numbers, checked_integers
+from jaxenv.io import datafile, figures
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.image import AxesImage
 
 _MOST_LABELED_COLUMNS = 12
 _MOST_FRAMES = 81
 
 
-def render(dataset: Dataset, index: Any, actions: Any) -> Figure:
+def render(
+    dataset: Dataset,
+    index: int | Sequence[int] | np.ndarray,
+    actions: Numbers | Mapping[str, Numbers],
+) -> Figure:
     """Draw a picture, its mask and its QP map.
 
     Args:
@@ -58,7 +64,7 @@ def episode_frames(dataset: Dataset, index: int, actions: np.ndarray) -> Iterato
         yield np.where(ctu < done, coded, luma)
 
 
-def _draw_map(axis: Any, qps: np.ndarray) -> Any:
+def _draw_map(axis: Axes, qps: np.ndarray) -> AxesImage:
     if max(qps.shape) <= _MOST_LABELED_COLUMNS:
         for (row, column), qp in np.ndenumerate(qps):
             color = "white" if qp > 36 else "black"

@@ -13,6 +13,10 @@ from jaxenv.coloring.params import Params
 from jaxenv.coloring.plots import render
 from jaxenv.coloring.settings import Augment
 
+version = "v0"
+"""The version of the rules, to cite beside a result."""
+task_name = "coloring"
+
 __all__ = [
     "Augment",
     "Dataset",
@@ -30,4 +34,5 @@ __all__ = [
     "scores",
     "step",
     "touching_cells",
+    "version",
 ]

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
-import itertools
-from typing import Any
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxenv.coloring import resampling
+from jaxenv.coloring.counting import histogram
 from jaxenv.coloring.params import Scenes
 from jaxenv.coloring.settings import Augment, Settings
-from jaxenv.core.fusion import computed_once
+from jaxenv.core.platform import computed_once
 
 _NO_CHANGE = Augment(**dict.fromkeys(vars(Augment()), False))
 _CONTROL_POINTS = 5
+# In sides of the crop. At the worst scale and angle, only 7.8 sigmas of distortion span more.
+_WARPED_REACH = 2.2
 _EQUALIZE_TILES = 4
 _EQUALIZE_BINS = 32
 _EQUALIZE_LIMIT = 3.0
 
 
-def fitted(scenes: Scenes, index: jax.Array, settings: Settings) -> tuple[jax.Array, Any]:
+def fitted(
+    scenes: Scenes, index: jax.Array, settings: Settings
+) -> tuple[jax.Array, jax.Array | None]:
     """The image's center, or all of it resized: uint8 (*size, channels) and int32 labels."""
     points = []
     for axis, grid in enumerate(jnp.indices(settings.size, jnp.int32, sparse=True)):
@@ -29,24 +34,33 @@ def fitted(scenes: Scenes, index: jax.Array, settings: Settings) -> tuple[jax.Ar
             points.append((2 * grid + 1) * length // (2 * side))
         else:
             points.append(grid + jnp.maximum(length - side, 0) // 2)
-    return _sample(scenes.images, index, points), _sample_labels(scenes, index, points)
+    reach = None
+    if settings.products:
+        reach = max(scenes.images.shape[1:-1] if settings.fit == "resize" else settings.size)
+        reach = None if len(points) > 2 and settings.fit == "resize" else reach
+    image = resampling.nearest(scenes.images, index, points, reach)
+    return image, _labels_at(scenes, index, points, reach)
 
 
 def random_crop(
     key: jax.Array, scenes: Scenes, index: jax.Array, settings: Settings
-) -> tuple[jax.Array, Any]:
+) -> tuple[jax.Array, jax.Array | None]:
     """A random crop, augmented if the settings say so. Beyond the image all is zero."""
     augment = settings.augment or _NO_CHANGE
     place_key, look_key = jax.random.split(key)
     points = _source_points(place_key, scenes.shapes[index], settings.size, augment)
     nearest = [jnp.floor(point + 0.5).astype(jnp.int32) for point in points]
-    if augment.affine or augment.distort:
-        image = _bilinear(scenes.images, index, points)
+    warped, reach = augment.affine or augment.distort, None
+    if settings.products:
+        side = max(settings.size[-2:])
+        reach = math.ceil(_WARPED_REACH * side) + 2 if warped else side
+    if warped:
+        image = resampling.bilinear(scenes.images, index, points, reach)
     else:
-        image = _sample(scenes.images, index, nearest)
+        image = resampling.nearest(scenes.images, index, nearest, reach)
     if settings.augment:
-        image = _restyled(look_key, image.astype(jnp.float32), augment)
-    return image, _sample_labels(scenes, index, nearest)
+        image = _restyled(look_key, image.astype(jnp.float32), augment, settings.products)
+    return image, _labels_at(scenes, index, nearest, reach)
 
 
 def _source_points(
@@ -55,37 +69,37 @@ def _source_points(
     """Where each pixel of the crop lies in the image: a float32 array for each axis."""
     axes = len(size)
     key, field_key = jax.random.split(key)
-    lots = iter(jax.random.uniform(key, (16,), jnp.float32, -1, 1))
+    draws = iter(jax.random.uniform(key, (16,), jnp.float32, -1, 1))
     halves = [(side - 1) / 2 for side in size]
     grids = jnp.indices(size, jnp.float32, sparse=True)
     *depth, y, x = (grid - half for grid, half in zip(grids, halves, strict=True))
     span = max(size[-2:])
     if augment.distort:
-        strength = jnp.maximum(next(lots), 0)  # so that half of the crops stay undistorted
+        strength = jnp.maximum(next(draws), 0)  # so that half of the crops stay undistorted
         fields = jax.random.normal(field_key, (3, _CONTROL_POINTS, _CONTROL_POINTS), jnp.float32)
         down, across = (_smooth_weights(side) for side in size[-2:])
-        elastic = 0.02 * span * strength * (down @ fields[:2] @ across.T)
+        elastic = 0.02 * span * strength * _exactly(_exactly(down, fields[:2]), across.T)
         grid = 0.02 * span * strength * fields[2]
-        optical = 1 + 0.2 * strength * next(lots) * (y**2 + x**2) / span**2
-        y = y * optical + elastic[0] + (down @ grid[0])[:, None]
-        x = x * optical + elastic[1] + across @ grid[1]
+        optical = 1 + 0.2 * strength * next(draws) * (y**2 + x**2) / span**2
+        y = y * optical + elastic[0] + _exactly(down, grid[0])[:, None]
+        x = x * optical + elastic[1] + _exactly(across, grid[1])
     if augment.affine:
-        strength = (next(lots) > 0).astype(jnp.float32)
-        angle, scale = 0.5 * strength * next(lots), 1.15 ** (strength * next(lots))
+        strength = (next(draws) > 0).astype(jnp.float32)
+        angle, scale = 0.5 * strength * next(draws), 1.15 ** (strength * next(draws))
         cos, sin = scale * jnp.cos(angle), scale * jnp.sin(angle)
-        down_by, across_by = (0.05 * span * strength * next(lots) for _ in range(2))
+        down_by, across_by = (0.05 * span * strength * next(draws) for _ in range(2))
         y, x = cos * y - sin * x + down_by, sin * y + cos * x + across_by
-    sides: list[Any] = list(size)
+    sides: list[int | jax.Array] = list(size)
     if augment.turn:
-        turned = next(lots) > 0
+        turned = next(draws) > 0
         y, x = jnp.where(turned, x, y), jnp.where(turned, y, x)
         sides[-2:] = jnp.where(turned, size[-1], size[-2]), jnp.where(turned, size[-2], size[-1])
     points = []
     for axis, (point, side) in enumerate(zip([*depth, y, x], sides, strict=True)):
         if augment.mirror if axis == axes - 1 else augment.flip:
-            point = jnp.where(next(lots) > 0, -point, point)
+            point = jnp.where(next(draws) > 0, -point, point)
         room = shape[axis] - side  # negative where the image is the smaller
-        start = jnp.minimum(room, 0) + jnp.floor((next(lots) + 1) / 2 * (jnp.abs(room) + 1))
+        start = jnp.minimum(room, 0) + jnp.floor((next(draws) + 1) / 2 * (jnp.abs(room) + 1))
         points.append((point + start + (side - 1) / 2).astype(jnp.float32))
     return points
 
@@ -96,41 +110,25 @@ def _smooth_weights(length: int, knots: int = _CONTROL_POINTS) -> np.ndarray:
     return (np.cos(np.pi / 2 * np.minimum(distance, 1)) ** 2).astype(np.float32)
 
 
-def _sample(stack: jax.Array, index: jax.Array, points: list[jax.Array]) -> jax.Array:
-    """`stack[index]` at integer points, and zero outside."""
-    inside: Any = True
-    clipped = []
-    for point, length in zip(points, stack.shape[1:], strict=False):
-        inside &= (point >= 0) & (point < length)
-        clipped.append(jnp.clip(point, 0, length - 1))
-    values = stack.at[(index, *clipped)].get(mode="promise_in_bounds", wrap_negative_indices=False)
-    return jnp.where(inside if values.ndim == inside.ndim else inside[..., None], values, 0)
+def _exactly(first: jax.Array | np.ndarray, second: jax.Array | np.ndarray) -> jax.Array:
+    """A matrix product in float32, which an accelerator would otherwise round."""
+    return jnp.matmul(first, second, precision="highest")
 
 
-def _sample_labels(scenes: Scenes, index: jax.Array, points: list[jax.Array]) -> Any:
+def _labels_at(
+    scenes: Scenes, index: jax.Array, points: list[jax.Array], reach: int | None
+) -> jax.Array | None:
     if scenes.labels is None:
         return None
-    return _sample(scenes.labels, index, points).astype(jnp.int32)
+    return resampling.nearest(scenes.labels, index, points, reach).astype(jnp.int32)
 
 
-def _bilinear(stack: jax.Array, index: jax.Array, points: list[jax.Array]) -> jax.Array:
-    """Blends within a slice only, as a volume's depth is never distorted."""
-    *depth, y, x = points
-    top, left = jnp.floor(y), jnp.floor(x)
-    total = jnp.zeros((), jnp.float32)
-    for row, column in itertools.product((top, top + 1), (left, left + 1)):
-        weight = (1 - jnp.abs(y - row)) * (1 - jnp.abs(x - column))
-        corner = [point.astype(jnp.int32) for point in (*depth, row, column)]
-        total += weight[..., None] * _sample(stack, index, corner)
-    return total
-
-
-def _restyled(key: jax.Array, image: jax.Array, augment: Augment) -> jax.Array:
+def _restyled(key: jax.Array, image: jax.Array, augment: Augment, products: bool) -> jax.Array:
     """Changes of brightness and the like, from float32 in 0..255 to uint8."""
     key, noise_key = jax.random.split(key)
     equalize, blur, noise, contrast, brightness = jax.random.uniform(key, (5,), jnp.float32, -1, 1)
     if augment.equalize and image.shape[2:] == (3,):
-        image += jnp.maximum(equalize, 0) * (_equalized(image) - image)
+        image += jnp.maximum(equalize, 0) * (_equalized(image, products) - image)
     if augment.blur:
         edges = [(0, 0)] * (image.ndim - 3) + [(1, 1), (1, 1), (0, 0)]
         padded = computed_once(jnp.pad(image, edges, mode="edge"))
@@ -147,17 +145,22 @@ def _restyled(key: jax.Array, image: jax.Array, augment: Augment) -> jax.Array:
     return jnp.clip(image + 0.5, 0, 255).astype(jnp.uint8)
 
 
-def _equalized(image: jax.Array) -> jax.Array:
+def _equalized(image: jax.Array, products: bool) -> jax.Array:
     """Contrast-limited adaptive histogram equalization of an RGB picture's brightness."""
     gray = image.mean(-1)
     down, across = (_smooth_weights(side, _EQUALIZE_TILES) for side in gray.shape)
     tile = down.argmax(1)[:, None] * _EQUALIZE_TILES + across.argmax(1)
     level = gray * (_EQUALIZE_BINS / 256)
     bins = level.astype(jnp.int32)
-    shares = jnp.zeros((_EQUALIZE_TILES**2, _EQUALIZE_BINS), jnp.float32).at[tile, bins].add(1)
+    counts = histogram(tile * _EQUALIZE_BINS + bins, _EQUALIZE_TILES**2 * _EQUALIZE_BINS, products)
+    shares = counts.reshape(-1, _EQUALIZE_BINS).astype(jnp.float32)
     shares /= jnp.maximum(shares.sum(1, keepdims=True), 1)
     shares = jnp.minimum(shares, _EQUALIZE_LIMIT / _EQUALIZE_BINS)
     shares += (1 - shares.sum(1, keepdims=True)) / _EQUALIZE_BINS
-    mapped = jnp.cumsum(shares, 1).T[bins] - shares.T[bins] * (bins + 1 - level)[..., None]
+    if products:  # how much of each bin lies below the level
+        below = jnp.clip(level[..., None] - jnp.arange(_EQUALIZE_BINS, dtype=jnp.float32), 0, 1)
+        mapped = _exactly(below, shares.T)
+    else:
+        mapped = jnp.cumsum(shares, 1).T[bins] - shares.T[bins] * (bins + 1 - level)[..., None]
     blend = (down[:, None, :, None] * jnp.asarray(across)[:, None]).reshape(*gray.shape, -1)
     return image + (255 * (mapped * blend).sum(-1) - gray)[..., None]

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxenv.core.fusion import computed_once
+from jaxenv.core.platform import computed_once
 
 _MOST_SLICES = 16
 

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxenv.core import datafile
-from jaxenv.core.errors import InputError
-from jaxenv.core.files import PathLike
-from jaxenv.core.splits import split_indices
+from jaxenv.core.errors import InputError, naming
+from jaxenv.core.memory import aligned_empty, check_memory
+from jaxenv.core.types import Json
+from jaxenv.io import datafile
+from jaxenv.io.datafile import Header, Indices
+from jaxenv.io.files import PathLike
+from jaxenv.io.splits import split_indices
 
 KIND = "coloring"
 _ARRAYS = ("images", "shapes", "labels", "ids")
@@ -36,7 +39,7 @@ class Dataset:
     labels: np.ndarray | None
     ids: np.ndarray | None
     names: tuple[str, ...]
-    provenance: Mapping[str, Any] = field(default_factory=dict)
+    provenance: Json = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         space = self.images.shape[1:-1]
@@ -65,7 +68,11 @@ class Dataset:
 
     @classmethod
     def from_arrays(
-        cls, images: Any, labels: Any = None, *, names: Sequence[str] | None = None
+        cls,
+        images: Sequence[ArrayLike] | np.ndarray,
+        labels: Sequence[ArrayLike] | np.ndarray | None = None,
+        *,
+        names: Sequence[str] | None = None,
     ) -> Dataset:
         """Make a dataset from a list or a stack of images, which may differ in size.
 
@@ -106,10 +113,10 @@ class Dataset:
 
     def example(self, index: int) -> tuple[np.ndarray, np.ndarray | None]:
         """One image and its labels, without padding."""
-        window: Any = (index, *map(slice, self.shapes[index]))
+        window: tuple[int | slice, ...] = (index, *map(slice, self.shapes[index]))
         return self.images[window], None if self.labels is None else self.labels[window]
 
-    def subset(self, indices: Any) -> Dataset:
+    def subset(self, indices: Indices) -> Dataset:
         """A copy of the images at a list of positions, a slice or a boolean mask."""
         rows = datafile.row_indices(indices, len(self))
         arrays = {name: array[rows] for name, array in self._arrays().items()}
@@ -122,19 +129,27 @@ class Dataset:
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file. An existing one is replaced only when the new is whole."""
-        datafile.write(
-            path, KIND, self._arrays(), names=self.names, provenance=dict(self.provenance)
-        )
+        arrays = {name: [array] for name, array in self._arrays().items()}
+        datafile.write(path, KIND, arrays, {"names": self.names}, provenance=dict(self.provenance))
+
+    def fingerprint(self) -> str:
+        """A hash of the arrays, which is also that of their file."""
+        return datafile.fingerprint({name: [array] for name, array in self._arrays().items()})
 
     def _arrays(self) -> dict[str, np.ndarray]:
-        return {name: getattr(self, name) for name in _ARRAYS if getattr(self, name) is not None}
+        return {name: vars(self)[name] for name in _ARRAYS if vars(self)[name] is not None}
 
 
-def load(path: PathLike, indices: Any = None) -> Dataset:
+def load(path: PathLike, indices: Indices = None) -> Dataset:
     """Read a dataset file, or only the images at `indices`."""
-    arrays, header, rows = datafile.read(path, KIND, indices)
-    with datafile.blamed(path):
-        names = [header.details["names"][row] for row in rows]
+    header = datafile.read_header(path, KIND)
+    return read_rows(header, datafile.row_indices(indices, header.rows))
+
+
+def read_rows(header: Header, rows: np.ndarray) -> Dataset:
+    """The images at some positions of a file."""
+    arrays, names = header.read(rows), header.texts("names", rows)
+    with naming(header.path):
         return _assemble(arrays, names, header.details["provenance"])
 
 
@@ -188,14 +203,14 @@ def _numbered(name: str, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _stacked(arrays: list[np.ndarray]) -> np.ndarray:
     shape = (len(arrays), *np.max([array.shape for array in arrays], axis=0).tolist())
     dtype = max((array.dtype for array in arrays), key=lambda dtype: dtype.itemsize)
-    datafile.check_memory("padding every image to the largest", math.prod(shape) * dtype.itemsize)
-    stack = datafile.aligned_empty(shape, dtype)
+    check_memory("padding every image to the largest", math.prod(shape) * dtype.itemsize)
+    stack = aligned_empty(shape, dtype)
     stack.fill(0)
     for position, array in enumerate(arrays):
         stack[position][tuple(map(slice, array.shape))] = array
     return stack
 
 
-def _assemble(arrays: dict[str, np.ndarray], names: list[str], provenance: Any) -> Dataset:
+def _assemble(arrays: dict[str, np.ndarray], names: Sequence[str], provenance: Json) -> Dataset:
     labels, ids = arrays.get("labels"), arrays.get("ids")
     return Dataset(arrays["images"], arrays["shapes"], labels, ids, tuple(names), provenance)

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxenv.coloring import augment, geometry
+from jaxenv.coloring.counting import histogram, lookup
 from jaxenv.coloring.params import Params
-from jaxenv.coloring.rewards import next_tally, rewards, start_tally
+from jaxenv.coloring.rewards import Tally, next_tally, rewards, start_tally
 from jaxenv.coloring.settings import Settings
-from jaxenv.core.checks import checked_integers, is_traced
+from jaxenv.core.checks import Numbers, checked_integers, is_traced
 from jaxenv.core.errors import InputError
-from jaxenv.core.fusion import computed_once
+from jaxenv.core.platform import computed_once
 from jaxenv.core.spaces import Box, MultiBinary
 from jaxenv.core.types import TimeStep, select
 
@@ -40,13 +42,13 @@ class State(NamedTuple):
     played: jax.Array
     loss_mask: jax.Array
     valid: jax.Array
-    geometry: Any
-    tally: Any
+    geometry: geometry.Geometry | None
+    tally: Tally | None
 
 
 def reset(
-    key: jax.Array, params: Params, index: Any = None, scored: Any = None
-) -> tuple[State, TimeStep]:
+    key: jax.Array, params: Params, index: ArrayLike | None = None, scored: Numbers | None = None
+) -> tuple[State, TimeStep[jax.Array]]:
     """Start on a crop.
 
     Args:
@@ -71,7 +73,7 @@ def reset(
     return state, timestep
 
 
-def step(state: State, action: Any, params: Params) -> tuple[State, TimeStep]:
+def step(state: State, action: ArrayLike, params: Params) -> tuple[State, TimeStep[jax.Array]]:
     """Write one bit of every pixel's color.
 
     The action is a map of 0 and 1, and the reward a float32 map of the same shape: the crop's, or
@@ -85,7 +87,7 @@ def step(state: State, action: Any, params: Params) -> tuple[State, TimeStep]:
 def observation_space(params: Params) -> Box:
     """float32 (*size, channels): the image, the end plane, then colors and actions if observed."""
     s = params.settings
-    channels = params.data.images.shape[-1] + 1 + s.observe_colors + s.steps * s.observe_actions
+    channels = params.row.images.shape[-1] + 1 + s.observe_colors + s.steps * s.observe_actions
     return Box(-1.0, 1.0, (*s.size, channels))
 
 
@@ -99,7 +101,9 @@ def max_steps(params: Params) -> int:
     return params.settings.last_step - params.settings.warm_start_steps
 
 
-def _checked_ids(scored: Any, index: Any, params: Params) -> Any:
+def _checked_ids(
+    scored: Numbers, index: jax.Array | None, params: Params
+) -> jax.Array | np.ndarray:
     if index is None or params.data.ids is None:
         raise InputError("scored needs an index, and a dataset with labels")
     ids = jnp.asarray(scored) if is_traced(scored) else np.asarray(scored)
@@ -113,11 +117,13 @@ def _checked_ids(scored: Any, index: Any, params: Params) -> Any:
 
 
 @jax.jit
-def _reset(key: jax.Array, params: Params, index: Any, ids: Any) -> tuple[State, TimeStep]:
+def _reset(
+    key: jax.Array, params: Params, index: jax.Array | None, ids: jax.Array | None
+) -> tuple[State, TimeStep[jax.Array]]:
     s = params.settings
     key, pick_key, crop_key, label_key = jax.random.split(key, 4)
     if index is None:
-        index = jax.random.randint(pick_key, (), 0, len(params), jnp.int32)
+        index = params.draw(pick_key)
         image, labels = augment.random_crop(crop_key, params.data, index, s)
     else:
         image, labels = augment.fitted(params.data, jnp.maximum(index, 0), s)
@@ -129,21 +135,26 @@ def _reset(key: jax.Array, params: Params, index: Any, ids: Any) -> tuple[State,
     if labels is not None:
         state = _with_labels(label_key, state, labels, index, ids, params)
     zeros = jnp.zeros(s.action_shape, jnp.float32)
-    paid = dict.fromkeys(_reward_names(s), zeros) | {
+    maps = dict.fromkeys(_reward_names(s), zeros) | {
         "reward": jnp.where(state.valid, zeros, jnp.nan)
     }
-    return state, _timestep(state, paid, s)
+    return state, _timestep(state, maps, s)
 
 
 def _with_labels(
-    key: jax.Array, state: State, labels: jax.Array, index: jax.Array, ids: Any, params: Params
+    key: jax.Array,
+    state: State,
+    labels: jax.Array,
+    index: jax.Array,
+    ids: jax.Array | None,
+    params: Params,
 ) -> State:
     s = params.settings
     draw_key, mask_key, warm_key = jax.random.split(key, 3)
     assert params.data.ids is not None
     known, valid = params.data.ids[index], state.valid
     labels = computed_once(labels)
-    areas = geometry.histogram(labels, len(known))
+    areas = histogram(labels, len(known), s.products)
     scored, slots = None, s.scored_seeds * (1 + s.scored_neighbors)
     if ids is not None:
         named = known[:, None] == ids
@@ -153,7 +164,7 @@ def _with_labels(
         present = (areas > 0).at[0].set(True)
         valid &= present.sum() <= s.max_instances + 1
         numbers = jnp.minimum(jnp.cumsum(present, dtype=jnp.int32) - 1, s.max_instances)
-        labels = geometry.lookup(numbers, labels)
+        labels = lookup(numbers, labels, s.products)
         kept = jnp.nonzero(present, size=s.max_instances + 1, fill_value=len(known))[0]
         areas, scored = jax.tree.map(
             lambda values: values.at[kept].get(mode="fill", fill_value=0), (areas, scored)
@@ -162,12 +173,12 @@ def _with_labels(
     built = geometry.build(draw_key, labels, areas, scored, slots, s)
 
     share = jnp.where(built.scored, areas, 0).sum() / math.prod(s.size)
-    lucky = jax.random.uniform(mask_key, s.size, jnp.float32) < share
-    mask = jnp.where(labels > 0, geometry.lookup(built.scored, labels), lucky)
+    sampled_background = jax.random.uniform(mask_key, s.size, jnp.float32) < share
+    mask = jnp.where(labels > 0, lookup(built.scored, labels, s.products), sampled_background)
     colors = state.colors
     if s.warm_start_steps:
         drawn = jax.random.randint(warm_key, areas.shape, 0, 2**s.warm_start_steps, jnp.int32)
-        colors = geometry.lookup((drawn | 1).at[0].set(0), labels).astype(colors.dtype)
+        colors = lookup((drawn | 1).at[0].set(0), labels, s.products).astype(colors.dtype)
     return state._replace(
         colors=colors,
         loss_mask=_blocks(mask).any((1, 3)) if s.half_resolution else mask,
@@ -178,7 +189,7 @@ def _with_labels(
 
 
 @jax.jit
-def _step(state: State, action: jax.Array, params: Params) -> tuple[State, TimeStep]:
+def _step(state: State, action: jax.Array, params: Params) -> tuple[State, TimeStep[jax.Array]]:
     s = params.settings
     playing = state.played < s.last_step
     t = jnp.minimum(state.played, s.last_step - 1)
@@ -187,16 +198,16 @@ def _step(state: State, action: jax.Array, params: Params) -> tuple[State, TimeS
         bits = bits.repeat(2, 0).repeat(2, 1)
     colors = state.colors | (bits.astype(jnp.int32) << t).astype(state.colors.dtype)
     state = state._replace(colors=colors, played=state.played + playing)
-    paid = dict.fromkeys(_reward_names(s), jnp.zeros(s.size, jnp.float32))
-    if state.tally is not None:
+    maps = dict.fromkeys(_reward_names(s), jnp.zeros(s.size, jnp.float32))
+    if state.tally is not None and state.geometry is not None:
         tally = next_tally(state.tally, state.geometry, bits, t, s)
         state = state._replace(tally=select(playing, tally, state.tally))
     if state.geometry is not None:
-        paid = rewards(state.geometry, colors, state.tally, t, params)
+        maps = rewards(state.geometry, colors, state.tally, t, params)
     if s.half_resolution:
-        paid = {name: _blocks(values).mean((1, 3)) for name, values in paid.items()}
-    paid["reward"] = jnp.where(state.valid & (action >= 0), paid["reward"], jnp.nan)
-    return state, _timestep(state, {k: jnp.where(playing, v, 0) for k, v in paid.items()}, s)
+        maps = {name: _blocks(values).mean((1, 3)) for name, values in maps.items()}
+    maps["reward"] = jnp.where(state.valid & (action >= 0), maps["reward"], jnp.nan)
+    return state, _timestep(state, {k: jnp.where(playing, v, 0) for k, v in maps.items()}, s)
 
 
 def _reward_names(s: Settings) -> tuple[str, ...]:
@@ -207,8 +218,8 @@ def _blocks(values: jax.Array) -> jax.Array:
     return values.reshape(values.shape[0] // 2, 2, values.shape[1] // 2, 2)
 
 
-def _timestep(state: State, paid: dict[str, jax.Array], s: Settings) -> TimeStep:
-    info = paid | {"loss_mask": state.loss_mask}
+def _timestep(state: State, maps: dict[str, jax.Array], s: Settings) -> TimeStep[jax.Array]:
+    info = maps | {"loss_mask": state.loss_mask}
     reward, terminated = info.pop("reward"), state.played >= s.last_step
     return TimeStep(_observe(state, s), reward, terminated, jnp.zeros((), bool), info)
 

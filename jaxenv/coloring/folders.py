@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 import math
 import re
 from pathlib import Path
 
 import numpy as np
-import tifffile
+from etils import epy
 
 from jaxenv.coloring.dataset import Dataset
-from jaxenv.core import images
 from jaxenv.core.errors import InputError, first_line
-from jaxenv.core.files import PathLike, find_files
-from jaxenv.core.workers import Progress, in_parallel
+from jaxenv.io import images
+from jaxenv.io.files import PathLike, find_files
+from jaxenv.io.logs import quiet
+from jaxenv.io.workers import Progress, in_parallel
+
+with epy.lazy_imports():  # stepping and training need no image library
+    import tifffile
 
 MAX_VOXELS = 2**31 - 1
 _LAYOUTS = (("a", "b"), ("images", "masks"), ("images", "labels"))
@@ -85,9 +88,8 @@ def _read(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
 
 
 def _read_tiff(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
-    logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # we report what it raises
     try:
-        with tifffile.TiffFile(path) as file:
+        with quiet("tifffile"), tifffile.TiffFile(path) as file:
             first, *others = file.series
             slices = [first, *others] if all(s.shape == first.shape for s in others) else [first]
             if math.prod(first.shape) * len(slices) > MAX_VOXELS:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxenv.coloring.bitplanes import Packing, equal_to, overlaps
+from jaxenv.coloring.counting import histogram, lookup
 from jaxenv.coloring.settings import Settings
-from jaxenv.core.fusion import computed_once
+from jaxenv.core.platform import computed_once
 
 
 class Geometry(NamedTuple):
@@ -34,28 +35,6 @@ class Geometry(NamedTuple):
 def packing(settings: Settings) -> Packing:
     """How this crop's sets are packed."""
     return Packing(settings.size, settings.ring_stride)
-
-
-def histogram(bins: jax.Array, count: int) -> jax.Array:
-    """int32 (count,): how often each value occurs. All must be in range."""
-
-    @jax.custom_batching.custom_vmap
-    def counted(bins: jax.Array) -> jax.Array:
-        counts = jnp.zeros(count, jnp.int32).at[bins.ravel()]
-        return counts.add(1, mode="promise_in_bounds", wrap_negative_indices=False)
-
-    @counted.def_vmap
-    def batched(size: int, _: Any, bins: jax.Array) -> tuple[jax.Array, bool]:
-        """One long histogram, as vmap would write a second index for every pixel."""
-        offsets = count * jnp.arange(size, dtype=jnp.int32)[:, None]
-        return histogram(bins.reshape(size, -1) + offsets, size * count).reshape(size, -1), True
-
-    return counted(bins)
-
-
-def lookup(table: jax.Array, bins: jax.Array) -> jax.Array:
-    """`table[bins]`, for values that are all in range."""
-    return table.at[bins].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def build(
@@ -102,9 +81,9 @@ def _draw(key: jax.Array, digits: jax.Array, areas: jax.Array, settings: Setting
 
 def _some(key: jax.Array, allowed: jax.Array, count: int) -> jax.Array:
     """Up to `count` random positions along the last axis where `allowed`; the rest are 0."""
-    lots = jnp.where(allowed, jax.random.uniform(key, allowed.shape, jnp.float32), -1)
-    lots, positions = jax.lax.top_k(lots, min(count, allowed.shape[-1]))
-    return jnp.where(lots >= 0, positions, 0)
+    draws = jnp.where(allowed, jax.random.uniform(key, allowed.shape, jnp.float32), -1)
+    draws, positions = jax.lax.top_k(draws, min(count, allowed.shape[-1]))
+    return jnp.where(draws >= 0, positions, 0)
 
 
 def _core_bits(labels: jax.Array, areas: jax.Array, settings: Settings) -> jax.Array | int:
@@ -113,13 +92,15 @@ def _core_bits(labels: jax.Array, areas: jax.Array, settings: Settings) -> jax.A
         return 2 ** len(settings.cores) - 1
     levels = (min(settings.size) + 1) // 2 + 1
     depth = _depth(labels)
-    at_depth = histogram(labels * levels + depth, len(areas) * levels).reshape(-1, levels)
+    at_depth = histogram(labels * levels + depth, len(areas) * levels, settings.products)
+    at_depth = at_depth.reshape(-1, levels)
     left = jax.lax.cumsum(at_depth, axis=1, reverse=True)
     bits = jnp.zeros_like(labels)
     for k, ratio in enumerate(settings.cores):
         # The margin makes an exact tie stop the erosion, whichever way float32 rounds.
         erodes = (left > ratio**2 * (1 + 1e-6) * areas[:, None]) & (left > settings.min_size**2)
-        bits |= (depth >= lookup(erodes.sum(1, dtype=jnp.int32), labels)).astype(jnp.int32) << k
+        erosions = lookup(erodes.sum(1, dtype=jnp.int32), labels, settings.products)
+        bits |= (depth >= erosions).astype(jnp.int32) << k
     return bits
 
 

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxenv.core.errors import InputError, import_extra
 
 SMALLEST_INSTANCE = 100
 
 
-def instances(colors: Any, min_pixels: int = SMALLEST_INSTANCE) -> np.ndarray:
+def instances(colors: ArrayLike, min_pixels: int = SMALLEST_INSTANCE) -> np.ndarray:
     """int32 labels from 1: connected regions of one color. Color 0 and small regions become 0."""
     measure = import_extra("skimage.measure", "coloring")
     return without_small(measure.label(np.asarray(colors), connectivity=1), min_pixels)
@@ -24,7 +23,7 @@ def without_small(labels: np.ndarray, min_pixels: int) -> np.ndarray:
     return (np.cumsum(kept, dtype=np.int32) * kept)[labels]
 
 
-def scores(truth: Any, predicted: Any) -> dict[str, float]:
+def scores(truth: ArrayLike, predicted: ArrayLike) -> dict[str, float]:
     """Compare two label arrays of one shape, in which 0 is background.
 
     Returns:
@@ -62,7 +61,7 @@ def shared_pixels(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, ..
     return pairs // width, pairs % width, counts
 
 
-def _numbered(labels: Any) -> np.ndarray:
+def _numbered(labels: ArrayLike) -> np.ndarray:
     labels = np.asarray(labels)
     return np.searchsorted(np.union1d(labels, np.zeros(1, labels.dtype)), labels)
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxenv.coloring.env import State
 from jaxenv.coloring.params import Params
-from jaxenv.core import TimeStep, figures
+from jaxenv.core import TimeStep
+from jaxenv.core.types import PyTree
+from jaxenv.io import figures
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,7 +26,7 @@ def render(state: State, timesteps: Sequence[TimeStep], params: Params) -> Figur
         params: with `reward_parts=True`, the summed split and merge parts are drawn too.
     """
     colors = _middle(np.asarray(state.colors), params)
-    top: dict[str, Any] = {
+    top: dict[str, PyTree] = {
         "image": _rgb(_middle(np.asarray(state.image), params)),
         "colors": painted(colors),
     }

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxenv.coloring.bitplanes import equal_to, overlaps
-from jaxenv.coloring.geometry import Geometry, histogram, lookup, packing
+from jaxenv.coloring.counting import histogram, lookup
+from jaxenv.coloring.geometry import Geometry, packing
 from jaxenv.coloring.params import Params
 from jaxenv.coloring.settings import Settings
-from jaxenv.core.fusion import computed_once
+from jaxenv.core.platform import computed_once
 
 _COLORS_AT_ONCE = 4
 
@@ -30,7 +31,7 @@ class Tally(NamedTuple):
 
 
 def rewards(
-    geometry: Geometry, colors: jax.Array, tally: Any, t: jax.Array, params: Params
+    geometry: Geometry, colors: jax.Array, tally: Tally | None, t: jax.Array, params: Params
 ) -> dict[str, jax.Array]:
     """The reward of step `t`, float32 (*size), with "split" and "merge" parts where asked for.
 
@@ -45,7 +46,8 @@ def rewards(
     steps, cores = settings.steps, len(settings.cores)
     count, palette = len(geometry.scored), jnp.arange(2**steps, dtype=jnp.int32)
     bins = geometry.regions.astype(jnp.int32) << steps | colors.astype(jnp.int32)
-    counts = histogram(bins, count << cores + steps).reshape(count, 2**cores, -1)
+    counts = histogram(bins, count << cores + steps, settings.products)
+    counts = counts.reshape(count, 2**cores, -1)
     in_core = (np.arange(2**cores)[:, None] >> np.arange(cores)) & 1 == 1
 
     def parted(kept: jax.Array) -> jax.Array:
@@ -57,6 +59,7 @@ def rewards(
     merge = ((kept / steps - parted(kept)) / (core_sizes + 1)).sum(1)
 
     if geometry.touched is None:
+        assert tally is not None
         ringed = tally.ringed.astype(jnp.float32)
         by_ring = (parted(ringed) - ringed / steps) / (ringed.sum(-1, keepdims=True) + 1)
     else:
@@ -67,9 +70,9 @@ def rewards(
         by_ring = jnp.where(others > 0, total / jnp.maximum(others, 1), 1)
     split = jnp.zeros_like(merge).at[geometry.slots].add(by_ring.sum(1))
 
-    paid = geometry.scored[:, None, None] & (t > 0)
-    merge = jnp.where(paid, params.merge_weight * merge[:, None], 0)
-    split = jnp.where(paid & in_core[:, :1], params.split_weight * split[:, None], 0)
+    rewarded = geometry.scored[:, None, None] & (t > 0)
+    merge = jnp.where(rewarded, params.merge_weight * merge[:, None], 0)
+    split = jnp.where(rewarded & in_core[:, :1], params.split_weight * split[:, None], 0)
     background = (jnp.arange(count) == 0)[:, None, None]
     first = params.first_background_weight
     opening = jnp.where(background, -first, 1 - first) * (2 * (palette & 1) - 1)
@@ -78,7 +81,7 @@ def rewards(
     if settings.reward_parts:
         tables |= {"split": split, "merge": jnp.broadcast_to(merge, split.shape)}
     tables = computed_once(tables)  # or XLA recomputes the table for every pixel
-    return {name: lookup(table.ravel(), bins) for name, table in tables.items()}
+    return {name: lookup(table.ravel(), bins, settings.products) for name, table in tables.items()}
 
 
 def start_tally(geometry: Geometry, colors: jax.Array, settings: Settings) -> Tally | None:
@@ -93,6 +96,7 @@ def next_tally(
     tally: Tally, geometry: Geometry, bits: jax.Array, t: jax.Array, settings: Settings
 ) -> Tally:
     """After step `t` has set `bits`. Only the colors that it made are counted afresh."""
+    assert geometry.rings is not None
     is_now = (jnp.arange(settings.steps) == t).reshape(-1, *(1,) * bits.ndim)
     digits = tally.digits | jnp.where(is_now, packing(settings).pack(bits), 0)
     palette = jnp.arange(2**settings.steps, dtype=jnp.int32)
@@ -101,7 +105,9 @@ def next_tally(
     return Tally(digits, tally.ringed + lit - lit[..., palette ^ (1 << t) % len(palette)])
 
 
-def _ring_counts(rings: Any, digits: jax.Array, start: Any, stop: Any) -> jax.Array:
+def _ring_counts(
+    rings: jax.Array, digits: jax.Array, start: int | jax.Array, stop: int | jax.Array
+) -> jax.Array:
     """int32 (slots, radii, colors), right for the colors from `start` up to `stop`."""
     flat = rings.reshape(-1, *digits.shape[1:])
     width = min(_COLORS_AT_ONCE, 2 ** len(digits))

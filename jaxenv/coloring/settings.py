@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 from jaxenv.core.errors import InputError, check_choice, check_positive
+from jaxenv.core.types import Json
 
 MOST_STEPS = 12
 MOST_CORES = 4
@@ -61,6 +61,7 @@ class Settings:
     warm_start_steps: int = 0
     fit: str = "crop"
     reward_parts: bool = False
+    products: bool = field(default=False, repr=False)  # the platform's choice, not the user's
 
     def __post_init__(self) -> None:
         check_choice("split", self.split, ("proximity", "instance"))
@@ -98,7 +99,7 @@ class Settings:
         return self.core_ratios if len(self.size) == 2 else (1.0,)
 
 
-PRESETS: dict[str, dict[str, Any]] = {
+PRESETS: dict[str, Json] = {
     "cremi": {
         "split_weight": 1.5,
         "merge_weight": 1.0,

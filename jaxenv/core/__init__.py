@@ -4,8 +4,8 @@ from jaxenv.core.errors import InputError
 from jaxenv.core.params import EnvParams
 from jaxenv.core.rollouts import Trajectory, rollout
 from jaxenv.core.spaces import Box, Discrete, MultiBinary
-from jaxenv.core.types import Env, TimeStep
-from jaxenv.core.wrappers import AutoReset
+from jaxenv.core.types import Env, HasActionRewards, Observable, TimeStep
+from jaxenv.core.wrappers import AutoReset, add_reward
 
 __all__ = [
     "AutoReset",
@@ -13,9 +13,12 @@ __all__ = [
     "Discrete",
     "Env",
     "EnvParams",
+    "HasActionRewards",
     "InputError",
     "MultiBinary",
+    "Observable",
     "TimeStep",
     "Trajectory",
+    "add_reward",
     "rollout",
 ]

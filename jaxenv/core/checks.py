@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxenv.core.errors import InputError
+from jaxenv.core.types import PyTree
+
+Numbers: TypeAlias = ArrayLike | Sequence[ArrayLike]
 
 
-def is_traced(value: Any) -> bool:
+def is_traced(value: PyTree) -> bool:
     """Whether any part of a value is unknown until the compiled program runs."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
-def checked_integers(name: str, value: Any, count: int, shape: tuple[int, ...] = ()) -> Any:
+def checked_integers(
+    name: str, value: Numbers, count: int, shape: tuple[int, ...] = ()
+) -> jax.Array:
     """Check for whole numbers from 0 to `count - 1`. Bits may also be booleans or floats.
 
     Returns:
@@ -24,7 +31,7 @@ def checked_integers(name: str, value: Any, count: int, shape: tuple[int, ...] =
         in silence, so the caller turns -1 into a NaN reward.
     """
     traced = is_traced(value)
-    value = jnp.asarray(value) if traced else np.asarray(value)
+    value = cast(jax.Array, jnp.asarray(value) if traced else np.asarray(value))
     if value.shape != shape:
         raise InputError(
             f"{name} must have shape {shape}, not {value.shape}; use jax.vmap for a batch"
@@ -36,11 +43,11 @@ def checked_integers(name: str, value: Any, count: int, shape: tuple[int, ...] =
     else:
         raise InputError(f"{name} must be a whole number, not {value.dtype}")
     if not traced and not valid.all():
-        raise InputError(f"{name} must be one of 0..{count - 1}, not {value[~valid].flat[0]}")
+        raise InputError(f"{name} must be one of 0..{count - 1}, not {value[~valid].ravel()[0]}")
     return jnp.where(valid, value.astype(jnp.int32), -1) if traced else value.astype(np.int32)
 
 
-def checked_weight(name: str, value: Any) -> jax.Array:
+def checked_weight(name: str, value: Numbers) -> jax.Array:
     """A float32 array from numbers that, where concrete, are finite and not negative."""
     if not is_traced(value):
         numbers = np.asarray(value)

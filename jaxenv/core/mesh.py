@@ -6,7 +6,7 @@ Code that uses them therefore runs unchanged on one device, under plain `jit`, o
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -14,13 +14,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxenv.core.errors import InputError
 from jaxenv.core.params import EnvParams
+from jaxenv.core.types import PyTree
+
+__all__ = ["mean", "own_key", "share", "size"]
 
 AXIS = "devices"
-
-
-def all_devices() -> Mesh:
-    """One axis over the devices of every process, in process order."""
-    return Mesh(np.array(sorted(jax.devices(), key=lambda d: (d.process_index, d.id))), (AXIS,))
+Values = TypeVar("Values")
 
 
 def size() -> int:
@@ -40,30 +39,19 @@ def own_key(key: jax.Array) -> jax.Array:
     return jax.random.fold_in(key, jax.lax.axis_index(AXIS) if _is_inside() else 0)
 
 
-def mean(tree: Any) -> Any:
-    """Average a pytree over the devices."""
-    return jax.lax.pmean(tree, AXIS) if _is_inside() else tree
+def mean(tree: Values, params: PyTree = None) -> Values:
+    """Average a pytree over the devices. With `params`, each counts by its share of the data."""
+    if not _is_inside():
+        return tree
+    if isinstance(params, EnvParams) and params.shard is not None:
+        weight = params.shard.weight[0]
+        tree = jax.tree.map(lambda leaf: weight * leaf, tree)
+    return jax.lax.pmean(tree, AXIS)
 
 
-def own_rows(rows: np.ndarray) -> np.ndarray:
-    """The rows of a dataset that this process holds. The first repeat to fill every device."""
-    padded = np.resize(rows, -(-len(rows) // jax.device_count()) * jax.device_count())
-    return np.split(padded, jax.process_count())[jax.process_index()]
-
-
-def distribute(params: Any) -> Any:
-    """Split `params.data`, which holds this process's rows, among devices; copy the rest."""
-    mesh = all_devices()
-
-    def place(leaf: Any, spec: PartitionSpec) -> jax.Array:
-        if mesh.size == 1:
-            return jax.device_put(leaf, NamedSharding(mesh, spec), may_alias=True)
-        leaf = np.asarray(leaf)
-        if spec and len(leaf) % jax.local_device_count():
-            leaf = leaf[np.arange(len(leaf) + -len(leaf) % jax.local_device_count()) % len(leaf)]
-        return jax.make_array_from_process_local_data(NamedSharding(mesh, spec), leaf)
-
-    return jax.tree.map(place, params, _specs(params))
+def all_devices() -> Mesh:
+    """One axis over the devices of every process, in process order."""
+    return Mesh(np.array(sorted(jax.devices(), key=lambda d: (d.process_index, d.id))), (AXIS,))
 
 
 def on_every_device(array: np.ndarray) -> jax.Array:
@@ -73,37 +61,43 @@ def on_every_device(array: np.ndarray) -> jax.Array:
     return jax.make_array_from_callback(shape, sharding, lambda _: array[None])
 
 
-def on_devices(function: Callable[..., Any], params: Any) -> Callable[..., Any]:
+def on_devices(
+    function: Callable[..., PyTree], devices: Mesh | None = None
+) -> Callable[..., PyTree]:
     """Run `function(state, params, *shared) -> state` on each device, with its part of the data.
 
     Every leaf of the state, going in and coming out, has a leading axis of devices.
     """
 
-    def local(state: Any, params: Any, shared: tuple[Any, ...]) -> Any:
+    def local(state: PyTree, params: PyTree, shared: tuple[PyTree, ...]) -> PyTree:
         result = function(jax.tree.map(lambda leaf: leaf[0], state), params, *shared)
-        return jax.tree.map(lambda leaf: leaf[None], result)
+        return jax.tree.map(lambda leaf: jax.numpy.asarray(leaf)[None], result)
 
-    split = PartitionSpec(AXIS)
-    mapped = jax.shard_map(
-        local,
-        mesh=all_devices(),
-        in_specs=(split, _specs(params), PartitionSpec()),
-        out_specs=split,
-        check_vma=False,
-    )
-    return lambda state, params, *shared: mapped(state, params, shared)
+    def mapped(state: PyTree, params: PyTree, *shared: PyTree) -> PyTree:
+        split = PartitionSpec(AXIS)
+        return jax.shard_map(
+            local,
+            mesh=devices or all_devices(),
+            in_specs=(split, specs(params), PartitionSpec()),
+            out_specs=split,
+            check_vma=False,
+        )(state, params, shared)
+
+    return mapped
 
 
-def first_device(tree: Any) -> Any:
+def first_device(tree: Values) -> Values:
     """This process's first slice of each leaf of an `on_devices` state, on the host."""
-    return jax.tree.map(lambda leaf: np.asarray(leaf.addressable_data(0))[0], tree)
+    return jax.tree.map(lambda leaf: np.array(leaf.addressable_data(0))[0], tree)
 
 
-def _specs(params: Any) -> Any:
-    specs = jax.tree.map(lambda _: PartitionSpec(), params)
-    if isinstance(params, EnvParams):
-        return specs._with(data=jax.tree.map(lambda _: PartitionSpec(AXIS), params.data))
-    return specs
+def specs(params: PyTree) -> PyTree:
+    """How each leaf of the parameters lies on the mesh: the data split, and the rest copied."""
+    copied = jax.tree.map(lambda _: PartitionSpec(), params)
+    if not isinstance(params, EnvParams):
+        return copied
+    split = jax.tree.map(lambda _: PartitionSpec(AXIS), (params.data, params.shard))
+    return copied.with_data(*split)
 
 
 def _is_inside() -> bool:

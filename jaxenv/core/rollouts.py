@@ -3,37 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
-from jaxenv.core.types import Env, TimeStep
+from jaxenv.core.types import AnyEnv, PyTree, TimeStep
 
 
 class Trajectory(NamedTuple):
     """What `rollout` keeps by default, with a leading axis of steps. It holds no observation."""
 
-    action: Any
+    action: PyTree
     reward: jax.Array
     terminated: jax.Array
     truncated: jax.Array
 
 
-def summarize(action: Any, timestep: TimeStep) -> Trajectory:
+def summarize(action: PyTree, timestep: TimeStep) -> Trajectory:
     """What `rollout` records by default."""
     return Trajectory(action, timestep.reward, timestep.terminated, timestep.truncated)
 
 
 def rollout(
-    env: Env,
-    policy: Callable[[jax.Array, Any], Any],
+    env: AnyEnv,
+    policy: Callable[[jax.Array, PyTree], PyTree],
     key: jax.Array,
-    params: Any,
+    params: PyTree,
     num_steps: int | None = None,
     *,
-    record: Callable[[Any, TimeStep], Any] = summarize,
-    **reset_options: Any,
-) -> tuple[Any, Any]:
+    record: Callable[[PyTree, TimeStep], PyTree] = summarize,
+    **reset_options: PyTree,
+) -> tuple[PyTree, PyTree]:
     """Reset, then play. Works under `jit` and `vmap`.
 
     Args:
@@ -51,7 +51,7 @@ def rollout(
     reset_key, policy_key = jax.random.split(key)
     state, timestep = env.reset(reset_key, params, **reset_options)
 
-    def play(carry: tuple[Any, Any], key: jax.Array) -> tuple[tuple[Any, Any], Any]:
+    def play(carry: tuple[PyTree, PyTree], key: jax.Array) -> tuple[tuple[PyTree, PyTree], PyTree]:
         state, observation = carry
         action = policy(key, observation)
         state, timestep = env.step(state, action, params)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 
 @dataclass(frozen=True)
@@ -16,13 +17,13 @@ class Discrete:
 
     n: int
     shape: ClassVar[tuple[int, ...]] = ()
-    dtype: ClassVar[Any] = np.int32
+    dtype: ClassVar[DTypeLike] = np.int32
 
     def sample(self, key: jax.Array) -> jax.Array:
         """A uniform draw, int32 ()."""
         return jax.random.randint(key, (), 0, self.n, jnp.int32)
 
-    def contains(self, value: Any) -> bool:
+    def contains(self, value: ArrayLike) -> bool:
         """Whether a concrete value belongs to the space."""
         value = np.asarray(value)
         return bool(value.shape == () and value.dtype.kind in "iu" and 0 <= value < self.n)
@@ -33,13 +34,13 @@ class MultiBinary:
     """An array of zeros and ones."""
 
     shape: tuple[int, ...]
-    dtype: ClassVar[Any] = np.uint8
+    dtype: ClassVar[DTypeLike] = np.uint8
 
     def sample(self, key: jax.Array) -> jax.Array:
         """Fair coins, uint8 `shape`."""
         return jax.random.bits(key, self.shape, jnp.uint8) & 1
 
-    def contains(self, value: Any) -> bool:
+    def contains(self, value: ArrayLike) -> bool:
         """Whether a concrete value belongs to the space."""
         return np.shape(value) == self.shape and bool(np.isin(value, (0, 1)).all())
 
@@ -48,10 +49,10 @@ class MultiBinary:
 class Box:
     """An array between two bounds, both included. Bounds may be arrays, and infinite."""
 
-    low: Any
-    high: Any
+    low: float | np.ndarray
+    high: float | np.ndarray
     shape: tuple[int, ...]
-    dtype: Any = np.float32
+    dtype: DTypeLike = np.float32
 
     def sample(self, key: jax.Array) -> jax.Array:
         """A uniform draw; a clipped normal one where a bound is infinite."""
@@ -64,7 +65,7 @@ class Box:
         normal = jnp.clip(jax.random.normal(key, self.shape, jnp.float32), self.low, self.high)
         return jnp.where(bounded, low * (1 - unit) + high * unit, normal).astype(self.dtype)
 
-    def contains(self, value: Any) -> bool:
+    def contains(self, value: ArrayLike) -> bool:
         """Whether a concrete value belongs to the space."""
         value = np.asarray(value)
         return value.shape == self.shape and bool(
@@ -72,6 +73,9 @@ class Box:
         )
 
 
-def zeros(space: Any) -> Any:
+Space: TypeAlias = Discrete | MultiBinary | Box
+
+
+def zeros(space: Any) -> Any:  # noqa: ANN401  (pytrees)
     """Zeros in the shapes and dtypes of a space or a pytree of spaces."""
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), space)

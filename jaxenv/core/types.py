@@ -1,14 +1,28 @@
-"""The result of a step, and what an environment must offer."""
+"""The result of a step, and what an environment must and may offer."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxenv.core.spaces import Space
+
+PyTree: TypeAlias = Any
+"""Any nesting of arrays. Python's types cannot say that."""
+Json: TypeAlias = dict[str, Any]
+"""What `json.loads` gives for an object."""
+
+State = TypeVar("State")
+Params = TypeVar("Params", contravariant=True)
+Action = TypeVar("Action", contravariant=True)
+Observation = TypeVar("Observation", covariant=True)
+SomeState = TypeVar("SomeState", contravariant=True)
 
 
-class TimeStep(NamedTuple):
+class TimeStep(NamedTuple, Generic[Observation]):
     """What `reset` and `step` return beside the state.
 
     Attributes:
@@ -19,11 +33,11 @@ class TimeStep(NamedTuple):
         info: named arrays, with the same keys at every step.
     """
 
-    observation: Any
+    observation: Observation
     reward: jax.Array
     terminated: jax.Array
     truncated: jax.Array
-    info: dict[str, Any]
+    info: dict[str, PyTree]
 
     @property
     def done(self) -> jax.Array:
@@ -31,26 +45,74 @@ class TimeStep(NamedTuple):
         return self.terminated | self.truncated
 
 
-class Env(Protocol):
+@runtime_checkable
+class Env(Protocol[State, Action, Observation, Params]):
     """A module or hashable object with these pure functions. `params` is a pytree."""
 
-    def reset(self, key: jax.Array, params: Any) -> tuple[Any, TimeStep]:
+    def reset(self, key: jax.Array, params: Params) -> tuple[State, TimeStep[Observation]]:
         """Start an episode."""
 
-    def step(self, state: Any, action: Any, params: Any) -> tuple[Any, TimeStep]:
+    def step(
+        self, state: State, action: Action, params: Params
+    ) -> tuple[State, TimeStep[Observation]]:
         """Play one action. Never resets: after the end it changes nothing and pays 0."""
 
-    def observation_space(self, params: Any) -> Any:
+    def observation_space(self, params: Params) -> PyTree:
         """A space, or a pytree of spaces shaped like the observation."""
 
-    def action_space(self, params: Any) -> Any:
+    def action_space(self, params: Params) -> Space:
         """The space of one action."""
 
-    def max_steps(self, params: Any) -> int:
+    def max_steps(self, params: Params) -> int:
         """The most steps that an episode can last."""
 
 
-def select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:
+AnyEnv: TypeAlias = Env[PyTree, PyTree, PyTree, PyTree]
+
+
+@runtime_checkable
+class Observable(Protocol[SomeState, Observation, Params]):
+    """An environment whose state is a small named tuple with a `key`. Agents store that state."""
+
+    def observe(self, state: SomeState, params: Params) -> Observation:
+        """The observation of a state."""
+
+
+@runtime_checkable
+class HasActionRewards(Protocol[SomeState, Params]):
+    """An environment that can say what every action would pay."""
+
+    def action_rewards(self, state: SomeState, params: Params) -> jax.Array:
+        """float32 (actions,)."""
+
+
+@runtime_checkable
+class HasDefaultParams(Protocol):
+    """An environment that `jaxenv train module:Name` can get its parameters from."""
+
+    def default_params(self) -> PyTree:
+        """The parameters to train and score with."""
+
+
+@runtime_checkable
+class Versioned(Protocol):
+    """An environment to cite. The version rises when the rules change; a run stores it."""
+
+    @property
+    def version(self) -> str:
+        """Such as "v0"."""
+
+
+@runtime_checkable
+class Named(Protocol):
+    """One of our own environments, which a stored run finds again without importing user code."""
+
+    @property
+    def task_name(self) -> str:
+        """What follows `jaxenv train`."""
+
+
+def select(condition: ArrayLike, if_true: State, if_false: State) -> State:
     """`jnp.where` over two pytrees, matching the condition to each leaf's leading axes."""
 
     def choose(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -1,37 +1,43 @@
-"""Auto-reset, for one episode or a batch."""
+"""Auto-reset, for one episode or a batch, and a user's own reward term."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
-from jaxenv.core.types import Env, TimeStep, select
+from jaxenv.core.errors import InputError
+from jaxenv.core.spaces import Discrete, Space
+from jaxenv.core.types import AnyEnv, HasActionRewards, Observable, PyTree, TimeStep, select
+
+RewardTerm = Callable[[PyTree, PyTree, TimeStep, PyTree], jax.Array]
 
 
 @dataclass(frozen=True)
 class Wrapper:
     """An environment that takes its spaces and length from another."""
 
-    env: Env
+    env: AnyEnv
 
-    def observation_space(self, params: Any) -> Any:
+    def observation_space(self, params: PyTree) -> PyTree:
         """The space of one episode's observation."""
         return self.env.observation_space(params)
 
-    def action_space(self, params: Any) -> Any:
+    def action_space(self, params: PyTree) -> Space:
         """The space of one episode's action."""
         return self.env.action_space(params)
 
-    def max_steps(self, params: Any) -> int:
+    def max_steps(self, params: PyTree) -> int:
         """The most steps that an episode can last."""
         return self.env.max_steps(params)
 
 
 class AutoResetState(NamedTuple):
-    inner: Any
+    inner: PyTree
     key: jax.Array
 
 
@@ -50,7 +56,7 @@ class AutoReset(Wrapper):
 
     num_envs: int | None = None
 
-    def reset(self, key: jax.Array, params: Any) -> tuple[AutoResetState, TimeStep]:
+    def reset(self, key: jax.Array, params: PyTree) -> tuple[AutoResetState, TimeStep]:
         """Start the first episodes."""
         key, first = jax.random.split(key)
         inner, timestep = self._reset(first, params)
@@ -58,34 +64,90 @@ class AutoReset(Wrapper):
         return AutoResetState(inner, key), timestep._replace(info=info)
 
     def step(
-        self, state: AutoResetState, action: Any, params: Any
+        self, state: AutoResetState, action: PyTree, params: PyTree
     ) -> tuple[AutoResetState, TimeStep]:
         """Play one action in each episode, and restart those that end."""
         inner, timestep = self._batched(lambda s, a: self.env.step(s, a, params))(
             state.inner, action
         )
-
-        def restart(state: AutoResetState, observation: Any) -> tuple[AutoResetState, Any]:
-            key, next_key = jax.random.split(state.key)
-            fresh, first = self._reset(key, params)
-            return (
-                AutoResetState(select(timestep.done, fresh, state.inner), next_key),
-                select(timestep.done, first.observation, observation),
+        state, done = state._replace(inner=inner), timestep.done
+        if isinstance(done, jax.core.Tracer):
+            state, observation = jax.lax.cond(
+                done.any(),
+                lambda state, seen: self._restart(state, seen, done, params),
+                lambda *unchanged: unchanged,
+                state,
+                timestep.observation,
             )
-
-        state, observation = jax.lax.cond(
-            timestep.done.any(),
-            restart,
-            lambda *unchanged: unchanged,
-            state._replace(inner=inner),
-            timestep.observation,
-        )
+        elif done.any():  # outside jit, a cond would compile at every call
+            state, observation = self._restart(state, timestep.observation, done, params)
+        else:
+            observation = timestep.observation
         info = timestep.info | {"final_observation": timestep.observation}
         return state, timestep._replace(observation=observation, info=info)
 
-    def _reset(self, key: jax.Array, params: Any) -> tuple[Any, TimeStep]:
+    def _restart(
+        self, state: AutoResetState, observation: PyTree, done: jax.Array, params: PyTree
+    ) -> tuple[AutoResetState, PyTree]:
+        key, next_key = jax.random.split(state.key)
+        fresh, first = self._reset(key, params)
+        inner = select(done, fresh, state.inner)
+        return AutoResetState(inner, next_key), select(done, first.observation, observation)
+
+    def _reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, TimeStep]:
         keys = key if self.num_envs is None else jax.random.split(key, self.num_envs)
         return self._batched(lambda key: self.env.reset(key, params))(keys)
 
-    def _batched(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _batched(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
         return function if self.num_envs is None else jax.vmap(function)
+
+
+def add_reward(env: AnyEnv, term: RewardTerm) -> AnyEnv:
+    """An environment that also pays `term(state, action, timestep, params)` at each step.
+
+    The state is from before the action, and the timestep from after it. The term is a float, in the
+    reward's shape or a scalar. Every agent that trains on `env` trains on the result.
+    """
+    if isinstance(env, Observable):
+        return (_PricedTerm if isinstance(env, HasActionRewards) else _ObservableTerm)(env, term)
+    return WithTerm(env, term)
+
+
+@dataclass(frozen=True)
+class WithTerm(Wrapper):
+    """What `add_reward` returns."""
+
+    term: RewardTerm
+
+    def reset(self, key: jax.Array, params: PyTree, **options: PyTree) -> tuple[PyTree, TimeStep]:
+        """Start an episode."""
+        return self.env.reset(key, params, **options)
+
+    def step(self, state: PyTree, action: PyTree, params: PyTree) -> tuple[PyTree, TimeStep]:
+        """Play one action."""
+        following, timestep = self.env.step(state, action, params)
+        extra = jnp.asarray(self.term(state, action, timestep, params), jnp.float32)
+        if extra.shape not in ((), timestep.reward.shape):
+            raise InputError(
+                f"a reward term must be a scalar or {timestep.reward.shape}, not {extra.shape}"
+            )
+        # Only a step after the end is done and leaves the state as it was.
+        pairs = zip(jax.tree.leaves(state), jax.tree.leaves(following), strict=True)
+        over = functools.reduce(
+            jnp.logical_and, (jnp.all(a == b) for a, b in pairs if a is not b), timestep.done
+        )
+        return following, timestep._replace(reward=timestep.reward + jnp.where(over, 0, extra))
+
+
+class _ObservableTerm(WithTerm):
+    def observe(self, state: PyTree, params: PyTree) -> PyTree:
+        assert isinstance(self.env, Observable)
+        return self.env.observe(state, params)
+
+
+class _PricedTerm(_ObservableTerm):
+    def action_rewards(self, state: PyTree, params: PyTree) -> jax.Array:
+        space = self.action_space(params)
+        assert isinstance(space, Discrete)
+        actions = jnp.arange(space.n, dtype=jnp.int32)
+        return jax.vmap(lambda action: self.step(state, action, params)[1].reward)(actions)

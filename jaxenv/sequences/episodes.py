@@ -7,16 +7,21 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from jaxenv.core import datafile
-from jaxenv.core.errors import InputError, first_line
-from jaxenv.core.files import PathLike, load_npy
+from jaxenv.core.checks import Numbers
+from jaxenv.core.errors import InputError, first_line, naming
+from jaxenv.core.memory import aligned_empty, host_bytes
 from jaxenv.core.params import EnvParams
+from jaxenv.core.sources import Source, hash_of
+from jaxenv.core.types import Json, PyTree
+from jaxenv.io import datafile
+from jaxenv.io.files import PathLike, load_npy
 from jaxenv.sequences.frames import Preparation, packed
 
 FORMAT_VERSION = 1
@@ -50,19 +55,21 @@ class Episodes(EnvParams):
     data: Arrays
     size: tuple[int, int]
     num_actions: int
+    threshold: int
+    cleared_rows: int
 
     def __init__(
         self,
-        states: Any,
-        actions: Any,
-        rewards: Any,
+        states: Numbers,
+        actions: Numbers,
+        rewards: Numbers,
         preparation: Preparation = Preparation(),  # noqa: B008
         *,
-        lengths: Any = None,
+        lengths: Numbers | None = None,
         num_actions: int | None = None,
     ) -> None:
-        states = _numbers("states", states)
-        self._fill(lambda: states, actions, rewards, lengths, num_actions, preparation, None)
+        array = _numbers("states", states)
+        self._fill(lambda: array, actions, rewards, lengths, num_actions, preparation, None)
 
     def __repr__(self) -> str:
         return (
@@ -73,13 +80,18 @@ class Episodes(EnvParams):
     @property
     def steps(self) -> int:
         """The steps in each episode, padding included."""
-        return self.data.actions.shape[1]
+        return self.row.actions.shape[0]
 
-    def subset(self, indices: Any) -> Episodes:
+    @property
+    def preparation(self) -> Preparation:
+        """How the pictures became frames."""
+        return Preparation(threshold=self.threshold, size=self.size, cleared_rows=self.cleared_rows)
+
+    def subset(self, indices: Numbers) -> Episodes:
         """The episodes at an array of positions."""
-        return self._with(data=jax.tree.map(lambda leaf: leaf[jnp.asarray(indices)], self.data))
+        return self.with_data(jax.tree.map(lambda leaf: leaf[jnp.asarray(indices)], self.data))
 
-    def frames(self, episode: Any, time: Any) -> jax.Array:
+    def frames(self, episode: ArrayLike, time: ArrayLike) -> jax.Array:
         """uint8 (..., height, width) of 0 and 1, for positions that broadcast together."""
         octets = self.data.frames.at[episode, time].get(mode="clip")
         return jnp.unpackbits(octets, axis=-1, count=self.size[1])
@@ -87,12 +99,12 @@ class Episodes(EnvParams):
     def _fill(
         self,
         states: Callable[[], np.ndarray],
-        actions: Any,
-        rewards: Any,
-        lengths: Any,
+        actions: Numbers,
+        rewards: Numbers,
+        lengths: Numbers | None,
         num_actions: int | None,
         preparation: Preparation,
-        indices: Any,
+        indices: datafile.Indices,
     ) -> None:
         shape = states().shape
         if len(shape) not in (4, 5) or shape[4:] not in ((), (1,), (3,), (4,)) or not all(shape):
@@ -112,15 +124,29 @@ class Episodes(EnvParams):
             highest = (num_actions or MOST_ACTIONS) - 1
             raise InputError(f"actions must be whole, 0 to {highest}, not {actions[~known][0]}")
         rows = datafile.row_indices(indices, count)
-        arrays = (
-            _prepared(states, rows, preparation),
-            actions[rows].astype(np.int32),
-            rewards[rows].astype(np.float32),
-            lengths[rows].astype(np.int32),
-        )
+        scale = _scale(states, rows)
+        small = actions.astype(np.int32), rewards.astype(np.float32), lengths.astype(np.int32)
+
+        def read(chosen: np.ndarray) -> Arrays:
+            frames = _prepared(states, rows[chosen], preparation, scale)
+            arrays: PyTree = frames, *(array[rows[chosen]] for array in small)
+            return Arrays(*arrays)
+
+        def digest() -> str:
+            ends = [hash_of(states()[row, [0, -1]]).encode() for row in rows]
+            return hash_of([np.array(ends), *(array[rows] for array in small)])
+
+        source = Source(len(rows), read, digest)
+        # Preparing is slow, so frames that fit are kept. With several processes, each needs few.
+        if jax.process_count() == 1 and len(rows) * source.row_bytes < host_bytes() / 4:
+            hashed = digest()  # now, so that the pictures can be let go
+            source = Source.of(read(np.arange(len(rows))), lambda: hashed)
+        _check_not_blank(source, preparation)
         self._set(
-            data=Arrays(*jax.device_put(arrays, may_alias=True)),
+            source=source,
             size=tuple(preparation.size),
+            threshold=preparation.threshold,
+            cleared_rows=preparation.cleared_rows,
             num_actions=num_actions or int(actions.max()) + 1,
         )
 
@@ -129,7 +155,7 @@ def load(
     folder: PathLike,
     preparation: Preparation = Preparation(),  # noqa: B008
     *,
-    indices: Any = None,
+    indices: datafile.Indices = None,
     num_actions: int | None = None,
 ) -> Episodes:
     """Read `states.npy`, `actions.npy` and `rewards.npy`, and `lengths.npy` if it is there.
@@ -147,7 +173,7 @@ def load(
         """Mapping the file afresh for each chunk lets the pages already read leave memory."""
         return _numbers("states", load_npy(folder / "states.npy"))
 
-    with datafile.blamed(folder):
+    with naming(folder):
         episodes._fill(states, actions, rewards, lengths, num_actions, preparation, indices)
     return episodes
 
@@ -180,9 +206,9 @@ def fingerprint(folder: PathLike) -> str:
     return digest.hexdigest()[:16]
 
 
-def _notes(folder: Path) -> dict[str, Any]:
+def _notes(folder: Path) -> Json:
     """What `record` wrote about a recording; nothing for a user's own files."""
-    with contextlib.suppress(FileNotFoundError), datafile.blamed(folder / NOTES):
+    with contextlib.suppress(FileNotFoundError), naming(folder / NOTES):
         try:
             notes = json.loads((folder / NOTES).read_text(encoding="utf-8-sig"))
         except ValueError as error:
@@ -192,14 +218,14 @@ def _notes(folder: Path) -> dict[str, Any]:
     return {}
 
 
-def _numbers(name: str, values: Any) -> np.ndarray:
+def _numbers(name: str, values: Numbers) -> np.ndarray:
     values = np.asarray(values)
     if values.dtype.kind not in "biuf":
         raise InputError(f"{name} must be one array of numbers, not of {values.dtype}")
     return values
 
 
-def _per_step(name: str, values: Any, states_shape: tuple[int, ...]) -> np.ndarray:
+def _per_step(name: str, values: Numbers, states_shape: tuple[int, ...]) -> np.ndarray:
     values, shape = _numbers(name, values), (states_shape[0], states_shape[1] - 1)
     if values.shape not in (shape, (*shape, 1)) or not values.size:
         raise InputError(
@@ -211,37 +237,47 @@ def _per_step(name: str, values: Any, states_shape: tuple[int, ...]) -> np.ndarr
     return values.reshape(shape)
 
 
-def _prepared(
-    states: Callable[[], np.ndarray], rows: np.ndarray, preparation: Preparation
-) -> np.ndarray:
-    (_, length, *_), dtype = states().shape, states().dtype
-    height, width = preparation.size
-    frames = datafile.aligned_empty((len(rows), length, height, -(-width // 8)), np.uint8)
-    parts = -(-states()[0].nbytes // _CHUNK_BYTES)
+def _chunks(
+    states: Callable[[], np.ndarray], rows: np.ndarray
+) -> Iterator[tuple[tuple[int, slice], np.ndarray]]:
+    """Runs of pictures (steps, height, width, channels), each with its place among the rows."""
+    length, parts = states().shape[1], -(-states()[0].nbytes // _CHUNK_BYTES)
     chunk = -(-length // parts)
+    for position, row in enumerate(rows):
+        for start in range(0, length, chunk):
+            span = slice(min(start, length - chunk), start + chunk)  # one shape, one program
+            pictures = states()[row, span]
+            yield (position, span), pictures.reshape(*pictures.shape[:3], -1)
 
-    def chunks() -> Iterator[tuple[Any, np.ndarray]]:
-        for position, row in enumerate(rows):
-            for start in range(0, length, chunk):
-                span = slice(min(start, length - chunk), start + chunk)  # one shape, one program
-                pictures = states()[row, span]
-                yield (position, span), pictures.reshape(*pictures.shape[:3], -1)
 
-    scale = 1
-    if dtype != np.uint8:
-        ends = np.array([(pictures.min(), pictures.max()) for _, pictures in chunks()], float)
-        if not (ends.min() >= 0 and ends.max() <= 255):
-            raise InputError(f"states must be within 0..255, but span {ends.min()} to {ends.max()}")
-        scale = 255 if ends.max() <= 1 else 1
-    for place, pictures in chunks():
-        if dtype != np.uint8:
-            pictures = np.rint(pictures * np.float32(scale)).astype(np.uint8)
-        frames[place] = packed(jax.device_put(pictures, may_alias=True), preparation)
-    shown = frames[:, :, preparation.cleared_rows :]
+def _scale(states: Callable[[], np.ndarray], rows: np.ndarray) -> int:
+    """What brings the pictures to 0..255."""
+    if states().dtype == np.uint8:
+        return 1
+    ends = np.array([(part.min(), part.max()) for _, part in _chunks(states, rows)], float)
+    if not (ends.min() >= 0 and ends.max() <= 255):
+        raise InputError(f"states must be within 0..255, but span {ends.min()} to {ends.max()}")
+    return 255 if ends.max() <= 1 else 1
+
+
+def _prepared(
+    states: Callable[[], np.ndarray], rows: np.ndarray, preparation: Preparation, scale: int
+) -> np.ndarray:
+    height, width = preparation.size
+    frames = aligned_empty((len(rows), states().shape[1], height, -(-width // 8)), np.uint8)
+    with jax.ensure_compile_time_eval():  # the frames' first use may be in a traced function
+        for place, pictures in _chunks(states, rows):
+            if pictures.dtype != np.uint8:
+                pictures = np.rint(pictures * np.float32(scale)).astype(np.uint8)
+            frames[place] = packed(jax.device_put(pictures, may_alias=True), preparation)
+    return frames
+
+
+def _check_not_blank(source: Source, preparation: Preparation) -> None:
     for blank, cause in ((0, "no pixel is above"), (1, "every pixel is above")):
-        row = np.packbits(np.full(width, blank, np.uint8))
-        if all((episode == row).all() for episode in shown):
+        row = np.packbits(np.full(preparation.size[1], blank, np.uint8))
+        episodes = (source.read(np.array([i])).frames for i in range(source.count))
+        if all((frames[:, :, preparation.cleared_rows :] == row).all() for frames in episodes):
             raise InputError(
                 f"every frame comes out blank: {cause} threshold {preparation.threshold}"
             )
-    return frames

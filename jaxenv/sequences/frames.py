@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import functools
+import operator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxenv.core.errors import InputError, check_positive
-from jaxenv.core.fusion import computed_once
+from jaxenv.core.platform import computed_once
 
 _LARGEST_SIDE = 4096  # keeps the resize's whole-number weights within int32
 _GRAY_WEIGHTS = (9798, 19235, 3735)  # ITU-R BT.601, in 32768ths
@@ -39,7 +40,9 @@ class Preparation:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def prepare(pictures: Any, preparation: Preparation = Preparation()) -> jax.Array:
+def prepare(
+    pictures: jax.Array | np.ndarray, preparation: Preparation = Preparation()
+) -> jax.Array:
     """uint8 (..., *size) of 0 and 1, from (..., height, width, 1, 3 or 4) in 0..255.
 
     Gray, then threshold, then a bilinear resize with half-pixel centers and no anti-aliasing, in
@@ -49,7 +52,7 @@ def prepare(pictures: Any, preparation: Preparation = Preparation()) -> jax.Arra
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def packed(pictures: Any, preparation: Preparation) -> jax.Array:
+def packed(pictures: jax.Array | np.ndarray, preparation: Preparation) -> jax.Array:
     """`prepare` with eight pixels of a row in each byte, as `numpy.packbits` orders them."""
     if pictures.ndim < 3 or pictures.shape[-1] not in (1, 3, 4):
         raise InputError(f"pictures must end in (height, width, 1, 3 or 4), not {pictures.shape}")
@@ -63,10 +66,10 @@ def packed(pictures: Any, preparation: Preparation) -> jax.Array:
         values = (jnp.rint(picked) if picked.dtype.kind == "f" else picked).astype(jnp.int32)
         if values.shape[-1] == 1:
             return values[..., 0] > preparation.threshold
-        gray: Any = sum(weight * values[..., i] for i, weight in enumerate(_GRAY_WEIGHTS))
+        gray = _total(weight * values[..., i] for i, weight in enumerate(_GRAY_WEIGHTS))
         return gray + 2**14 >> 15 > preparation.threshold
 
-    blended: Any = sum(
+    blended = _total(
         lit(_taken(pictures, rows[tap], -3)) * row_weights[tap, :, None].astype(np.int16)
         for tap in (0, 1)
     )
@@ -74,7 +77,7 @@ def packed(pictures: Any, preparation: Preparation) -> jax.Array:
     by_column = computed_once(blended.reshape(-1, blended.shape[-1]).T)
     octets = jnp.zeros((), jnp.uint8)
     for bit in range(8):
-        total: Any = sum(
+        total = _total(
             _taken(by_column, columns[tap, bit::8], 0) * column_weights[tap, bit::8, None]
             for tap in (0, 1)
         )
@@ -90,5 +93,9 @@ def _taps(length: int, size: int) -> tuple[np.ndarray, np.ndarray]:
     return positions.astype(np.int32), np.array([2 * size - share, share], np.int32)
 
 
-def _taken(values: Any, positions: np.ndarray, axis: int) -> jax.Array:
+def _total(terms: Iterable[jax.Array]) -> jax.Array:
+    return functools.reduce(operator.add, terms)
+
+
+def _taken(values: jax.Array | np.ndarray, positions: np.ndarray, axis: int) -> jax.Array:
     return jnp.take(values, positions, axis, mode="clip")

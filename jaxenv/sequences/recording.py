@@ -7,19 +7,26 @@ import math
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from PIL import Image
+from etils import epy
 
 from jaxenv.core.errors import InputError, check_positive
-from jaxenv.core.files import PathLike, atomic
-from jaxenv.core.workers import Progress
+from jaxenv.core.types import Json, PyTree
+from jaxenv.io.files import PathLike, as_path, atomic, in_bucket
+from jaxenv.io.workers import Progress
 from jaxenv.sequences.episodes import FORMAT_VERSION, NOTES
+
+with epy.lazy_imports():  # stepping and training need no image library
+    from PIL import Image
+
+if TYPE_CHECKING:
+    import gymnasium
 
 
 def record(
-    env: Any,
+    env: gymnasium.Env,
     folder: PathLike,
     episodes: int,
     steps: int = 256,
@@ -45,7 +52,10 @@ def record(
         progress: called with the episodes done and their total.
     """
     check_positive(episodes=episodes, steps=steps)
-    folder, seen, actions = Path(folder), env.observation_space, env.action_space
+    if in_bucket(folder):
+        raise InputError(f"{as_path(folder)}: a recording is mapped into memory; mount its bucket")
+    spaces: PyTree = env.observation_space, env.action_space
+    folder, (seen, actions) = Path(folder), spaces
     if len(seen.shape or ()) < 2 or seen.shape[2:] not in ((), (1,), (3,), (4,)):
         raise InputError(f"recording needs gray or RGB pictures, but the observations are {seen}")
     if type(actions).__name__ != "Discrete":
@@ -85,6 +95,10 @@ def record(
                     progress(episode + 1, episodes)
         for name, array in (("actions", played), ("rewards", rewards), ("lengths", lengths)):
             np.save(temporary / f"{name}.npy", array)
-        notes = {"format_version": FORMAT_VERSION, "num_actions": int(actions.n), "seed": seed}
+        notes: Json = {
+            "format_version": FORMAT_VERSION,
+            "num_actions": int(actions.n),
+            "seed": seed,
+        }
         notes["environment"] = env.spec and env.spec.id
         (temporary / NOTES).write_text(json.dumps(notes, indent=2) + "\n")

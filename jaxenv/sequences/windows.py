@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxenv.core.checks import checked_integers
 from jaxenv.core.errors import check_positive
@@ -38,7 +39,9 @@ def num_windows(episodes: Episodes, length: int) -> int:
     return -(-episodes.steps // length)
 
 
-def window(key: jax.Array, episodes: Episodes, number: Any, batch_size: int, length: int) -> Window:
+def window(
+    key: jax.Array, episodes: Episodes, number: ArrayLike, batch_size: int, length: int
+) -> Window:
     """Window `number`, from 0, of the episodes that the key draws, with replacement.
 
     Keep the key and count `number` up to `num_windows` to walk through the same episodes. Beyond
@@ -46,7 +49,7 @@ def window(key: jax.Array, episodes: Episodes, number: Any, batch_size: int, len
     """
     check_positive(batch_size=batch_size)
     number = checked_integers("number", number, num_windows(episodes, length))
-    rows = jax.random.randint(key, (batch_size,), 0, len(episodes), jnp.int32)
+    rows = episodes.draw(key, (batch_size,))
     return window_of(episodes, rows, jnp.where(number < 0, episodes.steps, number * length), length)
 
 
@@ -55,7 +58,7 @@ def sample(key: jax.Array, episodes: Episodes, count: int) -> Window:
     return window(key, episodes, 0, count, episodes.steps)
 
 
-def window_of(episodes: Episodes, rows: jax.Array, start: Any, length: int) -> Window:
+def window_of(episodes: Episodes, rows: jax.Array, start: int | jax.Array, length: int) -> Window:
     """`length` steps from `start` of the episodes at `rows`."""
     times, rows = start + jnp.arange(length + 1, dtype=jnp.int32), rows[:, None]
     frames, data = episodes.frames(rows, times).astype(jnp.int32), episodes.data

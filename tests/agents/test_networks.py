@@ -20,7 +20,7 @@ def test_the_fast_gradient_is_the_true_one_under_vmap(space, size, stride):
         loss = jax.grad(lambda x, k: jax.numpy.sin(convolve(x, k, stride)).sum(), (0, 1))
         return jax.jit(jax.vmap(loss))(inputs, kernels)
 
-    for ours, true in zip(gradients(conv.convolve), gradients(conv._plain), strict=True):
+    for ours, true in zip(gradients(conv.convolve), gradients(conv.plain), strict=True):
         np.testing.assert_allclose(ours, true, atol=1e-3)
 
 
@@ -50,5 +50,5 @@ def test_blocks_that_do_not_overlap_give_the_convolution():
     inputs, layer = np.float32(np.random.RandomState(0).randn(2, 4, 6, 3)), conv.Conv(5, 2, 2)
     outputs, weights = layer.init_with_output(jax.random.key(0), inputs)
     np.testing.assert_allclose(
-        outputs, conv._plain(inputs, weights["params"]["kernel"], 2), atol=1e-5
+        outputs, conv.plain(inputs, weights["params"]["kernel"], 2), atol=1e-5
     )

@@ -16,7 +16,8 @@ import toys
 
 from agents import runs
 from agents.pqn import PQN
-from agents.training import Mean, TrainingError, fit, storage
+from agents.training import Mean, TrainingError, fit
+from agents.training.folder import RunFolder
 
 PATIENCE = 180
 SMALL = ("--features-only", "--num-envs", 8, "--rollout-steps", 6, "--hidden", 8)
@@ -70,7 +71,7 @@ def wait_until(condition, process):
 
 
 def rows_in(run):
-    return len(storage.read_metrics(run / "metrics.jsonl"))
+    return len(RunFolder(run).metrics())
 
 
 def test_a_run_that_is_killed_ten_times_ends_like_an_unbroken_one(tmp_path, train):

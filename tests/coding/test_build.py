@@ -8,7 +8,8 @@ from jaxenv import coding
 from jaxenv.coding import bitstream
 from jaxenv.coding.build import build_dataset, folder
 from jaxenv.coding.grid import to_tiles
-from jaxenv.core import InputError, images
+from jaxenv.core import InputError
+from jaxenv.io import images
 
 SMALL = ("--size", 64, 128)
 
@@ -94,7 +95,7 @@ def test_parts_built_with_own_masks_merge(tmp_path, cli, refused):
         cli(*build, tmp_path / str(part), "--part", part, 2)
     assert "part 2 of 2 is missing" in refused("merge", tmp_path / "1", "-o", tmp_path / "all")
     cli("merge", tmp_path / "2", tmp_path / "1", "-o", tmp_path / "all")
-    np.testing.assert_allclose(coding.load(tmp_path / "all")._ratio, [[0, 1], [1, 1]])
+    np.testing.assert_allclose(coding.load(tmp_path / "all").mask_means, [[0, 1], [1, 1]])
 
 
 def test_bad_input_gets_one_line(tmp_path, refused, monkeypatch):

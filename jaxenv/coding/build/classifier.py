@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import json
-import logging
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,9 @@ from safetensors.numpy import load_file
 
 from jaxenv.coding.build import resnet
 from jaxenv.core.errors import InputError, first_line, import_extra
-from jaxenv.core.files import PathLike
-from jaxenv.core.images import resize
+from jaxenv.io.files import PathLike
+from jaxenv.io.images import resize
+from jaxenv.io.logs import quiet
 
 DEFAULT_MODEL = "timm/resnet18.a1_in1k"
 _SHORT_NAMES = {"resnet18": DEFAULT_MODEL, "resnet50": "timm/resnet50.a1_in1k"}
@@ -28,7 +29,7 @@ _PROBES = 6
 _TEMPERATURE = 1.5  # so that the runners-up count even where the classifier is sure
 # A picture near a decision boundary has more curvature. Counting all of it starves the confident
 # pictures, whose class heavy compression still flips; this power of it saved the most bits.
-_DOUBT = 0.3
+_CURVATURE_EXPONENT = 0.3
 _USUAL_CURVATURE = 0.07
 
 
@@ -42,10 +43,10 @@ class Reading(NamedTuple):
         importance: float32 (H, W), near 1; how much an error in those features moves the output.
     """
 
-    label: Any
-    cam: Any
-    features: Any
-    importance: Any
+    label: jax.Array
+    cam: jax.Array
+    features: jax.Array
+    importance: jax.Array
 
 
 class Classifier:
@@ -71,7 +72,7 @@ class Classifier:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
             raise InputError(f"{self.name}: not a usable timm ResNet: {cause}") from error
         self._weights = jax.device_put(weights)
-        self._fingerprint = hashlib.sha256(weights_path.read_bytes()).hexdigest()[:16]
+        self.fingerprint = hashlib.sha256(weights_path.read_bytes()).hexdigest()[:16]
 
     def __repr__(self) -> str:
         return f"Classifier({self.name!r})"
@@ -85,10 +86,11 @@ class Classifier:
         """float32 (classes,) for a uint8 (height, width, 3) picture."""
         return np.asarray(_logits(self._weights, self._input(picture)))
 
-    def _read(self, picture: np.ndarray) -> Reading:
+    def read(self, picture: np.ndarray) -> Reading:
+        """The class, map and features of an uncompressed uint8 (height, width, 3) picture."""
         return jax.device_get(_read(self._weights, self._input(picture)))
 
-    def _compare(self, picture: np.ndarray, reading: Reading) -> tuple[np.ndarray, np.ndarray]:
+    def compare(self, picture: np.ndarray, reading: Reading) -> tuple[np.ndarray, np.ndarray]:
         """A coded picture's CAM (h, w) for the original's class, and its weighted error (H, W)."""
         return jax.device_get(_compare(self._weights, self._input(picture), reading))
 
@@ -126,13 +128,17 @@ def _read(weights: resnet.Weights, pictures: jax.Array) -> Reading:
     probes = signs * jnp.sqrt(chances)
     (gradients,) = jax.vmap(pull_back)(probes - chances * probes.sum(1, keepdims=True))
     curvature = (gradients**2).sum((1, -1)).mean(0) + 1e-30
-    importance = curvature / curvature.mean() * (curvature.sum() / _USUAL_CURVATURE) ** _DOUBT
+    importance = (
+        curvature / curvature.mean() * (curvature.sum() / _USUAL_CURVATURE) ** _CURVATURE_EXPONENT
+    )
     label = logits.argmax().astype(jnp.int32)
     return Reading(label, _cam(weights, last, label), features[0], importance)
 
 
 @jax.jit
-def _compare(weights: resnet.Weights, pictures: jax.Array, reading: Reading) -> Any:
+def _compare(
+    weights: resnet.Weights, pictures: jax.Array, reading: Reading
+) -> tuple[jax.Array, jax.Array]:
     features = _probed(weights, pictures)
     error = ((features[0] - reading.features) ** 2).mean(-1) * reading.importance
     return _cam(weights, _head(weights, features)[1], reading.label), error
@@ -149,15 +155,15 @@ def _locate(model: str, file: str) -> Path:
             f"{', '.join(_SHORT_NAMES)}"
         )
     hub = import_extra("huggingface_hub", "build")
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # it logs every retry
     if isinstance(cached := _try(hub.try_to_load_from_cache, model, file), str):
         return Path(cached)
     return Path(_try(hub.hf_hub_download, model, file))
 
 
-def _try(fetch: Any, model: str, file: str) -> Any:
+def _try(fetch: Callable[[str, str], str], model: str, file: str) -> str:
     try:
-        return fetch(model, file)
+        with quiet("huggingface_hub.utils._http", "huggingface_hub.file_download"):  # its retries
+            return fetch(model, file)
     except Exception as error:  # the hub's errors and its HTTP client's share no base class
         raise InputError(
             f"cannot download {model} ({first_line(error)[:120]}); check the name and the "

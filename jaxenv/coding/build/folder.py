@@ -7,9 +7,7 @@ import dataclasses
 import hashlib
 import json
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -18,12 +16,14 @@ from jaxenv.coding import bitstream
 from jaxenv.coding.build.classifier import DEFAULT_MODEL, Classifier
 from jaxenv.coding.build.measure import measure
 from jaxenv.coding.build.photos import find_masks, find_photos, read_mask
-from jaxenv.coding.dataset import KIND, Dataset, concatenate, load
+from jaxenv.coding.dataset import Dataset, concatenate, load
 from jaxenv.coding.grid import CTU, PAPER_SIZE
-from jaxenv.core import datafile, images
 from jaxenv.core.errors import InputError
-from jaxenv.core.files import PathLike
-from jaxenv.core.workers import Progress, in_parallel
+from jaxenv.core.memory import check_memory
+from jaxenv.core.types import Json
+from jaxenv.io import images
+from jaxenv.io.files import PathLike, as_path
+from jaxenv.io.workers import Progress
 
 MAX_SIDE = 4096
 
@@ -61,7 +61,7 @@ def build_dataset(
     if not 1 <= part[0] <= part[1] <= len(paths):
         raise InputError(f"there is no part {part[0]} of {part[1]} of {len(paths)} photos")
     names = np.array_split(list(paths), part[1])[part[0] - 1].tolist()
-    datafile.check_memory("the dataset", len(names) * size[0] * size[1] * 2)
+    check_memory("the dataset", len(names) * size[0] * size[1] * 2)
     mask_paths = find_masks(masks, names) if masks else {}
     av = bitstream.require_x265()
     classifier = None if masks else Classifier(model)
@@ -71,68 +71,25 @@ def build_dataset(
         "pyav": av.__version__,
         "size": list(size),
         "model": classifier and classifier.name,
-        "model_sha256": classifier and classifier._fingerprint,
+        "model_sha256": classifier and classifier.fingerprint,
     }
 
-    def one(name: str) -> Dataset | str:
-        try:
-            picture = images.resize(images.read_rgb(paths[name]), size)
-        except images.UnreadableImageError as error:
-            return str(error)
+    def one(name: str) -> Dataset:
+        picture = images.resize(images.read_rgb(paths[name]), size)
         guide = classifier or read_mask(mask_paths[name], size)
         source = name.partition("/")[0] if group_by_folder else name
         measured = _measure_once(picture, guide, recipe, cache)
         return dataclasses.replace(measured, names=(name,), sources=(source,))
 
-    skipped = []
-
-    def readable() -> Iterator[Dataset]:
-        for name, result in zip(names, in_parallel(one, names, progress, workers), strict=True):
-            if isinstance(result, str):
-                skipped.append(name)
-                warn(f"skipped {result}")
-            else:
-                yield result
-        if len(skipped) == len(names):
-            raise InputError(f"{photos}: none of its {len(names)} photos can be read")
-
-    dataset = concatenate(len(names), readable(), {})
+    built = images.each_readable(one, names, warn, progress, workers)
+    dataset = concatenate(len(names), (part for _, part in built), {})
+    kept = set(dataset.names)
+    skipped = [name for name in names if name not in kept]
     return dataclasses.replace(dataset, provenance=recipe | {"part": [*part], "skipped": skipped})
 
 
-def merge_datasets(paths: Sequence[PathLike]) -> Dataset:
-    """Join dataset files that were built alike. The parts of one build must all be there."""
-    if not paths:
-        raise InputError("give the files to merge")
-    headers = [(path, datafile.read_header(path, KIND)) for path in paths]
-    headers.sort(key=lambda entry: _part(entry[1]))
-    first, recipe = headers[0][0], headers[0][1].details["provenance"]
-    seen: dict[str, PathLike] = {}
-    for path, header in headers:
-        for setting in ("size", "model_sha256"):
-            if header.details["provenance"].get(setting) != recipe.get(setting):
-                raise InputError(f"{path} and {first} were built with a different {setting}")
-        if header.fingerprint in seen:
-            raise InputError(f"{path} holds the same data as {seen[header.fingerprint]}")
-        seen[header.fingerprint] = path
-    parts = {_part(header) for _, header in headers}
-    for count in {count for _, count in parts}:
-        if missing := [i for i in range(1, count + 1) if (i, count) not in parts]:
-            raise InputError(f"part {missing[0]} of {count} is missing")
-    skipped = [name for _, h in headers for name in h.details["provenance"].get("skipped", [])]
-    return concatenate(
-        sum(header.rows for _, header in headers),
-        (load(path) for path, _ in headers),
-        recipe | {"part": [1, 1], "skipped": skipped},
-    )
-
-
-def _part(header: datafile.Header) -> tuple[int, int]:
-    return tuple(header.details["provenance"].get("part", (1, 1)))
-
-
 def _measure_once(
-    picture: np.ndarray, guide: Any, recipe: dict[str, Any], cache: PathLike | None
+    picture: np.ndarray, guide: Classifier | np.ndarray, recipe: Json, cache: PathLike | None
 ) -> Dataset:
     """Results are filed by content, so an edited photo or a changed setting is never stale."""
     if cache is None:
@@ -140,7 +97,7 @@ def _measure_once(
     digest = hashlib.sha256(json.dumps(recipe).encode() + picture.tobytes())
     if isinstance(guide, np.ndarray):
         digest.update(guide.tobytes())
-    path = Path(cache) / f"{digest.hexdigest()[:32]}.safetensors"
+    path = as_path(cache) / f"{digest.hexdigest()[:32]}.safetensors"
     with contextlib.suppress(InputError):
         return load(path)
     dataset = measure(picture, guide)

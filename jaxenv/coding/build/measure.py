@@ -10,7 +10,7 @@ from jaxenv.coding.build import rates
 from jaxenv.coding.build.classifier import Classifier
 from jaxenv.coding.dataset import Dataset, cam_distortion, pixel_tiles
 from jaxenv.coding.grid import CTU, MAX_QP, MIN_QP, grid_of, to_tiles
-from jaxenv.core.images import resize
+from jaxenv.io.images import resize
 
 # These bring the tables to one scale, on which a weight of 0.1 picks QPs near the middle.
 _SCALES = {"masked_error": 0.1, "squared_error": 0.01}
@@ -31,8 +31,8 @@ def measure(picture: np.ndarray, guide: Classifier | np.ndarray) -> Dataset:
     bpp = rates.rate_table(picture, {qp: len(stream) for qp, stream in streams.items()})
     tables, probed = {}, None
     if isinstance(guide, Classifier):
-        reading = guide._read(picture)
-        cams, errors = zip(*(guide._compare(coded, reading) for coded in decoded), strict=True)
+        reading = guide.read(picture)
+        cams, errors = zip(*(guide.compare(coded, reading) for coded in decoded), strict=True)
         masks = np.stack([_as_mask(cam, shape) for cam in cams])
         tables = {"cam": cam_distortion(masks), "task": _ctu_means(np.stack(errors), shape)}
         mask, probed = masks[0], tables["task"][_PROBE_QP - MIN_QP]
@@ -55,9 +55,9 @@ def estimate(picture: np.ndarray, guide: Classifier | np.ndarray) -> Dataset:
     bpp = rates.rate_table(picture, None, (MIN_QP, _PROBE_QP, MAX_QP))
     mask, probed = guide, None
     if isinstance(guide, Classifier):
-        reading = guide._read(picture)
-        _, error = guide._compare(bitstream.decode(bitstream.encode(picture, _PROBE_QP)), reading)
-        mask, probed = _as_mask(reading.cam, shape), _ctu_means(error, shape)
+        reading = guide.read(picture)
+        _, error = guide.compare(bitstream.decode(bitstream.encode(picture, _PROBE_QP)), reading)
+        mask, probed = _as_mask(np.asarray(reading.cam), shape), _ctu_means(error, shape)
     return _one_picture(picture, np.asarray(mask), bpp, {"none": bpp * 0}, probed)
 
 
@@ -81,7 +81,7 @@ def _one_picture(
 
 
 def _as_mask(cam: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
-    large = resize(cam.astype(np.float32), shape, Image.Resampling.BILINEAR)
+    large = resize(cam.astype(np.float32), shape, "bilinear")
     return np.rint(large / max(large.max(), 1e-12) * 255).astype(np.uint8)
 
 

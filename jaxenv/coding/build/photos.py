@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from PIL import Image
+from numpy.typing import ArrayLike
 
 from jaxenv.coding.dataset import as_bytes
-from jaxenv.core import images
 from jaxenv.core.errors import InputError
-from jaxenv.core.files import PathLike, find_files, load_npy
+from jaxenv.io import images
+from jaxenv.io.files import PathLike, find_files, load_npy
 
 
 def find_photos(places: Sequence[PathLike]) -> dict[str, Path]:
@@ -48,11 +47,11 @@ def read_mask(path: Path, shape: tuple[int, int]) -> np.ndarray:
     return as_mask(str(path), mask, shape)
 
 
-def as_mask(name: str, values: Any, shape: tuple[int, int]) -> np.ndarray:
+def as_mask(name: str, values: ArrayLike, shape: tuple[int, int]) -> np.ndarray:
     """`read_mask` for an array."""
     mask = as_bytes(name, values)
     mask = np.squeeze(mask) if mask.ndim > 2 else mask
     if mask.ndim != 2 or not mask.size:
         raise InputError(f"{name}: a mask must have shape (height, width), not {mask.shape}")
     mask = np.ascontiguousarray(mask * 255 if mask.max() == 1 else mask)
-    return images.resize(mask, shape, Image.Resampling.BILINEAR)
+    return images.resize(mask, shape, "bilinear")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-Weights = dict[str, Any]
+from jaxenv.core.types import PyTree
+
+Weights = dict[str, PyTree]
 STAGES = 4
 
 

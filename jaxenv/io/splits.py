@@ -10,7 +10,7 @@ from jaxenv.core.errors import InputError
 
 
 def split_indices(
-    groups: Sequence[str], test_fraction: float, seed: int
+    groups: Sequence[str] | np.ndarray, test_fraction: float, seed: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Positions of the training and test examples, drawing whole groups for the test side."""
     if not 0 < test_fraction < 1:

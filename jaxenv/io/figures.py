@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import io
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from jaxenv.core.files import PathLike, atomic
+import numpy as np
+
+from jaxenv.io.files import PathLike, atomic
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
 
 def panels(
     rows: int, columns: int, size: tuple[float, float] = (3, 3), pictures: bool = False
-) -> tuple[Figure, Any]:
+) -> tuple[Figure, np.ndarray]:
     """A figure and its (rows, columns) array of axes, each `size` inches; bare for `pictures`."""
     figure = _figure_class()(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
     axes = figure.subplots(rows, columns, squeeze=False)

@@ -7,9 +7,10 @@ import toys
 from PIL import Image
 
 from jaxenv import coding, coloring
-from jaxenv.core import InputError, datafile, images
+from jaxenv.core import InputError
 from jaxenv.core.errors import import_extra
-from jaxenv.core.files import atomic
+from jaxenv.io import datafile, images
+from jaxenv.io.files import atomic
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path):

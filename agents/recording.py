@@ -1,0 +1,87 @@
+"""Recording a Gymnasium environment's episodes, at random or with a trained agent."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from agents import runs
+from agents.hierarchy.host import runner_for
+from agents.tasks.base import DatasetTask
+from agents.training.progress import progress_bar
+from agents.world_model import LearnedParams
+from jaxenv import sequences
+from jaxenv.adapters.host import from_gymnasium_space, make_env
+from jaxenv.core import Discrete, InputError
+from jaxenv.core.errors import check_fraction, check_seed
+from jaxenv.io.files import PathLike
+
+__all__ = ["record"]
+
+Policy = Callable[[np.ndarray, bool], int]
+
+
+def record(
+    env: str,
+    folder: PathLike,
+    episodes: int = 100,
+    steps: int = 256,
+    *,
+    run: runs.Trained | None = None,
+    epsilon: float = 0.1,
+    gray: bool = False,
+    seed: int = 0,
+    progress: bool = True,
+) -> None:
+    """Write a recording that `sequences.load` reads.
+
+    Args:
+        env: the id of an environment with picture observations and discrete actions.
+        folder: must not exist, or be empty.
+        episodes: how many games to record.
+        steps: the steps to keep of each.
+        run: a `Result`, `Run` or folder, of an agent that was trained on this environment or
+            inside a model of it; by default the actions are random.
+        epsilon: with a run, the chance of a random action.
+        gray: store gray pictures, in a third of the space.
+        seed: for the games and the random actions.
+        progress: show progress on standard error.
+    """
+    check_fraction(epsilon=epsilon)
+    check_seed(seed)
+    name = env.removeprefix("gym:")
+    game, policy = make_env(name), None
+    if run is not None:
+        trained, random = _trained_policy(runs.as_run(run), name, seed), np.random.default_rng(seed)
+
+        def policy(picture: np.ndarray, first: bool) -> int:
+            action = trained(picture, first)
+            return game.action_space.sample() if random.random() < epsilon else action
+
+    with progress_bar("recording", progress) as report:
+        sequences.record(
+            game, folder, episodes, steps, policy=policy, gray=gray, seed=seed, progress=report
+        )
+
+
+def _trained_policy(run: runs.Run, name: str, seed: int) -> Policy:
+    label, run = run.label, runs.opened(run, run.task.name)
+    if run.task.name == f"gym:{name}":
+        runner = runner_for(run.agent, name, seed, run.policy)
+        return lambda picture, _: runner.choose(picture, learn=False)
+    params = None if isinstance(run.task, DatasetTask) else run.task.training_params()
+    if not isinstance(params, LearnedParams):
+        raise InputError(f"{label} was trained on {run.task.name}, not on gym:{name}")
+    if Discrete(params.num_actions) != from_gymnasium_space(make_env(name).action_space):
+        raise InputError(f"{label} plays {params.num_actions} actions, which {name} does not")
+    act, weights = jax.jit(run.agent.act), jax.device_put(run.policy)
+    frames: list[jax.Array] = []
+
+    def policy(picture: np.ndarray, first: bool) -> int:
+        frame = sequences.prepare(np.atleast_3d(picture), params.preparation)
+        frames[:] = frame if first else frames[1], frame
+        return int(act(weights, np.stack(frames, axis=-1), params))
+
+    return policy

@@ -1,0 +1,161 @@
+"""Several runs side by side, with intervals over their seeds."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from agents import runs
+from agents.training import config
+from agents.training.curves import series
+from agents.training.folder import Row, RunFolder
+from agents.training.result import narrowed
+from jaxenv.core import InputError
+from jaxenv.core.errors import naming
+from jaxenv.core.types import Json
+from jaxenv.io import figures
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+__all__ = ["Overview", "report"]
+
+_CURVES = ("return", "validation", "loss")
+_SAME = ("environment", "agent", "task", "params", "settings", "own", "init", "validation")
+
+
+@dataclass
+class _Group:
+    """Members that differ only in their seeds."""
+
+    label: str
+    rows: dict[int, list[Row]] = field(default_factory=dict)
+    scores: dict[int, dict[str, float]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, repr=False)
+class Overview:
+    """What `report` gives. Intervals are Student's, at 95%, of the mean over seeds.
+
+    Attributes:
+        table: for each setting, "seeds", "steps", and each score as (mean, half the interval).
+            One seed has no interval: it is NaN.
+    """
+
+    table: dict[str, Json]
+    _groups: Sequence[_Group]
+
+    def __repr__(self) -> str:
+        return f"Overview({len(self.table)} settings)"
+
+    def plot(self) -> Figure:
+        """Each setting's learning curves, with their intervals."""
+        each = [row for group in self._groups for rows in group.rows.values() for row in rows[:1]]
+        names = [name for name in _CURVES if any(name in row for row in each)] or ["seconds"]
+        names = (
+            names[:-1] if len(names) > 1 and names[-1] == "loss" and "return" in names else names
+        )
+        figure, (axes,) = figures.panels(1, len(names), (5.5, 3.8))
+        for axis, name in zip(axes, names, strict=True):
+            for number, group in enumerate(self._groups):
+                steps, values = _aligned(group, name)
+                if len(steps):
+                    mean, half = interval(values)
+                    style = {"color": f"C{number}", "linestyle": ("-", "--", ":")[number // 10 % 3]}
+                    marker = "o" * (len(steps) <= 12)
+                    axis.plot(steps, mean, label=f" {group.label}", marker=marker, **style)
+                    axis.fill_between(
+                        steps, mean - half, mean + half, alpha=0.2, color=style["color"]
+                    )
+            axis.set(xlabel="steps", title=f"{name}: mean and 95% interval")
+            axis.locator_params("x", nbins=5)
+        for text in axes[0].legend(fontsize=7).get_texts() if axes[0].lines else ():
+            text.set_parse_math(False)
+        return figure
+
+
+def report(trained: Sequence[runs.Trained]) -> Overview:
+    """Compare results, runs or folders. Those that differ only in their seeds are pooled.
+
+    Folders may be unfinished, and none of the code that they name is needed.
+    """
+    groups: dict[str, _Group] = {}
+    for position, each in enumerate(trained):
+        label, stored, rows, tested = _contents(each, position)
+        with naming(label):
+            members = config.members(stored)
+            for i, member in enumerate(members):
+                alone = narrowed(stored, member)
+                key = json.dumps([alone[name] for name in _SAME], sort_keys=True)
+                own = rows[i :: len(members)]
+                if key in groups and member.seed in groups[key].rows:
+                    key += label  # the same seed again is no new sample
+                group = groups.setdefault(key, _Group(f"{label} {member.label}".strip()))
+                group.rows[member.seed] = own
+                group.scores[member.seed] = _scores(own) | (tested[i] if i < len(tested) else {})
+    if not groups:
+        raise InputError("give at least one run")
+    table: dict[str, Json] = {}
+    for group in groups.values():
+        steps = min(rows[-1]["step"] if rows else 0 for rows in group.rows.values())
+        row: Json = {"seeds": len(group.rows), "steps": steps}
+        for name in next(iter(group.scores.values())):
+            values = [scores[name] for scores in group.scores.values() if name in scores]
+            row[name] = tuple(map(float, interval(np.array(values))))
+        table[group.label] = row
+    return Overview(table, list(groups.values()))
+
+
+def interval(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean along the last axis, and half the width of its 95% Student's t interval."""
+    count, mean = values.shape[-1], values.mean(-1)
+    if count < 2:
+        return mean, np.full_like(mean, np.nan)
+    # With t = sqrt(df) * tan(angle), the angle's density is cos(angle) ** (df - 1).
+    edges = np.linspace(0, np.pi / 2, 20_001)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (count - 2))
+    t = math.sqrt(count - 1) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
+    return mean, t * values.std(-1, ddof=1) / math.sqrt(count)
+
+
+def _contents(
+    run: runs.Trained, position: int
+) -> tuple[str, Json, list[Row], list[dict[str, float]]]:
+    """A label, the config, the metrics, and each member's first test score, if any."""
+    if isinstance(run, str | os.PathLike):
+        store = RunFolder(run)
+        folder, stored, rows = store.path, store.config(), store.metrics()
+    else:
+        folder, stored, rows = run.folder, run.config, run.metrics  # type: ignore[assignment]
+    summary = RunFolder(folder).summary() if folder else {}
+    tested = [member["test"] for member in summary.get("members", ()) if "test" in member]
+    if not tested:  # format 1 has them only in its table
+        table = summary.get("scores", {})
+        tested = [v for k, v in table.items() if re.fullmatch(r"(agent|model) \d+ of \d+", k)]
+        tested = tested or [table[label] for label in ("agent", "model") if label in table]
+    firsts = [{f"test {name}": row[name] for name in list(row)[:1]} for row in tested]
+    return str(folder or f"result {position + 1}"), stored, rows, firsts
+
+
+def _scores(rows: Sequence[Row]) -> dict[str, float]:
+    known = {name: [row[name] for row in rows if row.get(name) is not None] for name in _CURVES}
+    last = next((name for name in ("return", "loss") if known[name]), None)
+    scores = {f"last {last}": known[last][-1]} if last else {}
+    return scores | ({"best validation": max(known["validation"])} if known["validation"] else {})
+
+
+def _aligned(group: _Group, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """Steps, and a metric as (steps, seeds), over the span that every seed has reached."""
+    curves = [series(rows, name, 1) for rows in group.rows.values()]
+    curves = [(steps[~np.isnan(v[:, 0])], v[~np.isnan(v)]) for steps, v in curves]
+    if not all(len(steps) for steps, _ in curves):
+        return np.zeros(0), np.zeros((0, len(curves)))
+    steps = curves[0][0][curves[0][0] <= min(own[-1] for own, _ in curves)]
+    return steps, np.stack([np.interp(steps, *curve) for curve in curves], -1)

@@ -1,0 +1,81 @@
+"""Coloring whole images tile by tile, and joining the instances across the seams."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from agents.training import Agent
+from jaxenv import coloring
+from jaxenv.coloring.metrics import shared_pixels
+from jaxenv.core.errors import check_positive, import_extra
+from jaxenv.core.types import PyTree
+
+_TILES = {2: 512, 3: 96}
+_LARGEST_MARGIN = 48
+
+
+def colors_of(
+    params_for: Callable[[coloring.Dataset], coloring.Params],
+    agent: Agent,
+    policy: PyTree,
+    picture: np.ndarray,
+) -> np.ndarray:
+    """The colors (*space) that the agent gives a uint8 (*space, channels) picture."""
+    space = picture.shape[:-1]
+    # Rounding the size up lets images of many sizes share a few compiled programs.
+    padded = np.pad(picture, [*((0, -side % 32) for side in space), (0, 0)], mode="symmetric")
+    shapes = np.array([padded.shape[:-1]], np.int32)
+    dataset = coloring.Dataset(padded[None], shapes, None, None, ("tile",))
+    colors = _play(agent, policy, params_for(dataset))
+    return np.asarray(colors)[tuple(map(slice, space))]
+
+
+def tiled_instances(
+    picture: np.ndarray, color: Callable[[np.ndarray], np.ndarray], tile: int | None = None
+) -> np.ndarray:
+    """int32 (*space): instances from `color(tile) -> colors`, joined across the tiles' seams.
+
+    Tiles overlap, and each pixel takes its label from the tile in whose middle it lies. Two tiles
+    may color one object differently, so a new piece joins an earlier one where they share most of
+    what the smaller of them has in the overlap.
+    """
+    space = picture.shape[:-1]
+    tile = _TILES[len(space)] if tile is None else tile
+    check_positive(tile=tile)
+    labels, count, joins = np.zeros(space, np.int32), 0, []
+    for spans in itertools.product(*(_spans(side, tile) for side in space)):
+        window, middle = zip(*spans, strict=True)
+        inner = tuple(slice(m.start - w.start, m.stop - w.start) for w, m in spans)
+        pieces = coloring.instances(color(picture[window]), 1)
+        earlier, pieces_here, shared = shared_pixels(labels[window], pieces)
+        same = 2 * shared > np.minimum(_totals(earlier, shared), _totals(pieces_here, shared))
+        joins.append(np.stack([earlier[same], pieces_here[same] + count]))
+        labels[middle] = np.where(pieces[inner] > 0, pieces[inner] + count, 0)
+        count += int(pieces.max())
+    sparse, pairs = import_extra("scipy.sparse", "coloring"), np.concatenate(joins, axis=1)
+    graph = sparse.coo_array((np.ones(pairs.shape[1]), tuple(pairs)), shape=(count + 1,) * 2)
+    return sparse.csgraph.connected_components(graph, directed=False)[1][labels]
+
+
+def _totals(owners: np.ndarray, shared: np.ndarray) -> np.ndarray:
+    return np.bincount(owners, shared)[owners]
+
+
+def _spans(length: int, tile: int) -> list[tuple[slice, slice]]:
+    """Along one axis: what each tile reads, and the part of it that is kept."""
+    if length <= tile:
+        return [(slice(0, length),) * 2]
+    margin = min(tile // 6, _LARGEST_MARGIN)
+    starts = [*range(0, length - tile, tile - 2 * margin), length - tile]
+    seams = [0, *((a + tile + b) // 2 for a, b in itertools.pairwise(starts)), length]
+    return [(slice(s, s + tile), slice(*seams[i : i + 2])) for i, s in enumerate(starts)]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _play(agent: Agent, policy: PyTree, params: coloring.Params) -> jax.Array:
+    return agent.play(policy, jax.random.key(0), params, index=0)[0].colors

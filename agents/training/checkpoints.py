@@ -1,0 +1,117 @@
+"""The whole training state, by name, written in the background. The newest whole one is kept."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from agents.training import arrays
+from agents.training.engine import Engine, Place, Snapshot
+from agents.training.trees import Named, named, nested, within
+from jaxenv.core.errors import naming
+from jaxenv.core.types import PyTree
+from jaxenv.io.files import absolute, reaching, remove
+
+_VERSION_1 = "default"  # that format's one item, in a folder that was renamed once it was whole
+
+
+class Progress(NamedTuple):
+    """How far training has come, and the best policies so far by name, if they are scored."""
+
+    updates: int
+    steps: int
+    best: Named
+
+
+class Checkpoints:
+    """A folder with a subfolder for each checkpoint, named for the updates done."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._newest = absolute(folder), -1
+        self._writer: PyTree = None
+
+    def latest(self) -> int | None:
+        """The updates done at the newest whole checkpoint."""
+        with reaching(self._folder):
+            whole = [int(path.name) for path in self._all() if _is_whole(path)]
+        return max(whole, default=None)
+
+    def progress(self, steps_per_update: int) -> Progress:
+        """Where the newest checkpoint stands. Format 1 knows only its updates."""
+        updates = self.latest()
+        if updates is None:
+            return Progress(0, 0, {})
+        path = self._folder / str(updates)
+        if (path / _VERSION_1).is_dir():
+            return Progress(updates, updates * steps_per_update, {})
+        stored = _read(path, "progress", "best")
+        with naming(path):
+            return Progress(updates, int(stored["progress/steps"]), within(stored, "best"))
+
+    def restore(self, engine: Engine, updates: int) -> None:
+        """Put a checkpoint into an engine. Running episodes are left out where they do not fit."""
+        path = self._folder / str(updates)
+        if (path / _VERSION_1).is_dir():
+            leaves = arrays.read(path / _VERSION_1, "checkpoint")
+            with naming(path):
+                engine.restore(engine.from_leaves(leaves), updates)
+            return
+        place = {f"progress/{k}": v for k, v in engine.place(updates)._asdict().items()}
+        stored = _read(path, "progress", "learned")
+        running = _filled(engine.layout().running)
+        if running and all(stored.get(name) == value for name, value in place.items()):
+            tree = arrays.read(path, "checkpoint", lambda _: {"running": nested(running)})
+            running = named(tree["running"])
+        else:
+            running = {}
+        with naming(path):
+            engine.restore(Snapshot(named(nested(stored)["learned"]), running), updates)
+
+    def save(self, progress: Progress, place: Place, snapshot: Snapshot) -> None:
+        """Start writing; the state may be used up as soon as this returns."""
+        numbers = place._asdict() | {"updates": progress.updates, "steps": progress.steps}
+        parts: Named = {"learned": snapshot.learned, "running": snapshot.running}
+        leaves = named(parts | {"progress": jax.tree.map(np.array, numbers)}) | progress.best
+        with arrays.writing(self._folder):
+            self._writer = self._writer or arrays.writer(self._remove_others)
+            self._writer.wait_until_finished()
+            self._newest = progress.updates
+            self._writer.save(self._folder / str(self._newest), nested(_filled(leaves)), force=True)
+
+    def close(self) -> None:
+        """Wait for the last write."""
+        if self._writer:
+            with arrays.writing(self._folder):
+                self._writer.close()
+
+    def _all(self) -> list[Path]:
+        paths = self._folder.iterdir() if self._folder.is_dir() else ()
+        return [path for path in paths if path.name.isdecimal()]
+
+    def _remove_others(self) -> None:
+        if jax.process_index() == 0 and _is_whole(self._folder / str(self._newest)):
+            for path in self._folder.iterdir():
+                number = path.name.partition(".orbax")[0]
+                if number.isdecimal() and path.name != str(self._newest):
+                    with contextlib.suppress(OSError):  # the next checkpoint tries again
+                        remove(path)
+
+
+def _is_whole(path: Path) -> bool:
+    return (path / arrays.COMMIT_FILE).exists() or (path / _VERSION_1).is_dir()
+
+
+def _read(path: Path, *parts: str) -> Named:
+    def choose(stored: PyTree) -> PyTree:
+        return {part: stored[part] for part in parts if part in stored}
+
+    return named(arrays.read(path, "checkpoint", choose))
+
+
+def _filled(leaves: Named) -> Named:
+    """Orbax stores no empty array."""
+    return {name: leaf for name, leaf in leaves.items() if 0 not in leaf.shape}

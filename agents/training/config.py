@@ -1,0 +1,199 @@
+"""A run's `config.json`: what is trained on what, and whether two runs are the same."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Iterator, Mapping
+from types import ModuleType
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+import jaxenv
+from agents.training.learner import Agent, Learner
+from agents.training.sweeps import Member, Sweep, members_of
+from jaxenv.core import EnvParams, sharding
+from jaxenv.core.errors import check_choice
+from jaxenv.core.params import as_json
+from jaxenv.core.sources import hash_of
+from jaxenv.core.types import Json, Named, PyTree, Versioned
+from jaxenv.core.wrappers import WithTerm
+
+FORMAT_VERSION = 2
+Config = TypeVar("Config")
+_SAME = ("environment", "environment_version", "agent", "seed", "seeds", "sweep")
+_MAY_CHANGE = ("total_steps", "data", "test_data")  # the data's fingerprint is compared instead
+_DEEPEST = 4
+
+
+def describe(
+    learner: Learner, params: PyTree, validation: PyTree, seeds: range, sweep: Sweep
+) -> Json:
+    """Every setting, so that a run outlives any change of defaults. `own` names a user's parts."""
+    env = learner.env if isinstance(learner, Agent) else learner
+    own: dict[str, str] = {}
+    while isinstance(env, WithTerm):
+        own["reward"] = f"{own.get('reward', '')} {identify(env.term)}".strip()
+        env = env.env
+    if isinstance(env, str):
+        name = f"gym:{env}"
+    elif isinstance(env, Named):
+        name = env.task_name
+    else:
+        name = qualified(env)
+        own["env"] = name if env is learner else identify(env)
+    plain = {k: as_json(v) for k, v in settings(learner).items() if _is_plain(v)}
+    for field in dataclasses.fields(learner):
+        value = vars(learner)[field.name]
+        if field.name not in ("env", *plain) and value is not None:
+            own[field.name] = identify(value)
+    return {
+        "format_version": FORMAT_VERSION,
+        "jaxenv": jaxenv.__version__,
+        "environment": name,
+        "environment_version": env.version if isinstance(env, Versioned) else None,
+        "agent": vars(type(learner)).get("agent_name") or qualified(learner),
+        "seed": seeds.start,
+        "seeds": len(seeds),
+        "sweep": dict(sweep),
+        "devices": jax.device_count(),
+        "data_fingerprint": None,
+        "task": None,
+        "params": _describe_params(params),
+        "validation": None if validation is None else _describe_params(validation),
+        "settings": plain,
+        "asked": {},
+        "own": own,
+        "init": None,
+    }
+
+
+def upgraded(config: Json) -> Json:
+    """A config of any format, with the keys of the newest. Format 1 held out no validation data."""
+    if config["format_version"] > 1:
+        return config
+    has_data = "test_fraction" in config["task"]
+    task = config["task"] | ({"validation_fraction": 0.0} if has_data else {})
+    added: Json = {"environment_version": None, "sweep": {}, "params": None, "validation": None}
+    return added | {"asked": {}, "own": {}, "init": None} | config | {"task": task}
+
+
+def differences(stored: Json, wanted: Json) -> list[str]:
+    """In words, what keeps one run from being the other's continuation."""
+    pairs: dict[str, tuple[object, ...]] = {name: (stored[name], wanted[name]) for name in _SAME}
+    if stored["format_version"] == 1:
+        del pairs["environment_version"]
+    if stored["task"] and wanted["task"]:
+        pairs["data_fingerprint"] = stored["data_fingerprint"], wanted["data_fingerprint"]
+        pairs |= _paired(stored["task"], wanted["task"])
+    for name, pair in _paired(stored["settings"], wanted["settings"]).items():
+        is_rounded = name in stored["asked"] and pair[1] == stored["asked"][name]
+        if not is_rounded and not (name == "precision" and "auto" in pair):
+            pairs[name] = pair
+    pairs |= _paired(stored["own"], wanted["own"])
+    if all(before == after for name, (before, after) in pairs.items() if name not in _MAY_CHANGE):
+        pairs |= _data_pairs(stored, wanted)
+    return [
+        f"{name} was {before} and is now {after}"
+        for name, (before, after) in pairs.items()
+        if before != after and name not in _MAY_CHANGE
+    ]
+
+
+def members(config: Json) -> list[Member]:
+    """The members of a stored run."""
+    return members_of(range(config["seed"], config["seed"] + config["seeds"]), config["sweep"])
+
+
+def settings(config: object) -> Json:
+    """The fields of a task or learner that are flags."""
+    assert dataclasses.is_dataclass(config)
+    fields = [field for field in dataclasses.fields(config) if field.metadata.get("setting", True)]
+    return {field.name: vars(config)[field.name] for field in fields}
+
+
+def with_settings(config: Config, values: Mapping[str, object]) -> Config:
+    """A task or learner with stored settings."""
+    for name in values:
+        check_choice("setting", name, settings(config))
+    values = {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}
+    return dataclasses.replace(config, **values)  # type: ignore[type-var]
+
+
+def qualified(part: object) -> str:
+    """`module:Name` of a class or function, or of an object's class."""
+    if isinstance(part, ModuleType):
+        return part.__name__
+    kind = part if inspect.isclass(part) or inspect.isfunction(part) else type(part)
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def identify(part: object) -> str:
+    """A user's part by its name and the numbers in it, which tell two lambdas apart."""
+    if _is_plain(part):
+        return str(part)
+    name = qualified(part.func if isinstance(part, functools.partial) else part)
+    if name.startswith("optax") and isinstance(part, tuple):
+        name = "optax"
+    numbers = ", ".join(dict.fromkeys(_contents(part, "", _DEEPEST)))
+    return f"{name}({numbers})" if numbers else name
+
+
+def _contents(part: object, name: str, depth: int) -> Iterator[str]:
+    inner: list[tuple[str, object]] = []
+    if isinstance(part, int | float | np.number | np.ndarray | jax.Array):
+        yield f"{name}={as_json(part)}".lstrip("=")
+    elif isinstance(part, functools.partial):
+        inner = [("", part.func), ("", part.args), *part.keywords.items()]
+    elif isinstance(part, tuple | list):
+        inner, depth = [(name, each) for each in part], depth + 1
+    elif inspect.isfunction(part):
+        variables = inspect.getclosurevars(part)
+        inner = list(variables.nonlocals.items())
+        if part.__module__.partition(".")[0] == "optax":
+            yield part.__qualname__.partition(".")[0]
+        else:
+            inner += [("", part.__code__.co_consts), ("", part.__defaults__)]
+            inner += [(k, v) for k, v in variables.globals.items() if isinstance(v, int | float)]
+    elif dataclasses.is_dataclass(part) and not inspect.isclass(part):
+        inner = list(vars(part).items())
+    for each_name, each in inner if depth else ():
+        yield from _contents(each, each_name, depth - 1)
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_plain, value))
+    return isinstance(value, str | int | float | np.generic | None)
+
+
+def _describe_params(params: PyTree) -> Json:
+    if not isinstance(params, EnvParams):
+        return {"fingerprint": hash_of(params)}
+    fingerprint = params.source.fingerprint
+    everyones = sharding.gathered(np.array(int(fingerprint[:7], 16), np.int32))
+    # Processes that were each given a part may come back as another number, with other parts.
+    is_whole = (everyones == everyones[0]).all()
+    return params.describe() | ({"fingerprint": fingerprint} if is_whole else {})
+
+
+def _paired(before: Json, after: Json) -> dict[str, tuple[object, ...]]:
+    return {name: (before.get(name), after.get(name)) for name in before | after}
+
+
+def _data_pairs(stored: Json, wanted: Json) -> dict[str, tuple[object, ...]]:
+    before, after = stored["params"], wanted["params"]
+    if before is None:  # format 1, whose task holds those settings that were given
+        before = {k: v for k, v in stored["task"].items() if v is not None and k != "augment"}
+        before = {} if wanted["task"] else before
+    pairs: dict[str, tuple[object, ...]] = {
+        "the data's fingerprint" if name == "fingerprint" else name: (before[name], after[name])
+        for name in before
+        if name in after
+    }
+    held_out = [config["validation"] for config in (stored, wanted)]
+    pairs["the validation data"] = tuple(each and each.get("fingerprint") for each in held_out)
+    return pairs

@@ -1,0 +1,290 @@
+"""`fit`: from a learner and its data to a result, and to a run folder."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import warnings
+from collections.abc import Callable
+from typing import Protocol, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+
+from agents.training import arrays, cluster, config, sweeps
+from agents.training import validation as best
+from agents.training.checkpoints import Checkpoints, Progress
+from agents.training.engine import DeviceEngine, Engine, HasEngine
+from agents.training.folder import Row, RunFolder
+from agents.training.gradients import GradientSettings
+from agents.training.learner import BATCH_SIZES, Learner
+from agents.training.loop import Loop
+from agents.training.result import Result, best_member, last_scores, result_of
+from jaxenv.core import InputError
+from jaxenv.core.errors import check_positive, check_seed, import_extra
+from jaxenv.core.sources import hash_of
+from jaxenv.core.types import Json, PyTree
+from jaxenv.io import figures
+from jaxenv.io.files import PathLike, check_output
+
+FEWEST_UPDATES = 50
+
+
+@runtime_checkable
+class Trained(Protocol):
+    """A `Result` or a `Run`."""
+
+    @property
+    def config(self) -> Json:
+        """The contents of its `config.json`."""
+
+    def best(self) -> Trained:
+        """Its member with the highest score."""
+
+    @property
+    def policy(self) -> PyTree:
+        """Its first member's policy."""
+
+
+def fit(
+    learner: Learner,
+    params: PyTree,
+    *,
+    seed: int = 0,
+    seeds: int = 1,
+    sweep: sweeps.Sweep | None = None,
+    validation: PyTree = None,
+    init: PyTree = None,
+    folder: PathLike | None = None,
+    callback: Callable[[Row], object] | None = None,
+    data_memory: float | None = None,
+    checkpoint_seconds: float = 300,
+    tensorboard: bool = False,
+    profile: bool = False,
+    progress: bool = True,
+    task: Json | None = None,
+) -> Result:
+    """Train on every device that JAX sees.
+
+    Args:
+        learner: an agent or a world model.
+        params: the environment's parameters. With several processes, give each the same, or each
+            its own part of the data.
+        seed: the first seed.
+        seeds: how many consecutive seeds to train, in one `vmap`.
+        sweep: lists of values for numeric settings of the learner and weights of the environment.
+            Every combination trains with every seed, in the same `vmap`.
+        validation: parameters over held-out data. They are scored ten times during training, and
+            each member's best policy is the one kept.
+        init: the weights to start from: a policy, a `Result`, a `Run` or a run folder.
+        folder: the run folder, which may be `gs://bucket/...`. Training goes on from a checkpoint
+            found there, on any number of devices, and SIGTERM or Ctrl-C writes one before
+            stopping. Only `total_steps` may differ from the run that is there.
+        callback: called with each row of metrics, as `wandb.log` or `print` can be.
+        data_memory: the gigabytes that the data may take on each device; by default half of its
+            memory. Larger data trains in parts, each read while the last is in use.
+        checkpoint_seconds: the time between checkpoints.
+        tensorboard: also write the metrics to `folder/tensorboard`.
+        profile: write a trace of the second chunk to `folder/profile`.
+        progress: show progress on standard error.
+        task: what the command adds to `config.json`, to find its data again.
+
+    Raises:
+        InputError: for a bad setting, or a folder that holds another run.
+        TrainingError: for a NaN, a full disk or a signal. The last good checkpoint is kept.
+    """
+    check_positive(seeds=seeds, data_memory=1 if data_memory is None else data_memory)
+    check_seed(seed, seeds)
+    if tensorboard:
+        import_extra("tensorboardX", "tensorboard")
+    leader, store = jax.process_index() == 0, None if folder is None else RunFolder(folder)
+    seed_range, sweep = range(seed, seed + seeds), sweeps.checked(sweep or {}, learner, params)
+    members, policy = sweeps.members_of(seed_range, sweep), _policy_of(init)
+    wanted = config.describe(learner, params, validation, seed_range, sweep)
+    wanted |= {"init": None if policy is None else hash_of(policy)} | (task or {})
+    if task:  # the task builds the environment, and names it
+        wanted["own"].pop("env", None)
+    learner, described = _settled(learner, wanted, store)
+    batch = learner.steps_per_update(params)
+
+    with arrays.hushed(), contextlib.ExitStack() as stack:
+        at = Progress(0, 0, {})
+        rows: list[Row] = []
+        if store is not None:
+            at, rows = _stored_progress(store, learner, params, described, policy is not None)
+            if finished := _finished(store, learner, params, described, at):
+                return finished
+        updates = at.updates + -(-max(learner.total_steps - at.steps, 0) // batch)
+        described |= {"updates": updates, "steps": at.steps + (updates - at.updates) * batch}
+        if leader and updates < FEWEST_UPDATES and not at.updates:
+            warnings.warn(
+                f"total_steps ({learner.total_steps:,}) gives only {updates} updates of {batch:,} "
+                f"steps; to learn, raise it to {FEWEST_UPDATES * batch:,} or use a smaller batch",
+                stacklevel=2,
+            )
+        # Schedules count updates, whose size may have changed with the number of devices.
+        scheduled = dataclasses.replace(learner, total_steps=updates * batch)
+        engine = _engine(scheduled, params, members, validation, data_memory)
+        stack.callback(engine.close)
+        engine.compile()
+        if store is not None and at.updates:
+            Checkpoints(store.path / "checkpoints").restore(engine, at.updates)
+        else:
+            engine.start(policy)
+        if policy is not None and validation is not None and not at.updates:
+            at = at._replace(best=best.updated({}, engine.policies(), engine.validate(), 0))
+        if store is not None:
+            cluster.wait_for_all("read")  # nobody may mistake the new config for an older run
+            if leader:
+                store.write_json("config.json", described)
+        at = Loop(
+            engine=engine,
+            members=members,
+            updates=updates,
+            steps_per_update=batch,
+            validates=validation is not None,
+            folder=store,
+            checkpoint_seconds=checkpoint_seconds,
+            tensorboard=tensorboard,
+            profile=profile,
+            progress=progress,
+            callback=callback,
+        ).run(at, rows)
+        policies = best.policies_in(at.best, engine.policies())
+        path = store.path if store else None
+        scores = at.best["best/score"].tolist() if at.best else last_scores(rows, len(members))
+        result = result_of(policies, rows, learner, params, described, path, scores)
+        if store is not None:
+            _store(result, store, at)
+    return result
+
+
+def stored_scores(store: RunFolder) -> list[float]:
+    """`Result.scores` of a run folder."""
+    if members := store.summary().get("members"):
+        return [member["score"] for member in members]
+    return last_scores(store.metrics(), len(config.members(store.config())))
+
+
+def stored_policy(store: RunFolder) -> PyTree:
+    """A run folder's first policy; a sweep's best."""
+    stored, policies = store.config(), store.policies()
+    member = best_member(stored, stored_scores(store), {}) if stored["sweep"] else 0
+    return jax.tree.map(lambda leaf: leaf[member], policies)
+
+
+def _policy_of(init: PyTree) -> PyTree:
+    if isinstance(init, str | os.PathLike):
+        return stored_policy(RunFolder(init))
+    if isinstance(init, Trained):
+        return (init.best() if init.config["sweep"] else init).policy
+    return init
+
+
+def _settled(learner: Learner, wanted: Json, store: RunFolder | None) -> tuple[Learner, Json]:
+    """The learner as it will train, and its config. A run that goes on keeps what it resolved."""
+    if store is not None and store.exists():
+        stored = store.config()
+        if changes := config.differences(stored, wanted):
+            raise InputError(f"{store.path} holds another run: {'; '.join(changes)}")
+        if wanted["init"] not in (None, stored["init"]):
+            raise InputError(f"{store.path} holds another run: it did not start from this policy")
+        kept = {k: v for k, v in stored["settings"].items() if k in (*BATCH_SIZES, "precision")}
+        learner = config.with_settings(learner, {k: v for k, v in kept.items() if v != "auto"})
+        wanted |= {name: wanted[name] or stored[name] for name in ("task", "data_fingerprint")}
+        wanted |= {"asked": stored["asked"], "init": stored["init"]}
+    elif store is not None and jax.process_index() == 0:
+        check_output(store.path / "config.json", overwrite=True)
+    if isinstance(learner, GradientSettings):
+        learner = dataclasses.replace(learner, precision=jnp.dtype(learner.dtype).name)  # type: ignore[call-arg]
+    rounded, asked = learner.rounded_for(jax.device_count()), dict(wanted["asked"])
+    for name in BATCH_SIZES:
+        before, after = vars(learner).get(name), vars(rounded).get(name)
+        if before != after:
+            asked.setdefault(name, before)
+            if before is not None and jax.process_index() == 0:
+                warnings.warn(
+                    f"{name} is rounded up from {before:,} to {after:,}, to share it among "
+                    f"{jax.device_count()} devices",
+                    stacklevel=3,
+                )
+    changed = {k: v for k, v in vars(rounded).items() if k in (*BATCH_SIZES, "precision")}
+    return rounded, wanted | {"settings": wanted["settings"] | changed, "asked": asked}
+
+
+def _stored_progress(
+    store: RunFolder, learner: Learner, params: PyTree, described: Json, has_init: bool
+) -> tuple[Progress, list[Row]]:
+    """Where the folder's checkpoint stands, and the metrics up to there."""
+    rows, checkpoints = store.metrics(), Checkpoints(store.path / "checkpoints")
+    batch = learner.steps_per_update(params)
+    if store.exists() and (stored := store.config())["format_version"] == 1:
+        # That format stored the sizes as they were asked for.
+        sizes = {k: v for k, v in stored["settings"].items() if k in BATCH_SIZES and v}
+        rounded = {name: size + -size % stored["devices"] for name, size in sizes.items()}
+        batch = dataclasses.replace(learner, **rounded).steps_per_update(params)
+    at = checkpoints.progress(batch)
+    if at.updates and not store.exists():
+        warnings.warn(
+            f"{store.path} has no config.json, so nothing shows that its checkpoint was trained "
+            "with these settings",
+            stacklevel=3,
+        )
+    if not at.updates and described["init"] and not has_init and not store.summary():
+        raise InputError(f"{store.path} was to start from another policy; give that one again")
+    if at.steps - batch >= learner.total_steps:
+        raise InputError(
+            f"{store.path} holds another run: it has trained for {at.steps:,} steps, and "
+            f"total_steps is now {learner.total_steps:,}"
+        )
+    return at, [row for row in rows if row["step"] <= at.steps]
+
+
+def _finished(
+    store: RunFolder, learner: Learner, params: PyTree, described: Json, at: Progress
+) -> Result | None:
+    """The stored result, if nothing is left to do and the checkpoints have been deleted."""
+    steps = store.summary().get("steps", 0) if store.exists() and store.has_policies() else 0
+    if at.updates or not steps:
+        return None
+    if not 0 <= steps - learner.total_steps < learner.steps_per_update(params):
+        raise InputError(
+            f"{store.path} ended after {steps:,} steps, and has no checkpoint to go on from; start "
+            "a new run from its policy, with init= or --init-from"
+        )
+    stored = store.policies(), store.metrics(), learner, params, described, store.path
+    return result_of(*stored, stored_scores(store))
+
+
+def _engine(
+    learner: Learner,
+    params: PyTree,
+    members: list[sweeps.Member],
+    validation: PyTree,
+    gigabytes: float | None,
+) -> Engine:
+    if isinstance(learner, HasEngine) and (engine := learner.host_engine(members)):
+        return engine
+    return DeviceEngine(learner, params, members, validation, gigabytes)
+
+
+def _store(result: Result, store: RunFolder, at: Progress) -> None:
+    """The policy, the learning curve and last the summary, unless all are there already."""
+    is_stored = store.summary().get("steps") == at.steps and store.has_policies()
+    cluster.wait_for_all("trained")
+    if is_stored:
+        return
+    store.write_policies(result.policies)
+    if jax.process_index() == 0:
+        steps = at.best["best/step"].tolist() if at.best else [at.steps] * len(result.scores)
+        members = [
+            {"seed": member.seed, **member.settings, "score": score, "policy_step": step}
+            for member, score, step in zip(result.members, result.scores, steps, strict=True)
+        ]
+        summary = {"format_version": config.FORMAT_VERSION, "steps": at.steps, "members": members}
+        if result.metrics:
+            figures.save(result.plot(), store.path / "learning_curve.png")
+            summary["seconds"] = result.metrics[-1]["seconds"]
+        store.write_json("summary.json", summary)
+    cluster.wait_for_all("stored")

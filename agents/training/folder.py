@@ -1,0 +1,163 @@
+"""The files of a run folder, on a disk or in a bucket."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from agents.training import arrays, config
+from agents.training.trees import named, nested
+from jaxenv.core import InputError
+from jaxenv.core.errors import first_line, import_extra, naming
+from jaxenv.core.types import Json, PyTree
+from jaxenv.io.datafile import check_version
+from jaxenv.io.files import PathLike, absolute, as_path, in_bucket, reaching, upload, write_text
+
+Row = Json
+_WRAPPED = "__policy__"  # holds a policy that is not nested dicts
+_SECONDS_BETWEEN_UPLOADS = 10  # a bucket takes one write of an object each second
+
+
+class RunFolder:
+    """Reads and writes one run's files. It imports no code that they name."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = as_path(path)
+
+    def exists(self) -> bool:
+        """Whether a run has been started here."""
+        with reaching(self.path):
+            return (self.path / "config.json").exists()
+
+    def config(self) -> Json:
+        """`config.json`, in the newest format's keys."""
+        if not self.exists():
+            raise InputError(f"{self.path}: not a run folder; it has no config.json")
+        stored = self._read_json("config.json")
+        with naming(self.path / "config.json"):
+            check_version(stored["format_version"], config.FORMAT_VERSION)
+            return config.upgraded(stored)
+
+    def summary(self) -> Json:
+        """`summary.json`; empty until training has finished."""
+        with reaching(self.path):
+            return self._read_json("summary.json") if (self.path / "summary.json").exists() else {}
+
+    def write_json(self, name: str, contents: Json) -> None:
+        """Write `config.json` or `summary.json`."""
+        write_text(self.path / name, json.dumps(contents, indent=2) + "\n")
+
+    def metrics(self) -> list[Row]:
+        """The whole rows of `metrics.jsonl`; a kill can leave the last one cut off."""
+        path = self.path / "metrics.jsonl"
+        try:
+            with reaching(path):
+                lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
+            return [json.loads(line) for line in lines]
+        except InputError:
+            raise
+        except ValueError as error:
+            raise InputError(f"{path}: damaged: {first_line(error)}") from error
+
+    def has_policies(self) -> bool:
+        """Whether a whole policy is stored. Format 1 renamed its folder once it was whole."""
+        path = self.path / "policy"
+        with reaching(path):
+            if (path / arrays.COMMIT_FILE).exists():
+                return True
+            return path.is_dir() and self.config()["format_version"] == 1
+
+    def policies(self) -> PyTree:
+        """The trained policy as host arrays, with a leading axis of members."""
+        if not self.has_policies():
+            stored = self.config()
+            command = f"jaxenv train {stored['environment']} -o {self.path} --resume"
+            way = f"with: {command}" if stored["task"] else "by calling fit again"
+            raise InputError(f"{self.path} has no policy yet; finish it {way}")
+        stored = arrays.read(self.path / "policy", "policy")
+        return stored.get(_WRAPPED, stored) if isinstance(stored, dict) else stored
+
+    def write_policies(self, policies: PyTree) -> None:
+        """Every process must call it."""
+        by_name = nested(named(policies))
+        if len({jax.tree.structure(tree) for tree in (by_name, policies)}) > 1:
+            by_name = nested(named({_WRAPPED: policies}))
+        with arrays.writing(self.path / "policy"), arrays.writer() as writer:
+            writer.save(absolute(self.path / "policy"), by_name, force=True)
+
+    @contextlib.contextmanager
+    def local(self, name: str) -> Iterator[Path]:
+        """A subfolder for a library that writes only to a disk. A bucket gets it at the end."""
+        if not in_bucket(self.path):
+            yield self.path / name
+            return
+        with tempfile.TemporaryDirectory() as temporary:
+            try:
+                yield Path(temporary)
+            finally:
+                with reaching(self.path / name, "write"):
+                    upload(Path(temporary), self.path / name)
+
+    def _read_json(self, name: str) -> Json:
+        path = self.path / name
+        with reaching(path):
+            octets = path.read_bytes()
+        try:
+            return json.loads(octets)
+        except ValueError as error:
+            raise InputError(f"{path}: cannot read it: {first_line(error)}") from error
+
+
+class MetricsLog(contextlib.ExitStack):
+    """`metrics.jsonl`, and optionally TensorBoard, going on from the given rows."""
+
+    def __init__(self, folder: RunFolder, rows: list[Row], tensorboard: bool) -> None:
+        super().__init__()
+        self._path, self._text = folder.path / "metrics.jsonl", _lines(rows)
+        self._board: PyTree = None
+        write_text(self._path, self._text)
+        self._written, self._written_at = len(self._text), time.monotonic()
+        self.callback(self.flush)
+        if tensorboard:
+            self._board = import_extra("tensorboardX", "tensorboard").SummaryWriter(
+                str(self.enter_context(folder.local("tensorboard"))),
+                purge_step=rows[-1]["step"] + 1 if rows else 1,
+            )
+            self.callback(self._board.close)
+
+    def append(self, rows: list[Row], labels: list[str]) -> None:
+        """Add one chunk's rows. TensorBoard names each member by its label."""
+        self._text += _lines(rows)
+        is_due = time.monotonic() - self._written_at > _SECONDS_BETWEEN_UPLOADS
+        if is_due or not in_bucket(self._path):
+            self.flush()
+        for row, label in zip(rows, labels, strict=True) if self._board else ():
+            for name in row.keys() - {"step", "seed"}:
+                if row[name] is not None:
+                    self._board.add_scalar(f"{name}/{label}", np.float32(row[name]), row["step"])
+
+    def flush(self) -> None:
+        """Store every row. That must precede any checkpoint that follows them."""
+        if self._written == len(self._text):
+            return
+        with arrays.writing(self._path):
+            if in_bucket(self._path):  # an object cannot grow
+                self._path.write_text(self._text, encoding="utf-8")
+            else:
+                with self._path.open("a", encoding="utf-8") as file:
+                    file.write(self._text[self._written :])
+                    file.flush()
+                    os.fsync(file.fileno())
+        self._written, self._written_at = len(self._text), time.monotonic()
+
+
+def _lines(rows: list[Row]) -> str:
+    return "".join(json.dumps(row) + "\n" for row in rows)

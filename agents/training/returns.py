@@ -1,0 +1,72 @@
+"""Temporal-difference targets. Arrays have leading axes (time, episodes)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from agents.training.actors import Experience
+from agents.training.gradients import merge_time
+from jaxenv.core.checks import is_traced
+from jaxenv.core.types import PyTree
+
+
+def lambda_returns(
+    reward: jax.Array,
+    terminated: jax.Array,
+    truncated: jax.Array,
+    next_values: jax.Array,
+    discount: float,
+    trace_decay: float,
+) -> jax.Array:
+    """TD(lambda) targets, float32. Less the values, they are GAE's advantages.
+
+    G[t] = r[t] + gamma * ((1 - lambda) * V[t + 1] + lambda * G[t + 1]), with gamma the discount
+    and lambda the trace decay. After termination the future is 0; after truncation, and at the
+    last step, it is V[t + 1] alone.
+    """
+
+    def back(later: jax.Array, step: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+        reward, terminated, truncated, value = step
+        future = jnp.where(truncated, value, value + trace_decay * (later - value))
+        target = reward + discount * jnp.where(terminated, 0, future)
+        return target, target
+
+    steps = reward, terminated, truncated, next_values
+    return jax.lax.scan(back, next_values[-1], steps, reverse=True)[1]
+
+
+def targets_of(
+    steps: Experience,
+    values: jax.Array,
+    value_of: Callable[[PyTree], jax.Array],
+    discount: float,
+    trace_decay: float,
+) -> jax.Array:
+    """`lambda_returns` for a rollout.
+
+    `values` belong to `steps.stored`, and `value_of` gives those of a batch of stored
+    observations. A truncated episode bootstraps from its own final observation.
+    """
+    if is_myopic(discount):
+        return steps.reward
+    last = value_of(jax.tree.map(lambda leaf: leaf[-1], steps.successor))
+    next_values = jax.lax.cond(
+        steps.truncated.any(),
+        lambda: value_of(merge_time(steps.successor)).reshape(values.shape),
+        lambda: jnp.concatenate([values[1:], last[None]]),
+    )
+    ends = steps.terminated, steps.truncated
+    return lambda_returns(steps.reward, *ends, next_values, discount, trace_decay)
+
+
+def is_myopic(discount: float) -> bool:
+    """Whether the discount is known to be 0, so that no successor needs a value."""
+    return not is_traced(discount) and discount == 0
+
+
+def chosen(values: jax.Array, action: jax.Array) -> jax.Array:
+    """The entry of (..., actions) at each action; a mask, as its gradient needs no scatter."""
+    return jnp.where(action[..., None] == jnp.arange(values.shape[-1]), values, 0).sum(-1)

@@ -1,0 +1,110 @@
+"""The members that train side by side in one `vmap`: each swept setting, with each seed."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import numbers
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+import jax
+import numpy as np
+import optax
+
+from agents.training.gradients import GradientSettings
+from agents.training.learner import BATCH_SIZES, Learner
+from jaxenv.core import EnvParams, InputError
+from jaxenv.core.errors import check_choice
+from jaxenv.core.params import as_json
+from jaxenv.core.types import Json, PyTree
+
+Sweep = Mapping[str, Sequence[float]]
+Kind = TypeVar("Kind", bound=Learner)
+
+
+class Member(NamedTuple):
+    """One of the learners that trained together, and its values of the swept settings."""
+
+    seed: int
+    settings: dict[str, float]
+
+    @property
+    def label(self) -> str:
+        """The swept settings in words."""
+        return ", ".join(f"{name}={value:g}" for name, value in self.settings.items())
+
+
+def members_of(seeds: range, sweep: Sweep) -> list[Member]:
+    """Every combination, with the seed changing fastest."""
+    grid = itertools.product(*sweep.values())
+    return [Member(seed, dict(zip(sweep, each, strict=True))) for each in grid for seed in seeds]
+
+
+def checked(sweep: Sweep, learner: Learner, params: PyTree) -> dict[str, list[float]]:
+    """The sweep in plain numbers, once every name and value is known to be good."""
+    weights = params.weights if isinstance(params, EnvParams) else {}
+    own = {field.name: vars(learner)[field.name] for field in dataclasses.fields(learner)}
+    plain: Json = {}
+    for name, values in sweep.items():
+        check_choice("setting to sweep:", name, [*own, *weights])
+        if name in own and name in weights:
+            raise InputError(f"cannot sweep {name}: the agent and the environment both have one")
+        plain[name] = [as_json(value) for value in np.atleast_1d(values)]
+        if not plain[name] or not all(map(_is_number, plain[name])):
+            raise InputError(f"a sweep of {name} needs a list of numbers, not {values!r}")
+        if len(set(plain[name])) < len(plain[name]):
+            raise InputError(f"the sweep of {name} holds a value twice")
+        is_scalar = isinstance(weights.get(name), jax.Array) and not weights[name].ndim
+        if not (is_scalar or _is_number(own.get(name))) or name in (*BATCH_SIZES, "total_steps"):
+            raise unsweepable([name])
+        for value in plain[name]:
+            applied(learner, params, {name: value})
+    if _has_fixed_optimizer(learner) and "learning_rate" in sweep:
+        assert isinstance(learner, GradientSettings)
+        factors = ", ".join(f"{rate / learner.learning_rate:g}" for rate in plain["learning_rate"])
+        warnings.warn(
+            f"the optimizer has its own learning rate, so the sweep scales its steps by {factors} "
+            f"(each value over the agent's {learner.learning_rate:g}). To sweep the rate itself, "
+            "pass the function, as in optimizer=optax.lion",
+            stacklevel=3,
+        )
+    unused = {"weight_decay", "max_gradient_norm"} & set(sweep)
+    if unused and isinstance(learner, GradientSettings) and learner.optimizer is not None:
+        raise InputError(f"cannot sweep {unused.pop()}: your own optimizer does not use it")
+    return plain
+
+
+def applied(learner: Kind, params: PyTree, values: Mapping[str, PyTree]) -> tuple[Kind, PyTree]:
+    """The learner and the parameters with one member's values, which may be traced."""
+    own = {name: value for name, value in values.items() if name in vars(learner)}
+    weights = {name: value for name, value in values.items() if name not in own}
+    if "learning_rate" in own and _has_fixed_optimizer(learner):
+        factor = own["learning_rate"] / vars(learner)["learning_rate"]
+        own["optimizer"] = _scaled(vars(learner)["optimizer"], factor)
+    if weights and params is not None:
+        params = params.replace(**weights)
+    return dataclasses.replace(learner, **own) if own else learner, params
+
+
+def unsweepable(names: Sequence[str]) -> InputError:
+    """The error for settings that cannot be traced."""
+    return InputError(
+        f"cannot sweep {' and '.join(names)}: only numbers that do not shape the compiled program "
+        "can share a vmap; train a run for each value"
+    )
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _has_fixed_optimizer(learner: Learner) -> bool:
+    return isinstance(learner, GradientSettings) and isinstance(
+        learner.optimizer, optax.GradientTransformation
+    )
+
+
+def _scaled(optimizer: optax.GradientTransformation, factor: float) -> optax.GradientTransformation:
+    return optax.chain(optimizer, optax.scale(factor))

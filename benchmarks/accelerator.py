@@ -1,0 +1,166 @@
+"""The whole speed table for whatever device JAX finds, each row beside its bare loop.
+
+It first replays the golden episodes on that device. It needs only jax, flax and optax, and runs
+from a checkout that is not installed.
+
+Usage: python benchmarks/accelerator.py [-o results]
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import golden
+import jax
+import jax.numpy as jnp
+import loops
+import numpy as np
+import timing
+
+from agents.hierarchy import Hierarchy
+from agents.tasks import default_agent
+from jaxenv import coding, coloring
+from jaxenv.core import mesh, platform, spaces
+from jaxenv.core.types import Json, PyTree
+
+Rows = Iterator[tuple[str, Json, Json]]
+# For each device: coding episodes, coloring episodes, the hierarchy's members, and pictures.
+_CPU_SIZES = (1024,), 16, 4, 240
+_ACCELERATOR_SIZES = (4096, 65_536), 256, 2048, 2400
+
+
+def steps(pictures: coding.Params, batches: tuple[int, ...], crops: int, at_least: float) -> Rows:
+    """Whole episodes at random, resets included, with every observation and reward written."""
+    cells = coloring.Params(coloring.touching_cells(4, (224, 224), 20))
+    cases: list[PyTree] = [(coding, pictures, loops.bare_gather, batch) for batch in batches]
+    for env, params, bare, each in [*cases, (coloring, cells, loops.bare_counts, crops)]:
+        batch = each * jax.device_count()
+        plays = functools.partial(loops.episodes, env, batch), functools.partial(bare, batch)
+        ours, theirs = (
+            loops.measured(p, params, batch * env.max_steps(params), at_least) for p in plays
+        )
+        yield f"{env.task_name} steps x {batch:,}", ours, theirs
+
+
+def training(pictures: coding.Params, at_least: float) -> Rows:
+    """Each default agent, beside its network alone on a batch that is already there."""
+    agent = default_agent("coding", pictures)
+    network = agent.q_network(pictures)
+
+    def q_steps(policy: PyTree, batch: PyTree) -> PyTree:
+        """PQN values each observation once to act, and once more to learn."""
+        acted, learned = batch, loops.keep(batch)
+        return network.apply(policy, acted), jax.grad(lambda p: network.apply(p, learned).sum())(
+            policy
+        )
+
+    count = agent.steps_per_update(pictures) // agent.minibatches
+    bare = _bare(q_steps, agent, pictures, count, count, at_least)
+    yield (
+        f"coding training x {agent.num_envs:,}",
+        timing.training(agent, pictures, 3, at_least),
+        bare,
+    )
+
+    cells = coloring.Params(coloring.touching_cells(64, (96, 96)), augment=True, score_all=True)
+    painter = default_agent("coloring", cells)
+    unet, length = painter.unet(cells), coloring.max_steps(cells)
+
+    def pixel_steps(policy: PyTree, batch: jax.Array) -> PyTree:
+        def loss(policy: PyTree) -> jax.Array:
+            features = unet.apply(policy, batch[..., :1], method="see")
+            planes = batch[..., 1:] + jnp.arange(length, dtype=jnp.float32).reshape(-1, 1, 1, 1, 1)
+            decide = functools.partial(unet.apply, policy, features, method="decide")
+            return jnp.add(*jax.lax.map(decide, planes)).sum()
+
+        return jax.grad(loss)(policy)
+
+    count = painter.num_envs
+    bare = _bare(pixel_steps, painter, cells, count, count * length, at_least)
+    yield f"coloring training x {count:,}", timing.training(painter, cells, 10, at_least), bare
+
+
+def population(members: int, at_least: float) -> Rows:
+    """Agent-steps on CartPole, beside reading and writing each member's weights once a step."""
+    count = members * jax.device_count()
+    agent = Hierarchy(loops.CartPole(), population=count, reward_scale=0.0, terminal_reward=-10.0)
+    ours = timing.training(agent, None, 1, at_least)
+    one = jax.eval_shape(Hierarchy(agent.env).init, jax.random.key(0), None).policy
+
+    def touch(key: jax.Array, _: None) -> PyTree:
+        size = sum(leaf.size for leaf in jax.tree.leaves(one))
+        weights = jnp.zeros((members, size), jnp.float32) + jax.random.uniform(key, (), jnp.float32)
+        return jax.lax.fori_loop(0, 100, lambda _, w: loops.keep(0.5 * w + 1), weights)
+
+    bare = loops.measured(touch, None, 100 * count, at_least)
+    yield f"hierarchy x {count:,}", ours | {"steps/s": ours["steps/s"] * count}, bare
+
+
+def _bare(
+    work: Callable[[PyTree, PyTree], PyTree],
+    agent: PyTree,
+    params: PyTree,
+    batch: int,
+    steps: int,
+    at_least: float,
+) -> Json:
+    """Time `work(policy, observations)`, ten times in one program, as `steps` steps each."""
+    policy = jax.eval_shape(agent.init, jax.random.key(0), params).policy
+    seen = spaces.zeros(agent.env.observation_space(params))
+
+    def repeated(key: jax.Array, _: None) -> PyTree:
+        noise = jax.random.uniform(key, (), jnp.float32)
+        weights = jax.tree.map(lambda like: jnp.full(like.shape, noise / 100), policy)
+        each = mesh.share("batch", batch)
+        given = jax.tree.map(lambda x: jnp.full((each, *x.shape), 9 * noise).astype(x.dtype), seen)
+
+        def again(_: int, carry: PyTree) -> PyTree:
+            # The last result feeds in, so that no repeat can be skipped.
+            shift = sum(leaf.sum() for leaf in jax.tree.leaves(carry)) * 1e-30
+            return work(jax.tree.map(lambda leaf: leaf + shift, weights), loops.keep(given))
+
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(work, weights, given))
+        return jax.lax.fori_loop(0, 10, again, zeros)
+
+    return loops.measured(repeated, None, 10 * steps, at_least)
+
+
+def main(output: Path, at_least: float) -> None:
+    """Check, measure, print the table and write accelerator.json."""
+    start = time.perf_counter()
+    golden.check_coding(golden.coding_dataset())
+    for path in golden.COLORING:
+        golden.check_coloring(path)
+    print(f"The golden episodes match, tuned for {platform.tuning().name}", flush=True)
+    batches, crops, members, count = (
+        _CPU_SIZES if jax.default_backend() == "cpu" else _ACCELERATOR_SIZES
+    )
+    sample = coding.sample_dataset()
+    pictures = coding.Params(sample.subset(np.arange(count) % len(sample)))
+    table: dict[str, Json] = {}
+    for rows in (
+        steps(pictures, batches, crops, at_least),
+        training(pictures, at_least),
+        population(members, at_least),
+    ):
+        for name, ours, bare in rows:
+            share = {"bare loop": bare["steps/s"], "of bare": ours["steps/s"] / bare["steps/s"]}
+            table[name] = {"steps/s": ours["steps/s"]} | share | ours
+            print(f"{name}: {ours['steps/s']:,} steps/s", flush=True)
+    timing.report("accelerator", table, output)
+    print(f"All of it took {time.perf_counter() - start:.0f} s")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("-o", "--output", type=Path, default=Path("results"))
+    parser.add_argument("--seconds", type=float, default=1.0, help="the least time for each figure")
+    arguments = parser.parse_args()
+    main(arguments.output, arguments.seconds)

@@ -1,0 +1,118 @@
+"""A coding dataset as the device holds it, in each platform's layout. Both read the same."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxenv.coding.grid import CTU, NUM_ACTIONS
+from jaxenv.core import platform
+from jaxenv.core.memory import aligned_empty
+from jaxenv.core.types import PyTree
+
+_LANES = 128
+_FEATURES = slice(2 * NUM_ACTIONS, 2 * NUM_ACTIONS + 12)
+
+
+class Tables(NamedTuple):
+    """For a CPU or GPU. Arrays with leading axes (pictures, CTUs)."""
+
+    pixels: jax.Array | None  # uint8 (64, 64, 2), or the same bytes as uint32 (2048,)
+    features: jax.Array  # float32 (11,): features 0 to 10; then the log sensitivity, if observed
+    bpp: jax.Array  # float32 (30,)
+    distortion: jax.Array  # float32 (30,)
+
+    def picture(self, index: jax.Array, ctus: int) -> tuple[jax.Array, jax.Array]:
+        """One picture's bits per pixel and distortion, each float32 (CTUs, 30)."""
+        return self.bpp[index], self.distortion[index]
+
+    def seen(self, index: jax.Array, position: jax.Array) -> tuple[jax.Array | None, jax.Array]:
+        """A CTU's uint8 (64, 64, 2) pixels, all zero after the last, and its fixed features."""
+        pixels = None
+        if self.pixels is not None:
+            pixels = jnp.where(position < self.bpp.shape[1], _at(self.pixels, index, position), 0)
+            pixels = jax.lax.bitcast_convert_type(pixels, jnp.uint8).reshape(CTU, CTU, 2)
+        return pixels, _at(self.features, index, position)
+
+    def costs(
+        self, index: jax.Array, position: jax.Array, action: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """A CTU's bits per pixel at QP 22 and with this action, and its distortion; float32 ()."""
+        finest, bpp = (_at(self.bpp, index, position, column) for column in (0, action))
+        return finest, bpp, _at(self.distortion, index, position, action)
+
+
+class LaneTables(NamedTuple):
+    """For a TPU, which copies a whole table at every step unless its rows are 128 wide.
+
+    The leading axes are pictures, and CTUs followed by zeros: one tile of them, for the end, and
+    enough numbers to make a multiple of 8 rows.
+    """
+
+    pixels: jax.Array | None  # uint8 (64, 128): in each row its luma, then its mask
+    numbers: jax.Array  # float32 (128,): bpp, distortion, the features, then zeros
+
+    def picture(self, index: jax.Array, ctus: int) -> tuple[jax.Array, jax.Array]:
+        """As for `Tables`."""
+        rows = self.numbers[index, :ctus]
+        return rows[:, :NUM_ACTIONS], rows[:, NUM_ACTIONS : 2 * NUM_ACTIONS]
+
+    def seen(self, index: jax.Array, position: jax.Array) -> tuple[jax.Array | None, jax.Array]:
+        """As for `Tables`, but always with room for the sensitivity."""
+
+        def read(
+            tables: LaneTables, index: jax.Array, position: jax.Array
+        ) -> tuple[jax.Array | None, jax.Array]:
+            features = _at(tables.numbers, index, position)[_FEATURES]
+            # Waiting for the features leaves no gap in which to copy their table ahead.
+            features, index = jax.lax.optimization_barrier((features, index))
+            return None if tables.pixels is None else _at(tables.pixels, index, position), features
+
+        planes, features = platform.read_in_place(read, self, index, position)
+        return None if planes is None else planes.reshape(CTU, 2, CTU).swapaxes(1, 2), features
+
+    def costs(
+        self, index: jax.Array, position: jax.Array, action: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """As for `Tables`."""
+
+        def read(numbers: jax.Array, action: jax.Array, *place: jax.Array) -> PyTree:
+            row, lanes = _at(numbers, *place), jnp.arange(_LANES, dtype=jnp.int32)
+            wanted = 0, action, NUM_ACTIONS + action
+            return tuple(jnp.where(lanes == lane, row, 0).sum() for lane in wanted)
+
+        return platform.read_in_place(read, self.numbers, jnp.maximum(action, 0), index, position)
+
+
+def laid_out(
+    tiles: str,
+    pixels: np.ndarray | None,
+    features: np.ndarray,
+    bpp: np.ndarray,
+    distortion: np.ndarray,
+) -> Tables | LaneTables:
+    """Host tables in the layout of `Tuning.tiles`, from arrays as a `Dataset` holds them."""
+    (count, ctus, _), costs = features.shape, [bpp.swapaxes(1, 2), distortion.swapaxes(1, 2)]
+    arrays: PyTree
+    if tiles != "lanes":
+        if pixels is not None and tiles == "words":
+            pixels = np.ascontiguousarray(pixels).reshape(count, ctus, -1).view(np.uint32)
+        arrays = pixels, features, *(table.astype(np.float32, order="C") for table in costs)
+        return Tables(*arrays)
+    numbers = np.concatenate([*costs, features], axis=-1, dtype=np.float32)
+    numbers = np.pad(numbers, ((0, 0), (0, 8 - ctus % 8), (0, _LANES - numbers.shape[-1])))
+    planes = None
+    if pixels is not None:
+        planes = aligned_empty((count, ctus + 1, CTU, _LANES), np.uint8)
+        planes[:, :-1, :, :CTU], planes[:, :-1, :, CTU:] = np.moveaxis(pixels, -1, 0)
+        planes[:, -1] = 0
+    arrays = planes, numbers
+    return LaneTables(*arrays)
+
+
+def _at(table: jax.Array, *position: ArrayLike) -> jax.Array:
+    return table.at[position].get(mode="clip", wrap_negative_indices=False)

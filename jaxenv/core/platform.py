@@ -1,0 +1,91 @@
+"""Every choice that depends on the platform.
+
+`JAXENV_TUNE_FOR=cpu`, `gpu` or `tpu` forces one platform's choices on any hardware. The rules, and
+so the results, are the same on all three.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Literal, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxenv.core.errors import check_choice
+
+Values = TypeVar("Values")
+
+
+class Tuning(NamedTuple):
+    """One platform's choices.
+
+    Attributes:
+        name: cpu, gpu or tpu.
+        tiles: how coding's tables lie: as the "bytes" of a dataset; as 32-bit "words", which a GPU
+            gathers twice as fast; or in rows of a TPU's 128 "lanes".
+        products: count, look up and resample with matrix products. A TPU moves kilobytes for each
+            element that it scatters or gathers.
+        precision: what convolutions compute in, unless an agent says otherwise.
+        channels_last_gradients: use our own gradients for convolutions and dense layers.
+        episodes: the default batch of coding or control episodes on each device; None keeps an
+            agent's own, however many devices there are.
+        crops: the same for coloring episodes, and for a world model's.
+        passes: how often training goes over a part of data that is too large to hold, before it
+            swaps in the next. A faster device needs more to hide the reading.
+    """
+
+    name: str
+    tiles: Literal["bytes", "words", "lanes"]
+    products: bool
+    precision: Literal["float32", "bfloat16"]
+    channels_last_gradients: bool
+    episodes: int | None
+    crops: int | None
+    passes: int
+
+
+TUNINGS = {
+    "cpu": Tuning("cpu", "bytes", False, "float32", True, None, None, 4),
+    "gpu": Tuning("gpu", "words", False, "bfloat16", False, 4096, 32, 32),
+    "tpu": Tuning("tpu", "lanes", True, "bfloat16", False, 1024, 8, 32),
+}
+
+
+def tuning() -> Tuning:
+    """The choices for the hardware that JAX uses, or for the one that `JAXENV_TUNE_FOR` names."""
+    if forced := os.environ.get("JAXENV_TUNE_FOR", "").strip().lower():
+        check_choice("JAXENV_TUNE_FOR", forced, TUNINGS)
+        return TUNINGS[forced]
+    return TUNINGS.get(jax.default_backend(), TUNINGS["gpu"])
+
+
+def computed_once(values: Values) -> Values:
+    """The same pytree, written to memory before anything reads it.
+
+    A barrier does that on an accelerator. The CPU backend drops barriers before it fuses, but it
+    never fuses across a `cond`. This follows the real compiler, whatever is forced.
+    """
+    return lax.platform_dependent(
+        values,
+        cpu=lambda values: _in_a_cond(lambda: values),
+        default=lax.optimization_barrier,
+    )
+
+
+def read_in_place(read: Callable[..., Values], *arguments: object) -> Values:
+    """`read(table, ...)`, without the table's being copied first.
+
+    A TPU's compiler moves any table that fits to on-chip memory, whole, before a gather from it.
+    It leaves alone one that is read in a `cond`.
+    """
+    return lax.platform_dependent(
+        *arguments, tpu=lambda *given: _in_a_cond(lambda: read(*given)), default=read
+    )
+
+
+def _in_a_cond(compute: Callable[[], Values]) -> Values:
+    always = lax.optimization_barrier(jnp.ones((), bool))
+    return lax.cond(always, compute, lambda: jax.tree.map(jnp.zeros_like, compute()))

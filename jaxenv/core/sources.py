@@ -1,0 +1,78 @@
+"""Where the rows of `Params.data` come from, so that each device can read just its own."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from jaxenv.core.types import PyTree
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Examples on the host, or in a file.
+
+    Attributes:
+        count: how many there are.
+        read: from int positions (rows,) to a pytree of host arrays with that leading axis.
+        digest: gives a hash of the examples.
+        in_memory: reading a run of rows copies nothing.
+    """
+
+    count: int
+    read: Callable[[np.ndarray], PyTree]
+    digest: Callable[[], str]
+    in_memory: bool = False
+
+    @classmethod
+    def of(cls, arrays: PyTree, digest: Callable[[], str] | None = None) -> Source:
+        """The rows of arrays that share their first axis."""
+
+        def read(rows: np.ndarray) -> PyTree:
+            is_run = (np.diff(rows) == 1).all()
+            chosen = slice(rows[0], rows[-1] + 1) if is_run else rows
+            return jax.tree.map(lambda leaf: np.asarray(leaf)[chosen], arrays)
+
+        digest = digest or functools.partial(hash_of, arrays)
+        return cls(len(jax.tree.leaves(arrays)[0]), read, digest, in_memory=True)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """The hash, which a resumed run must match."""
+        return self.digest()
+
+    @functools.cached_property
+    def row(self) -> PyTree:
+        """The shape and dtype of one example's part of each array."""
+        first = self.read(np.arange(1))
+        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), first)
+
+    @property
+    def row_bytes(self) -> int:
+        """The size of one example."""
+        return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self.row))
+
+    @functools.cached_property
+    def placed(self) -> PyTree:
+        """Every row, on the default device."""
+        with jax.ensure_compile_time_eval():  # the first use may be within a traced function
+            return jax.device_put(self.read(np.arange(self.count)), may_alias=True)
+
+
+def hash_of(tree: PyTree) -> str:
+    """A short hash of a pytree's arrays."""
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(tree):
+        is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(
+            leaf.dtype, jax.dtypes.prng_key
+        )
+        array = np.ascontiguousarray(jax.random.key_data(leaf) if is_key else leaf)
+        digest.update(f"{array.shape}{array.dtype}".encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()[:16]

@@ -1,0 +1,168 @@
+"""Writing without damaging what exists, and finding users' files."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, TypeAlias, cast
+
+import numpy as np
+from etils import epath
+
+from jaxenv.core.errors import InputError, first_line, import_extra
+
+PathLike: TypeAlias = str | os.PathLike[str]
+# pathlib leaves one slash of the two.
+_ADDRESS = re.compile(r"(gs|s3|az|hf|https?):/+(.*)")
+
+
+def as_path(path: PathLike) -> Path:
+    """A local path, or an `epath.Path` for `gs://bucket/...`, which has the same methods."""
+    address = _ADDRESS.fullmatch(os.fspath(path))
+    if address is None:
+        return Path(path)
+    if address[1] != "gs":
+        raise InputError(f"{address[1]}://{address[2]}: only gs:// is supported; mount the rest")
+    import_extra("gcsfs", "bucket")
+    return cast(Path, epath.Path(f"gs://{address[2]}"))
+
+
+def in_bucket(path: PathLike) -> bool:
+    """Whether a path names an object in a bucket that is not mounted."""
+    return _ADDRESS.fullmatch(os.fspath(path)) is not None
+
+
+def absolute(path: PathLike) -> Path:
+    """A path that works from any folder."""
+    return as_path(path) if in_bucket(path) else Path(os.path.abspath(path))
+
+
+@contextlib.contextmanager
+def reaching(path: PathLike, verb: str = "read") -> Iterator[None]:
+    """Turn a failure of the disk or the bucket into one line."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot {verb} {path}: {error.strerror or first_line(error)}") from error
+    except Exception as error:
+        # A bucket's client, its HTTP library and its credentials share no base class.
+        if type(error).__module__.partition(".")[0] not in ("gcsfs", "aiohttp", "google"):
+            raise
+        raise InputError(f"cannot {verb} {path}: {first_line(error)[:200]}") from error
+
+
+@contextlib.contextmanager
+def atomic(path: PathLike) -> Iterator[Path]:
+    """Yield a temporary local name, and move it to `path` if the block succeeds."""
+    path = as_path(path)
+    local = Path(tempfile.gettempdir()) / path.name if in_bucket(path) else path
+    temporary = _partial(local)
+    try:
+        with reaching(path, "write"):
+            local.parent.mkdir(parents=True, exist_ok=True)
+            yield temporary
+            if in_bucket(path):
+                upload(temporary, path)
+            else:
+                temporary.replace(path)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+
+
+@contextlib.contextmanager
+def created(path: PathLike) -> Iterator[IO[bytes]]:
+    """`atomic` as a stream, which needs no local room for a file in a bucket."""
+    path = as_path(path)
+    if not in_bucket(path):
+        with atomic(path) as temporary, temporary.open("wb") as file:
+            yield file
+        return
+    partial = _partial(path)
+    with reaching(path, "write"):
+        try:
+            with partial.open("wb") as file:
+                yield file
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def upload(local: Path, path: Path) -> None:
+    """Copy a file or folder into a bucket, where each object appears whole or not at all."""
+    if local.is_dir():
+        for child in local.iterdir():
+            upload(child, path / child.name)
+    else:
+        epath.Path(local).copy(path, overwrite=True)
+
+
+def remove(folder: PathLike) -> None:
+    """Delete a folder of ours with all that it holds, if it is there."""
+    epath.Path(as_path(folder)).rmtree(missing_ok=True)
+
+
+def write_text(path: PathLike, text: str) -> None:
+    """Write UTF-8 text atomically."""
+    with atomic(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
+
+
+def check_output(path: PathLike, overwrite: bool) -> None:
+    """Refuse, before any long work, a file that exists or cannot be written."""
+    path = as_path(path)
+    with reaching(path, "write"):
+        if path.is_dir():
+            raise InputError(f"{path} is a folder; name a file to write")
+        if path.exists() and not overwrite:
+            raise InputError(f"{path} exists; choose another name or pass --overwrite")
+        if in_bucket(path):
+            write_text(probe := _partial(path), "")
+            probe.unlink()
+            return
+    parent = next(folder for folder in path.absolute().parents if folder.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise InputError(f"cannot write {path}: {parent} is not a writable folder")
+
+
+def _partial(path: Path) -> Path:
+    return path.parent / f".partial-{uuid.uuid4().hex[:12]}{path.suffix}"
+
+
+def find_files(folder: PathLike, suffixes: tuple[str, ...]) -> list[Path]:
+    """Files under a folder with one of the suffixes, in any case, sorted; hidden ones left out."""
+    folder = Path(folder)
+    if not folder.is_dir():
+        raise InputError(f"{folder}: no such folder")
+    return sorted(
+        path
+        for path in folder.rglob("*")
+        if path.suffix.lower() in suffixes
+        and not path.is_dir()
+        and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
+    )
+
+
+def load_npy(path: PathLike) -> np.ndarray:
+    """Map a `.npy` file into memory, refusing pickled objects."""
+    if in_bucket(path):
+        raise InputError(f"{as_path(path)}: a recording is mapped into memory; mount its bucket")
+    try:
+        array = np.load(path, mmap_mode="r", allow_pickle=False)
+    except FileNotFoundError as error:
+        raise InputError(f"{path}: no such file") from error
+    except (OSError, ValueError, EOFError) as error:
+        cause = first_line(error)
+        if "object" in cause or "pickle" in cause:
+            cause = "it holds Python objects or is not a .npy file; save one numeric array"
+        raise InputError(f"{path}: cannot read it: {cause}") from error
+    if not isinstance(array, np.ndarray):
+        raise InputError(f"{path}: it is an archive of arrays; save one array with numpy.save")
+    return array
