@@ -20,7 +20,7 @@ from agents.cli.common import Output
 from agents.hierarchy import Hierarchy, Runner
 from jaxenv.adapters.gymnax import from_gymnax
 from jaxenv.adapters.host import make_env
-from jaxenv.core.types import Json
+from jaxenv.core.types import Json, PyTree
 from jaxenv.io import figures
 
 REWARDS: Json = {"reward_scale": 0.0, "terminal_reward": -10.0}

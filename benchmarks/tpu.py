@@ -122,7 +122,7 @@ def update(learner: PyTree, layout: PyTree, devices: Mesh) -> Json:
 
 def cases(devices: Mesh) -> Cases:
     """Every row for one mesh. Nothing is compiled until a row is called."""
-    pictures, cells = coding.sample_dataset(), coloring.touching_cells(2, (512, 512), 80)
+    pictures, cells = coding.sample_dataset(), coloring.touching_cells(2, (512, 512), 200)
     crops = coloring.touching_cells(2, (256, 256), 20)
     random = np.random.RandomState(0)
     frames = random.randint(256, size=(1, 257, 96, 96), dtype=np.uint8)
@@ -132,7 +132,7 @@ def cases(devices: Mesh) -> Cases:
         ("coding, 240 pictures", coding, coding.Params(pictures), 240, 4096),
         ("coding, 10,000 pictures", coding, coding.Params(pictures), 10_000, 4096),
         ("coloring, 20 instances", coloring, coloring.Params(crops, augment=True), 1000, 32),
-        ("coloring, 80 instances", coloring, coloring.Params(cells, augment=True), 1000, 32),
+        ("coloring, 200 instances", coloring, coloring.Params(cells, augment=True), 1000, 32),
         ("learned Pong", LearnedEnv(WorldModel()), LearnedParams(episodes, policy), 1000, 256),
     )
     for each in environments:

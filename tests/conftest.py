@@ -2,11 +2,15 @@
 
 import json
 import os
+import subprocess
+import sys
 import tempfile
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
+import toys
 from hypothesis import HealthCheck, settings
 from safetensors.numpy import save_file
 
@@ -32,6 +36,13 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     jax.config.update("jax_compilation_cache_dir", _cache.name)
 
 
+@pytest.fixture(params=["cpu", "gpu", "tpu"])
+def tuned_for(request, monkeypatch):
+    """Each platform's choices in turn, on this machine's device."""
+    monkeypatch.setenv("JAXENV_TUNE_FOR", request.param)
+    return request.param
+
+
 @pytest.fixture
 def cli(capsys):
     """Run `jaxenv` in this process, check its status, and return all that it printed."""
@@ -43,6 +54,49 @@ def cli(capsys):
         return captured.out + captured.err
 
     return run
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    """Start Python with some arguments, in a process of its own with so many CPU devices."""
+    started = []
+
+    def start(*arguments, devices=1, env=()):
+        ours = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+        ours["PYTHONPATH"] = str(Path(__file__).parent)
+        started.append(
+            subprocess.Popen(
+                [sys.executable, *map(str, arguments)],
+                env=os.environ | ours | dict(env),
+                cwd=tmp_path,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+        )
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+@pytest.fixture
+def train(tmp_path, spawn):
+    """Start a small `jaxenv train coding`, on 17 pictures, in a process of its own."""
+    toys.coding_dataset(17).save(tmp_path / "data")
+    command = (
+        "-m",
+        "agents.cli",
+        "train",
+        "coding",
+        "--data",
+        tmp_path / "data",
+        "--features-only",
+    )
+    small = ("--num-envs", 8, "--rollout-steps", 6, "--hidden", 8)
+    return lambda *arguments, **options: spawn(*command, *small, *arguments, **options)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """What every environment promises."""
 
 import functools
+import random
 import re
 
 import jax
@@ -10,7 +11,9 @@ import toys
 
 from agents.world_model import LearnedEnv, LearnedParams, WorldModel
 from jaxenv import coding, coloring, sequences
-from jaxenv.core import AutoReset, mesh, rollout
+from jaxenv.core import AutoReset, Box, add_reward, mesh, rollout
+from jaxenv.core.types import Versioned
+from jaxenv.testing import check_env
 
 KEY = jax.random.key(0)
 
@@ -63,39 +66,58 @@ def episodes(env, keys, params):
     return jax.vmap(one)(keys)
 
 
-def test_shapes_and_dtypes_are_stable_and_match_the_spaces(task):
-    env, params = task
-    first = jax.eval_shape(env.reset, KEY, params)
-    action = jax.eval_shape(env.action_space(params).sample, KEY)
-    assert jax.eval_shape(env.step, first[0], action, params) == first
-    assert not any(leaf.weak_type for leaf in jax.tree.leaves(first))  # or a step would retrace
-    described = jax.tree.map(lambda s: (s.shape, np.dtype(s.dtype)), env.observation_space(params))
-    assert jax.tree.map(lambda a: (a.shape, a.dtype), first[1].observation) == described
-    assert (first[1].reward.dtype, first[1].terminated.dtype) == (np.float32, bool)
+def test_it_keeps_every_promise_and_has_a_version(task):
+    check_env(*task)
+    assert isinstance(task[0], Versioned)
 
 
-def test_the_key_alone_decides_an_episode_and_nothing_retraces(task):
+def test_a_reward_term_keeps_them_too():
+    env, params = MAKERS["coding"]()
+    check_env(add_reward(env, lambda state, action, *_: 1.0 + action), params)
+
+
+def test_other_keys_give_other_episodes_and_nothing_retraces(task):
     env, params = task
-    keys = jax.random.split(KEY, 3)
-    first = episodes(env, keys, params)
+    first = episodes(env, jax.random.split(KEY, 3), params)
+    keys = jax.random.split(jax.random.key(1), 3)
     with jax.no_tracing():
-        again = episodes(env, keys, params)
-    toys.same_trees(first, again)
-    other = episodes(env, jax.random.split(jax.random.key(1), 3), params)
+        other = episodes(env, keys, params)
     pairs = zip(jax.tree.leaves(first), jax.tree.leaves(other), strict=True)
     assert not all(np.array_equal(a, b) for a, b in pairs)
 
 
-def test_a_step_after_the_end_changes_nothing_and_pays_nothing(task):
-    env, params = task
-    steps = jax.device_get(episodes(env, jax.random.split(KEY, 3), params))
-    assert steps.done[:, -2:].all() and np.isfinite(steps.reward).all()
-    assert not steps.reward[:, -1].any()
-    for leaf in jax.tree.leaves(steps.observation):
-        np.testing.assert_array_equal(leaf[:, -1], leaf[:, -2])
-    seen = jax.tree.map(lambda leaf: leaf[0, 0], steps.observation)
-    inside = jax.tree.map(lambda space, x: space.contains(x), env.observation_space(params), seen)
-    assert all(jax.tree.leaves(inside))
+def changed(**methods):
+    return type("Broken", (toys.Counter,), methods)()
+
+
+def then(change):
+    """A counter whose steps' results pass through `change`."""
+    return changed(step=lambda self, *given: change(*toys.Counter.step(self, *given)))
+
+
+@pytest.mark.parametrize(
+    ("env", "promise"),
+    [
+        (object(), "five functions"),
+        (then(lambda n, t: (n.astype(np.int16), t)), "keeps the shapes"),
+        (then(lambda n, t: (n, t._replace(reward=t.reward + 1))), "pays 0"),
+        (then(lambda n, t: (n + 1, t._replace(observation=0 * t.observation))), "changes nothing"),
+        (then(lambda n, t: (n, t._replace(reward=t.reward / 0))), "finite"),
+        (then(lambda n, t: (n, t._replace(observation=-t.observation))), "within their space"),
+        (then(lambda n, t: (n, t._replace(reward=t.reward * random.random()))), "key alone"),
+        (
+            then(lambda n, t: (n + jax.numpy.asarray(np.zeros(10**6, np.int32))[n], t)),
+            "through params",
+        ),
+        (changed(max_steps=lambda *_: 2), "within max_steps"),
+        (changed(observation_space=lambda *_: Box(0, 3, (2,))), "space's shapes"),
+        (changed(action_rewards=lambda *_: np.ones(2, np.float32)), "action_rewards"),
+        (changed(observe=lambda *_: 0), "named tuple"),
+    ],
+)
+def test_a_broken_promise_is_named(env, promise):
+    with pytest.raises(AssertionError, match=promise):
+        check_env(env)
 
 
 def test_a_bad_action_raises_or_poisons_the_reward(task):

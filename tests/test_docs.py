@@ -44,7 +44,9 @@ def test_every_command_shown_has_valid_flags(monkeypatch):
             with monkeypatch.context() as patch:  # parse the flags, but leave the work undone
                 patch.setattr(tyro, "cli", lambda f, **options: parse(idle(f), **options))
                 assert cli.main(arguments) == 0, arguments
-        elif not arguments[1].startswith(("model:", "gymnax:")) and "--config" not in arguments:
+        elif not re.search(
+            "model:|gymnax:|mine:|--config|gs://|--init-from runs", " ".join(arguments)
+        ):
             flags.parse(arguments[1:])
 
 

@@ -1,5 +1,7 @@
 """Small made-up data and environments."""
 
+import socket
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from jaxenv.core import Box, Discrete, TimeStep
 GOLDEN = Path(__file__).parent / "golden"
 # In 64-bit mode, which no TPU uses, Python's own floats enter a program as float64.
 UNFIT_FOR_TPU = "callback" if jax.config.jax_enable_x64 else "callback|f64"
+PATIENCE = 240
 PLAIN = sequences.Preparation(size=(16, 16), cleared_rows=0)
 
 
@@ -99,6 +102,31 @@ class Counter:
 
     def max_steps(self, params):
         return self.length
+
+
+def finished(process, status=0):
+    """All that a process printed, once it has ended with this status."""
+    printed = process.communicate(timeout=PATIENCE)[0]
+    assert process.returncode == status, printed
+    return printed
+
+
+def wait_until(condition, process):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def free_port():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        return free.getsockname()[1]
+
+
+def untimed(rows):
+    return [row | {"seconds": 0} for row in rows]
 
 
 def same_trees(first, second):

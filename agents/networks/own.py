@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -72,10 +73,18 @@ class OwnNetwork:
 
         if isinstance(self.factory, nn.Module | nnx.Module):
             raise InputError("network must make a module: pass its class, or lambda outputs: ...")
-        takes_rngs = "rngs" in inspect.signature(self.factory).parameters
-        module = self.factory(self.outputs, **{"rngs": nnx.Rngs(key)} if takes_rngs else {})
+        rngs = {"rngs": nnx.Rngs(key)} if _takes_rngs(self.factory) else {}
+        module = self.factory(self.outputs, **rngs)
         if not isinstance(module, nn.Module | nnx.Module):
             raise InputError(
                 f"network must give a Linen or NNX module, not {type(module).__name__}"
             )
         return module
+
+
+def _takes_rngs(factory: NetworkFactory) -> bool:
+    if isinstance(factory, functools.partial):
+        return _takes_rngs(factory.func)
+    # NNX's metaclass hides the signature of a class.
+    maker = factory.__init__ if inspect.isclass(factory) else factory
+    return "rngs" in inspect.signature(maker).parameters

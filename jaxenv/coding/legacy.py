@@ -17,7 +17,7 @@ from jaxenv.io.images import open_image
 from jaxenv.io.workers import Progress, in_parallel
 
 with epy.lazy_imports():  # stepping and training need no image library
-    pass
+    from PIL import Image
 
 _QPS = range(MIN_QP, MAX_QP + 1)
 _CTUS = (PAPER_SIZE // CTU) ** 2

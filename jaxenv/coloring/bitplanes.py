@@ -51,9 +51,42 @@ class Packing:
         coarse = computed_once(sets[(..., *[slice(None, None, self.stride)] * len(self.size))])
         reach = min(radius, math.ceil(math.hypot(*self.size)) + self.stride) // self.stride
         grown = computed_once(_ball(coarse, tuple(axes), reach))
-        for axis in axes:
-            grown = jnp.repeat(grown, self.stride, axis)
-        return grown
+        return self._repeated(grown)
+
+    def dilate_by_products(self, labels: jax.Array, instances: jax.Array, radius: int) -> jax.Array:
+        """`dilate` of each instance's body in int32 labels (*size); nothing for an instance of 0.
+
+        It is one convolution, with the last axis as its channels and a band matrix for each tap.
+        """
+        coarse = jnp.moveaxis(labels, int(np.argmax(self.size)), 0)
+        coarse = coarse[(slice(None, None, self.stride),) * labels.ndim]
+        coarse = jnp.pad(coarse, [(0, -len(coarse) % 32)] + [(0, 0)] * (labels.ndim - 1))
+        wanted = jnp.where(instances > 0, instances, -1).reshape(-1, *(1,) * labels.ndim)
+        *leading, width = coarse.shape
+        reach = min(radius, math.ceil(math.hypot(*self.size)) + self.stride) // self.stride
+        taps = [min(reach, length - 1) for length in leading]
+        offsets = np.ogrid[tuple(slice(-tap, tap + 1) for tap in taps)]
+        left = reach**2 - sum(offset.astype(np.int32) ** 2 for offset in offsets)
+        columns = jnp.arange(width, dtype=jnp.int32)
+        kernel = (columns[:, None] - columns) ** 2 <= jnp.asarray(left)[..., None, None]
+        space = "DH"[-len(leading) :]
+        reached = lax.conv_general_dilated(
+            computed_once(coarse == wanted).astype(jnp.bfloat16),
+            kernel.astype(jnp.bfloat16),
+            (1,) * len(leading),
+            "SAME",
+            dimension_numbers=(f"N{space}C", f"{space}IO", f"N{space}C"),
+            preferred_element_type=jnp.float32,
+        )
+        bands = computed_once(reached > 0).reshape(len(instances), 32, -1, *coarse.shape[1:])
+        bands = computed_once(bands)  # or it is widened to 32 bits before it changes layout
+        bits = jnp.arange(32, dtype=jnp.uint32).reshape(32, *(1,) * labels.ndim)
+        return self._repeated((bands.astype(jnp.uint32) << bits).sum(1, dtype=jnp.uint32))
+
+    def _repeated(self, coarse: jax.Array) -> jax.Array:
+        for axis in range(-len(self.size), 0):
+            coarse = jnp.repeat(coarse, self.stride, axis)
+        return coarse
 
 
 def equal_to(digits: jax.Array, values: jax.Array) -> jax.Array:
@@ -63,11 +96,14 @@ def equal_to(digits: jax.Array, values: jax.Array) -> jax.Array:
     return computed_once(functools.reduce(operator.and_, planes))
 
 
-def overlaps(first: jax.Array, second: jax.Array) -> jax.Array:
+def overlaps(first: jax.Array, second: jax.Array, products: bool) -> jax.Array:
     """int32 (len(first), len(second)): the pixels that each pair of sets shares.
 
     Pass sets that are `computed_once`, as each is read many times.
     """
+    if products:  # a TPU sums as it goes, and would copy the sets to flatten them
+        shared = lax.population_count(first[:, None] & second[None])
+        return shared.sum(range(2, shared.ndim), dtype=jnp.uint32).astype(jnp.int32)
     first, second = first.reshape(len(first), 1, -1), second.reshape(1, len(second), -1)
     # XLA on a CPU writes a long sum's terms to memory first, so slices are added up beforehand.
     slices = max(n for n in range(1, _MOST_SLICES + 1) if first.shape[-1] % n == 0)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
+_USUAL_COLUMNS = 64
 _MOST_EXACT = 2**24  # float32 counts by ones up to here
 
 
@@ -53,6 +54,8 @@ def lookup(table: jax.Array, bins: jax.Array, products: bool) -> jax.Array:
 def _one_hots(bins: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """bool (*bins, rows) and (*bins, columns), for a table that is about square."""
     bits = (max(count - 1, 1).bit_length() + 1) // 2
+    if count % _USUAL_COLUMNS == 0:  # then a table of 64 colors needs no padding or reshaping
+        bits = _USUAL_COLUMNS.bit_length() - 1
     bins = bins.astype(jnp.int32)[..., None]
     rows = bins >> bits == jnp.arange(-(-count // 2**bits), dtype=jnp.int32)
     return rows, bins & 2**bits - 1 == jnp.arange(2**bits, dtype=jnp.int32)

@@ -51,29 +51,44 @@ def build(
     foreground = ~equal_to(digits, jnp.zeros(1))[0]
     present = (areas > 0).at[0].set(False)
     if scored is None:
-        scored = present if settings.score_all else _draw(key, digits, areas, settings)
+        scored = present if settings.score_all else _draw(key, labels, digits, areas, settings)
     scored &= present
     slots = jnp.nonzero(scored, size=slot_count)[0].astype(jnp.int32)
     bodies = equal_to(digits, slots) & foreground
-    dilations = jnp.stack([pack.dilate(bodies, radius) for radius in settings.ring_radii], 1)
+    dilations = jnp.stack(
+        [_dilated(labels, slots, bodies, r, settings) for r in settings.ring_radii], 1
+    )
     rings = computed_once((dilations ^ bodies[:, None]) & foreground)
     regions = labels << len(settings.cores) | _core_bits(labels, areas, settings)
     regions = regions.astype(jnp.uint16 if count << len(settings.cores) <= 2**16 else jnp.int32)
     if settings.split == "proximity":
         return Geometry(regions, scored, slots, rings, None)
     everyone = jnp.arange(count)
-    shared = overlaps(rings.reshape(-1, *foreground.shape), equal_to(digits, everyone))
+    shared = overlaps(
+        rings.reshape(-1, *foreground.shape), equal_to(digits, everyone), settings.products
+    )
     touched = (shared > 0).reshape(*rings.shape[:2], count) & (everyone != slots[:, None, None])
     return Geometry(regions, scored, slots, None, touched)
 
 
-def _draw(key: jax.Array, digits: jax.Array, areas: jax.Array, settings: Settings) -> jax.Array:
+def _dilated(
+    labels: jax.Array, instances: jax.Array, bodies: jax.Array, radius: int, settings: Settings
+) -> jax.Array:
+    """The packed dilations of some instances, which `bodies` holds packed."""
+    if settings.products and radius >= 0:
+        return packing(settings).dilate_by_products(labels, instances, radius)
+    return packing(settings).dilate(bodies, radius)
+
+
+def _draw(
+    key: jax.Array, labels: jax.Array, digits: jax.Array, areas: jax.Array, settings: Settings
+) -> jax.Array:
     """Seeds among the large instances, and for each some that its first dilation reaches."""
     seed_key, neighbor_key = jax.random.split(key)
     everyone = jnp.arange(len(areas))
     seeds = _some(seed_key, (areas > settings.min_size) & (everyone > 0), settings.scored_seeds)
-    dilated = packing(settings).dilate(equal_to(digits, seeds), settings.ring_radii[0])
-    reached = overlaps(computed_once(dilated), equal_to(digits, everyone)) > 0
+    dilated = _dilated(labels, seeds, equal_to(digits, seeds), settings.ring_radii[0], settings)
+    reached = overlaps(computed_once(dilated), equal_to(digits, everyone), settings.products) > 0
     reached &= (seeds[:, None] > 0) & (everyone > 0) & (everyone != seeds[:, None])
     neighbors = _some(neighbor_key, reached, settings.scored_neighbors)
     return jnp.zeros(len(areas), bool).at[jnp.append(seeds, neighbors)].set(True)

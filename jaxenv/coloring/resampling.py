@@ -11,7 +11,10 @@ import itertools
 import jax
 import jax.numpy as jnp
 
+from jaxenv.core.platform import computed_once
+
 Taps = list[tuple[jax.Array, jax.Array | int]]  # positions along an axis, and their weights
+_WORTH_CUTTING = 1.25
 
 
 def nearest(
@@ -75,14 +78,17 @@ def _window(
     """The part (*depth, rows, columns, channels) that holds the points, and their places in it."""
     space = stack.shape[1 : len(depth) + 3]
     sizes = [min(p.size, side) for p, side in zip(depth, space, strict=False)]
-    sizes += [min(reach, side) for side in space[-2:]]
+    sizes += [reach if side > _WORTH_CUTTING * reach else side for side in space[-2:]]
     starts = [
         jnp.clip(point.min(), 0, side - size) if size < side else jnp.zeros((), jnp.int32)
         for point, side, size in zip([*depth, y, x], space, sizes, strict=True)
     ]
-    channels = stack.shape[len(space) + 1 :]
-    corner = (index, *starts, *(jnp.zeros((), jnp.int32) for _ in channels))
-    window = jax.lax.dynamic_slice(stack, corner, (1, *sizes, *channels)).reshape(*sizes, -1)
+    # Cutting straight from the stack would copy all of it, for every episode.
+    image = computed_once(
+        stack.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    )
+    window = image.reshape(*space, -1)
+    window = jax.lax.dynamic_slice(window, (*starts, jnp.int32(0)), (*sizes, window.shape[-1]))
     if depth:
         slices = depth[0].ravel() - starts[0]
         inside = ((slices >= 0) & (slices < sizes[0]))[:, None, None, None]

@@ -16,6 +16,7 @@ from jaxenv.coloring.settings import Settings
 from jaxenv.core.platform import computed_once
 
 _COLORS_AT_ONCE = 4
+_MOST_COLORS_AT_ONCE = 64
 
 
 class Tally(NamedTuple):
@@ -89,7 +90,8 @@ def start_tally(geometry: Geometry, colors: jax.Array, settings: Settings) -> Ta
     if geometry.rings is None:
         return None
     digits = computed_once(packing(settings).pack_digits(colors, settings.steps))
-    return Tally(digits, _ring_counts(geometry.rings, digits, 0, 2**settings.warm_start_steps))
+    started = 2**settings.warm_start_steps
+    return Tally(digits, _ring_counts(geometry.rings, digits, 0, started, settings.products))
 
 
 def next_tally(
@@ -101,20 +103,31 @@ def next_tally(
     digits = tally.digits | jnp.where(is_now, packing(settings).pack(bits), 0)
     palette = jnp.arange(2**settings.steps, dtype=jnp.int32)
     is_new = palette >> t == 1
-    lit = jnp.where(is_new, _ring_counts(geometry.rings, digits, 1 << t, 2 << t), 0)
+    lit = jnp.where(
+        is_new, _ring_counts(geometry.rings, digits, 1 << t, 2 << t, settings.products), 0
+    )
     return Tally(digits, tally.ringed + lit - lit[..., palette ^ (1 << t) % len(palette)])
 
 
 def _ring_counts(
-    rings: jax.Array, digits: jax.Array, start: int | jax.Array, stop: int | jax.Array
+    rings: jax.Array,
+    digits: jax.Array,
+    start: int | jax.Array,
+    stop: int | jax.Array,
+    products: bool,
 ) -> jax.Array:
     """int32 (slots, radii, colors), right for the colors from `start` up to `stop`."""
     flat = rings.reshape(-1, *digits.shape[1:])
+    if products and 2 ** len(digits) <= _MOST_COLORS_AT_ONCE:  # one pass over the rings
+        known = stop if isinstance(stop, int) else 2 ** len(digits)
+        counts = overlaps(equal_to(digits, jnp.arange(known)), flat, products)
+        counts = jnp.pad(counts, ((0, 2 ** len(digits) - known), (0, 0)))
+        return counts.reshape(-1, *rings.shape[:2]).transpose(1, 2, 0)
     width = min(_COLORS_AT_ONCE, 2 ** len(digits))
 
     def count(group: jax.Array, counts: jax.Array) -> jax.Array:
         colored = equal_to(digits, group * width + jnp.arange(width))
-        return counts.at[group].set(overlaps(colored, flat))
+        return counts.at[group].set(overlaps(colored, flat, products))
 
     counts = jnp.zeros((2 ** len(digits) // width, width, len(flat)), jnp.int32)
     counts = jax.lax.fori_loop(start // width, -(-stop // width), count, counts)

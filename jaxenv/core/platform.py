@@ -24,7 +24,7 @@ class Tuning(NamedTuple):
 
     Attributes:
         name: cpu, gpu or tpu.
-        tiles: how coding's tables lie: as the "bytes" of a dataset; as 32-bit "words", which a GPU
+        tiles: how tables of pixels lie: as the "bytes" of a dataset; as 32-bit "words", which a GPU
             gathers twice as fast; or in rows of a TPU's 128 "lanes".
         products: count, look up and resample with matrix products. A TPU moves kilobytes for each
             element that it scatters or gathers.

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxenv.core import platform
 from jaxenv.core.checks import Numbers
 from jaxenv.core.errors import InputError, first_line, naming
 from jaxenv.core.memory import aligned_empty, host_bytes
@@ -33,7 +34,7 @@ _CHUNK_BYTES = 16 * 2**20
 class Arrays(NamedTuple):
     """Arrays with a leading axis of episodes."""
 
-    frames: jax.Array  # uint8 (steps + 1, height, ceil(width / 8)), packed bits
+    frames: jax.Array  # uint8 (steps + 1, height, ceil(width / 8)), packed bits; see `_in_lanes`
     actions: jax.Array  # int32 (steps,)
     rewards: jax.Array  # float32 (steps,)
     lengths: jax.Array  # int32 (), the real steps; the rest is padding
@@ -93,7 +94,10 @@ class Episodes(EnvParams):
 
     def frames(self, episode: ArrayLike, time: ArrayLike) -> jax.Array:
         """uint8 (..., height, width) of 0 and 1, for positions that broadcast together."""
-        octets = self.data.frames.at[episode, time].get(mode="clip")
+        octets = self.data.frames.at[episode, jnp.minimum(time, self.steps)].get(mode="clip")
+        if self.data.frames.ndim == 3:
+            shape = self.size[0], -(-self.size[1] // 8)
+            octets = octets[..., : shape[0] * shape[1]].reshape(*octets.shape[:-1], *shape)
         return jnp.unpackbits(octets, axis=-1, count=self.size[1])
 
     def _fill(
@@ -124,12 +128,15 @@ class Episodes(EnvParams):
             highest = (num_actions or MOST_ACTIONS) - 1
             raise InputError(f"actions must be whole, 0 to {highest}, not {actions[~known][0]}")
         rows = datafile.row_indices(indices, count)
-        scale = _scale(states, rows)
+        scale, in_lanes = _scale(states, rows), platform.tuning().tiles == "lanes"
         small = actions.astype(np.int32), rewards.astype(np.float32), lengths.astype(np.int32)
 
         def read(chosen: np.ndarray) -> Arrays:
             frames = _prepared(states, rows[chosen], preparation, scale)
-            arrays: PyTree = frames, *(array[rows[chosen]] for array in small)
+            arrays: PyTree = (
+                _in_lanes(frames) if in_lanes else frames,
+                *(array[rows[chosen]] for array in small),
+            )
             return Arrays(*arrays)
 
         def digest() -> str:
@@ -141,7 +148,9 @@ class Episodes(EnvParams):
         if jax.process_count() == 1 and len(rows) * source.row_bytes < host_bytes() / 4:
             hashed = digest()  # now, so that the pictures can be let go
             source = Source.of(read(np.arange(len(rows))), lambda: hashed)
-        _check_not_blank(source, preparation)
+        _check_not_blank(
+            lambda i: _prepared(states, rows[[i]], preparation, scale), len(rows), preparation
+        )
         self._set(
             source=source,
             size=tuple(preparation.size),
@@ -273,10 +282,18 @@ def _prepared(
     return frames
 
 
-def _check_not_blank(source: Source, preparation: Preparation) -> None:
+def _in_lanes(frames: np.ndarray) -> np.ndarray:
+    """Each frame as one row, padded to a TPU's tiles. It would copy the whole table otherwise."""
+    rows = frames.reshape(*frames.shape[:2], -1)
+    return np.pad(rows, ((0, 0), (0, -rows.shape[1] % 32), (0, -rows.shape[2] % 128)))
+
+
+def _check_not_blank(
+    episode: Callable[[int], np.ndarray], count: int, preparation: Preparation
+) -> None:
     for blank, cause in ((0, "no pixel is above"), (1, "every pixel is above")):
         row = np.packbits(np.full(preparation.size[1], blank, np.uint8))
-        episodes = (source.read(np.array([i])).frames for i in range(source.count))
+        episodes = map(episode, range(count))
         if all((frames[:, :, preparation.cleared_rows :] == row).all() for frames in episodes):
             raise InputError(
                 f"every frame comes out blank: {cause} threshold {preparation.threshold}"

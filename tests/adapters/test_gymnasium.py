@@ -51,3 +51,63 @@ def test_a_copy_plays_on_by_itself(make):
     twin, action = copy.deepcopy(env), env.action_space.sample()
     toys.same_trees(env.step(action)[:2], twin.step(action)[:2])
     toys.same_trees(env.reset()[0], twin.reset()[0])
+
+
+def vector(count=2, **options):
+    return gymnasium.make_vec(
+        "jaxenv/Coding-v0", count, dataset=toys.coding_dataset(9, (1, 2)), **options
+    )
+
+
+def test_under_next_step_gymnasiums_wrappers_count_every_episode_rightly():
+    dataset = toys.coding_dataset(1, (1, 3))
+    envs = gymnasium.make_vec("jaxenv/Coding-v0", 2, dataset=dataset, autoreset_mode="NextStep")
+    envs, episode = (
+        gymnasium.wrappers.vector.RecordEpisodeStatistics(envs),
+        CodingEpisode(dataset, 0),
+    )
+    total, (first, _) = sum(episode.step(9)[1] for _ in range(3)), envs.reset(seed=0)
+    for step in range(12):
+        seen, reward, terminated, _, info = envs.step(np.full(2, 9))
+        assert terminated.all() == ("episode" in info) == (step % 4 == 2)
+        if step % 4 == 2:
+            assert info["episode"]["l"].tolist() == [3, 3] and not seen["pixels"].any()
+            np.testing.assert_allclose(info["episode"]["r"], total, atol=1e-4)
+        if step % 4 == 3:
+            toys.same_trees(seen, first)
+            assert not reward.any() and not info["bits_saved"].any()
+
+
+def test_with_a_list_of_seeds_each_plays_a_single_environments_episodes():
+    envs, single = (
+        vector(),
+        gymnasium.make("jaxenv/Coding-v0", dataset=toys.coding_dataset(9, (1, 2))),
+    )
+    seen, alone = envs.reset(seed=[None, 5])[0], single.reset(seed=5)[0]
+    pictures = set()
+    for _ in range(4):
+        np.testing.assert_array_equal(seen["pixels"][1], alone["pixels"])
+        pictures.add(alone["pixels"].tobytes())
+        seen, alone = [envs.step([0, 0])[0] for _ in range(2)][-1], single.reset()[0]
+    assert len(pictures) > 1
+    with pytest.raises(ValueError, match="one seed, or 2"):
+        envs.reset(seed=[1])
+
+
+def test_a_reset_mask_restarts_only_some_and_disabled_restarts_none():
+    envs = vector(autoreset_mode=gymnasium.vector.AutoresetMode.DISABLED)
+    envs.reset(seed=0)
+    envs.step([0, 0])
+    seen, info = envs.reset(options={"reset_mask": np.array([True, False])})
+    assert seen["features"][:, 13].tolist() == [0, 1] and info["_bits_saved"].tolist() == [
+        True,
+        False,
+    ]
+    assert [envs.step([0, 0])[2].tolist() for _ in range(3)] == [[0, 1], [1, 1], [1, 1]]
+    with pytest.raises(ValueError, match="reset_mask must be bool"):
+        envs.reset(options={"reset_mask": [1]})
+
+
+def test_an_old_atari_id_is_found(spawn):
+    script = "from jaxenv.adapters.host import make_env; print(make_env('Pong-v4').action_space)"
+    assert "Discrete(6)" in toys.finished(spawn("-c", script))

@@ -46,3 +46,16 @@ def test_a_time_limit_is_not_a_termination(name, truncates):
 def test_an_unknown_name_gets_the_nearest():
     with pytest.raises(InputError, match="did you mean 'CartPole-v1'"):
         from_gymnax("Cartpole-v1")
+
+
+def test_the_default_params_are_not_compiled_in():
+    env, params = to_gymnax(coding, coding.Params(toys.coding_dataset(16)))
+
+    def play(key, *given):
+        return env.step(key, env.reset(key, *given)[1], 20, *given)[:3]
+
+    usual, default = (len(jax.jit(play).lower(KEY, *given).as_text()) for given in ([params], []))
+    assert default < 1.2 * usual
+    keys = jax.random.split(KEY, 2)
+    toys.same_trees(jax.jit(jax.vmap(play))(keys), jax.vmap(play, (0, None))(keys, params))
+    toys.same_trees(play(KEY), play(KEY, params))

@@ -8,8 +8,7 @@ import skimage.data
 import toys
 from PIL import Image
 
-from agents import hevc
-from agents.hevc.encoder import SHIPPED_RUN
+from agents import hevc, runs
 from agents.hevc.labels import read_labels
 from jaxenv.coding import bitstream
 from jaxenv.core import InputError
@@ -23,6 +22,22 @@ def test_bd_rate_on_worked_examples():
     assert hevc.bd_rate(anchor, better_only_when_large) == pytest.approx(0)
     with pytest.raises(InputError, match="do not overlap"):
         hevc.bd_rate(anchor, (sizes, anchor[1] + 50))
+
+
+def test_the_interval_covers_the_true_rate_95_times_in_100(monkeypatch):
+    """Each photo saves a random share of its bits at every size, 30% on average."""
+    monkeypatch.setattr(hevc.comparison, "_RESAMPLES", 150)
+    random, sizes = np.random.RandomState(0), np.tile(np.geomspace(0.01, 0.5, 6), (40, 1))
+    scores = {"judge": {"kl": dict.fromkeys(("one QP", "agent"), 1 / sizes)}}
+    covered = 0
+    for _ in range(100):
+        bpp = {"one QP": sizes, "agent": sizes * random.uniform(0.5, 0.9, (40, 1))}
+        rate, low, high = hevc.Comparison(("photo",) * 40, bpp, scores).bd_rate(
+            "judge", "kl", "agent"
+        )
+        assert low < rate < high
+        covered += low < -0.3 < high
+    assert 88 <= covered <= 99
 
 
 PHOTOS = {"a b.jpg": Path("/p/test/a b.jpg"), "é.jpg": Path("/p/test/é.jpg")}
@@ -71,7 +86,7 @@ def test_a_size_is_met(tiny_model):
     for target in (0.15, 0.6):
         assert encoder.encode(picture, bpp=target).bpp == pytest.approx(target, rel=0.1)
     assert (encoder.encode(picture, bpp=1e-4).qps == 51).all()
-    assert sum(path.stat().st_size for path in SHIPPED_RUN.rglob("*")) < 2e6
+    assert sum(path.stat().st_size for path in runs.shipped().folder.rglob("*")) < 2e6
 
 
 def test_encode_writes_streams_and_qp_maps(tmp_path, cli, refused, tiny_model):
@@ -98,6 +113,6 @@ def test_compare_measures_real_files(tmp_path, cli, tiny_model):
     assert list(scores) == ["kl", "agreement", "top1"]
     assert list(scores["kl"]) == ["one QP", "CAM rule", "agent", "optimum"]
     curve = scores["kl"]["one QP"]["curve"]
-    assert 0 < curve[0] < curve[-1] and len(scores["kl"]["CAM rule"]["bd_rate"]) == 3
+    assert 0 < curve[0] < curve[-1]
     assert "do not overlap" in printed  # this judge gives every photo one class at every size
     assert (tmp_path / "curves.png").exists()

@@ -5,6 +5,8 @@ import jax
 import numpy as np
 import pytest
 import toys
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from agents.all_actions import AllActions
 from agents.dqn import DQN
@@ -12,10 +14,11 @@ from agents.hierarchy import Hierarchy
 from agents.pixel_a2c import PixelA2C
 from agents.ppo import PPO
 from agents.pqn import PQN
-from agents.training.engine import Engine
+from agents.training.programs import Programs
+from agents.training.returns import lambda_returns
 from agents.world_model import WorldModel
 from jaxenv import coding, coloring, sequences
-from jaxenv.core import Box, InputError
+from jaxenv.core import Box, InputError, mesh
 
 KEY = jax.random.key(0)
 SMALL = {"num_envs": 16, "hidden": (32,), "learning_rate": 1e-2}
@@ -38,11 +41,16 @@ def trained(agent, params):
 def test_it_beats_every_constant_qp_on_unseen_pictures(agent):
     train, test = toys.coding_dataset(24).split()
     policy = trained(agent, coding.Params(train, features_only=True))
-    params = coding.Params(test, features_only=True)
+    assert share_of_gap(agent, policy, test, features_only=True) > 0.5
+
+
+def share_of_gap(agent, policy, test, **options):
+    """0 for the best constant action, and 1 for the optimum."""
+    params = coding.Params(test, **options)
     played = jax.vmap(lambda i: agent.play(policy, KEY, params, index=i)[1].reward.mean())
     rewards = test.bpp[:, :1] - test.bpp - 0.1 * test.distortions["custom"]
     constant, optimum = rewards.mean((0, 2)).max(), rewards.max(1).mean()
-    assert played(np.arange(len(test))).mean() > (constant + optimum) / 2
+    return (played(np.arange(len(test))).mean() - constant) / (optimum - constant)
 
 
 @pytest.mark.parametrize("truncates", [False, True])
@@ -59,20 +67,22 @@ def test_values_bootstrap_through_a_time_limit_from_the_final_observation(kind, 
     agent = kind(Blind(1, truncates), total_steps=40_000, discount=0.5, **SMALL)
     policy, seen = trained(agent, None), np.zeros(1, np.float32)
     value = (
-        agent._critic(None).apply(policy["critic"], seen)
+        agent.value(policy, seen, None)
         if kind is PPO
-        else agent._q(policy, seen, None)
+        else agent.q_network(None).apply(policy, seen)
     )
     np.testing.assert_allclose(value.max(), 2 if truncates else 1, atol=0.1)
 
 
 @dataclass(frozen=True)
 class Aim(toys.Counter):
-    """Pays most for the action 0.7."""
+    """Pays most for the action 0.7 at the first step, 0 at the second and -0.7 at the third."""
 
     def step(self, count, action, params):
-        count, timestep = super().step(count, action, params)
-        return count, timestep._replace(reward=-timestep.reward * abs(action[0] - 0.7))
+        after, timestep = super().step(count, action, params)
+        return after, timestep._replace(
+            reward=-timestep.reward * abs(action[0] - 0.7 * (1 - count))
+        )
 
     def action_space(self, params):
         return Box(-1, 1, (1,))
@@ -81,9 +91,10 @@ class Aim(toys.Counter):
 def test_ppo_learns_a_continuous_action_for_several_seeds_in_one_vmap():
     agent = PPO(Aim(), total_steps=20_000, discount=0, **SMALL)
     states, metrics = jax.jit(jax.vmap(agent.train, (0, None)))(jax.random.split(KEY, 2), None)
-    actions = jax.vmap(agent.act, (0, None, None))(states.policy, np.ones(1, np.float32), None)
-    np.testing.assert_allclose(actions, 0.7, atol=0.1)
-    assert metrics["return"].shape == (2, agent.num_updates(None)) and actions[0] != actions[1]
+    seen = np.float32([[0], [1], [2]])
+    actions = jax.vmap(agent.act, (0, None, None))(states.policy, seen, None)[..., 0]
+    np.testing.assert_allclose(actions, [[0.7, 0, -0.7]] * 2, atol=0.15)
+    assert metrics["return"].shape == (2, agent.num_updates(None)) and np.ptp(actions, 0).all()
 
 
 def test_an_agent_that_cannot_handle_a_space_says_so():
@@ -119,7 +130,7 @@ def test_the_pixel_agent_learns_to_find_the_foreground_in_3d():
         trained(agent, coloring.Params(train, **options)),
         coloring.Params(test, **options),
     )
-    first = agent.play(policy, KEY, params, index=0)[1].action[0]
+    first = agent.play(jax.device_get(policy), KEY, params, index=0)[1].action[0]
     assert np.mean(first == test.labels[0]) > 0.9
 
 
@@ -149,9 +160,63 @@ def cells():
     ],
     ids=lambda value: type(value).__name__,
 )
-def test_an_update_lowers_for_tpu(learner, make):
-    engine = Engine(learner, make(), range(1))
-    exported = jax.export.export(engine._chunk, platforms=["tpu"])
-    text = exported(engine.layout(), engine.params, np.int32(1)).mlir_module()
+def test_an_update_lowers_for_tpu(learner, make, monkeypatch):
+    monkeypatch.setenv("JAXENV_TUNE_FOR", "tpu")
+    params, programs = make(), Programs(learner, 1, mesh.all_devices())
+    keys = np.zeros((1, 1, 2), np.uint32)
+    state = programs.init().trace(keys, params, {}).out_info
+    exported = jax.export.export(programs.chunk(), platforms=["tpu"])
+    text = exported(state, params, {}, np.int32(1)).mlir_module()
     assert not re.search(f"{toys.UNFIT_FOR_TPU}|all_gather|all_to_all", text)
-    assert ("bf16" in text) == (getattr(learner, "precision", None) == "bfloat16")
+    assert ("bf16" in text) == (not isinstance(learner, Hierarchy))
+    # A TPU would round the inputs of any other float32 product to bfloat16.
+    products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
+    in_float32 = [line for line in products if "bf16" not in line]
+    assert in_float32 or isinstance(learner, WorldModel)
+    assert all("HIGHEST" in line for line in in_float32 if not isinstance(learner, PixelA2C))
+
+
+def test_in_bfloat16_the_values_of_neighboring_qps_stay_apart():
+    params, agent = tiles(), PQN(coding, precision="bfloat16", dueling=True)
+    policy = agent.q_network(params).init(KEY)
+    policy["params"]["Dense_4"]["bias"] += (
+        100  # the state's value, beside which actions differ little
+    )
+    values = agent.q_network(params).apply(policy, coding.reset(KEY, params)[1].observation)
+    assert values.min() > 99 and len(np.unique(values)) > 25
+
+
+@settings(max_examples=15)
+@given(
+    st.integers(0, 999), st.sampled_from([0.0, 0.5, 0.99, 1.0]), st.sampled_from([0.0, 0.8, 1.0])
+)
+def test_lambda_returns_and_gae_follow_their_definitions(seed, gamma, lam):
+    random = np.random.RandomState(seed)
+    reward, value, following = random.randn(3, 9, 4).astype(np.float32)
+    terminated, truncated = random.rand(2, 9, 4) < 0.2
+    ended = terminated | truncated
+    following[:-1] = np.where(ended[:-1], following[:-1], value[1:])
+    targets = lambda_returns(reward, terminated, truncated, following, gamma, lam)
+    errors = reward + gamma * following * ~terminated - value
+    for t, episode in np.ndindex(reward.shape):
+        last = next((k for k in range(t, 9) if ended[k, episode]), 8)
+        n = np.arange(last - t + 1)
+        advantage = ((gamma * lam) ** n * errors[t + n, episode]).sum()
+        n_step = np.cumsum(gamma**n * reward[t + n, episode])
+        n_step += gamma ** (n + 1) * (following * ~terminated)[t + n, episode]
+        weights = np.append((1 - lam) * lam ** n[:-1], lam ** n[-1])
+        assert targets[t, episode] == pytest.approx(weights @ n_step, abs=1e-4)
+        assert targets[t, episode] - value[t, episode] == pytest.approx(advantage, abs=1e-4)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_it_learns_what_only_the_pixels_show(precision, monkeypatch):
+    monkeypatch.setenv("JAXENV_TUNE_FOR", "cpu" if precision == "float32" else "tpu")
+    arrays = toys.coding_arrays(24, (1, 2))
+    arrays["luma"], arrays["masks"] = arrays["masks"], 0 * arrays["masks"]
+    train, test = coding.Dataset.from_arrays(**arrays).split()
+    agent = PQN(
+        coding, total_steps=12_000, rollout_steps=8, epochs=1, discount=0, dueling=True, **SMALL
+    )
+    assert agent.dtype == precision
+    assert share_of_gap(agent, trained(agent, coding.Params(train)), test) > 0.6

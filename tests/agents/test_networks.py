@@ -1,3 +1,6 @@
+import functools
+
+import chex
 import flax.linen as nn
 import jax
 import numpy as np
@@ -52,3 +55,24 @@ def test_blocks_that_do_not_overlap_give_the_convolution():
     np.testing.assert_allclose(
         outputs, conv.plain(inputs, weights["params"]["kernel"], 2), atol=1e-5
     )
+
+
+@pytest.mark.parametrize(
+    ("ours", "flaxs"),
+    [
+        (conv.Conv(4, 3, 2), nn.Conv(4, (3, 3), 2)),
+        (conv.Conv(4, 2, 2), nn.Conv(4, (2, 2), 2)),
+        (Dense(4), nn.Dense(4)),
+    ],
+)
+def test_forward_mode_and_second_derivatives_are_flaxs(ours, flaxs):
+    inputs = np.float32(np.random.RandomState(0).randn(2, 6, 4, 3))
+    weights, other = (ours.init(jax.random.key(seed), inputs) for seed in (0, 1))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def derivatives(layer):
+        gradient = jax.grad(lambda w, x: jax.numpy.sin(layer.apply(w, x)).sum())
+        at, along = (weights, inputs), (other, inputs[::-1])
+        return jax.jvp(layer.apply, at, along), jax.jvp(gradient, at, along)
+
+    chex.assert_trees_all_close(derivatives(ours), derivatives(flaxs), atol=1e-3)

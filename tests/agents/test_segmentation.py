@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from agents.segmentation import tiled_instances
+from agents.tiling import tiled_instances
 from jaxenv import coloring
 
 

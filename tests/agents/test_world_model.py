@@ -5,6 +5,7 @@ import toys
 
 from agents.world_model import LearnedEnv, LearnedParams, WorldModel, f1_by_horizon
 from jaxenv import sequences
+from jaxenv.core import InputError
 
 KEY = jax.random.key(0)
 MODEL = WorldModel(total_steps=30_000, width=16, window=5, learning_rate=1e-2)
@@ -44,3 +45,17 @@ def test_memory_crosses_windows_and_resets_at_a_new_sequence(trained):
             for s in (state, marked)
         )
         assert (next(losses).total == next(losses).total) == resets
+
+
+def test_a_learned_environment_takes_other_weights(trained):
+    env, params = LearnedEnv(MODEL), LearnedParams(trained[1], trained[0])
+    blank = params.replace(policy=jax.tree.map(np.zeros_like, trained[0]))
+    state, _ = env.reset(KEY, params)
+    assert env.step(state, 1, params)[1].reward > 0.5 and env.step(state, 1, blank)[1].reward == 0
+    with pytest.raises(InputError, match="weights of a world model"):
+        params.replace(policy=1.0)
+
+
+def test_the_validation_score_prefers_the_trained_model(trained):
+    score, untrained = jax.jit(MODEL.validation_score), jax.jit(MODEL.init)(KEY, trained[1]).policy
+    assert score(untrained, KEY, trained[1]) < 10 * score(trained[0], KEY, trained[1]) < 0

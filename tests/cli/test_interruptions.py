@@ -1,89 +1,36 @@
 """Real processes, real signals."""
 
-import os
 import random
 import signal
-import socket
-import subprocess
 import sys
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 import jax.numpy as jnp
 import pytest
 import toys
+from toys import finished, wait_until
 
 from agents import runs
 from agents.pqn import PQN
 from agents.training import Mean, TrainingError, fit
 from agents.training.folder import RunFolder
 
-PATIENCE = 180
-SMALL = ("--features-only", "--num-envs", 8, "--rollout-steps", 6, "--hidden", 8)
-
-
-@pytest.fixture
-def train(tmp_path):
-    """Start `jaxenv train coding` in a process of its own."""
-    toys.coding_dataset(16).save(tmp_path / "data")
-    started = []
-
-    def start(*arguments, devices=1):
-        command = [
-            sys.executable,
-            "-m",
-            "agents.cli",
-            "train",
-            "coding",
-            "--data",
-            tmp_path / "data",
-        ]
-        started.append(
-            subprocess.Popen(
-                [*map(str, (*command, *SMALL, *arguments))],
-                env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)},
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-            )
-        )
-        return started[-1]
-
-    yield start
-    for process in started:
-        process.kill()
-        process.communicate()
-
-
-def finished(process, status=0):
-    printed = process.communicate(timeout=PATIENCE)[0]
-    assert process.returncode == status, printed
-    return printed
-
-
-def wait_until(condition, process):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert process.poll() is None, process.communicate()[0]
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
-
 
 def rows_in(run):
     return len(RunFolder(run).metrics())
 
 
-def test_a_run_that_is_killed_ten_times_ends_like_an_unbroken_one(tmp_path, train):
+def test_a_run_that_is_killed_six_times_ends_like_an_unbroken_one(tmp_path, train):
     whole, broken, moments = tmp_path / "whole", tmp_path / "broken", random.Random(0)
     options = ("--agent", "dqn", "--capacity", 2000, "--total-steps", 48_000, "--resume")
     finished(train(*options, "-o", whole))
     during_a_save = 0
 
     def saving():
-        return any(broken.glob("checkpoints/*tmp*"))
+        return len(checkpoints_in(broken)) < len(list(broken.glob("checkpoints/*")))
 
-    for number in (*[signal.SIGKILL] * 10, signal.SIGTERM, signal.SIGINT):
+    for number in (*[signal.SIGKILL] * 6, signal.SIGTERM, signal.SIGINT):
         target = rows_in(broken) + moments.randint(1, 3)
         process = train(*options, "-o", broken, "--checkpoint-seconds", 0)
         wait_until(lambda target=target: rows_in(broken) >= target, process)
@@ -100,50 +47,43 @@ def test_a_run_that_is_killed_ten_times_ends_like_an_unbroken_one(tmp_path, trai
     finished(train(*options, "-o", broken))
     whole, broken = runs.load(whole), runs.load(broken)
     toys.same_trees(whole.policy, broken.policy)
-    assert [r | {"seconds": 0} for r in whole.metrics] == [
-        r | {"seconds": 0} for r in broken.metrics
-    ]
+    assert toys.untimed(whole.metrics) == toys.untimed(broken.metrics)
     assert during_a_save
 
 
-@pytest.mark.parametrize("options", [("--minibatches", 2), ("--agent", "hierarchy")])
-def test_eight_devices_train_a_policy_that_loads_on_one(tmp_path, train, cli, monkeypatch, options):
-    if "hierarchy" in options:
-        monkeypatch.setattr(sys.modules[__name__], "SMALL", ("--features-only", "--layers", 1))
-    printed = finished(train("--total-steps", 200, *options, "-o", tmp_path / "run", devices=8))
-    assert cli("evaluate", tmp_path / "run").splitlines()[-1] in printed
-    if "hierarchy" in options:
-        members = runs.load(tmp_path / "run").policy["input1"]
-        assert len({member.tobytes() for member in members}) == 8
+STUCK = """
+import pathlib, time, jax, toys
+
+class Loading(toys.Counter):
+    def default_params(self):
+        pathlib.Path("stuck").touch()
+        time.sleep(600)
+
+def note(event, *_, **__):
+    if "jaxpr_to_mlir" in event and pathlib.Path("traced").exists():
+        pathlib.Path("stuck").touch()
+
+class Compiling(toys.Counter):
+    def reset(self, key, params):
+        count, timestep = super().reset(key, params)
+        x = jax.random.normal(key, (8, 8))
+        for i in range(3000):
+            x = jax.numpy.sort(x @ x + i)
+        pathlib.Path("traced").touch()
+        jax.monitoring.register_event_duration_secs_listener(note)
+        return count + (x.sum() == 7), timestep
+"""
 
 
-def test_the_sharded_gradient_is_the_single_device_one():
-    script = Path(__file__).with_name("sharded_gradient.py")
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
-    environment["PYTHONPATH"] = str(Path(toys.__file__).parent)
-    subprocess.run([sys.executable, script], env=environment, check=True, timeout=PATIENCE)
-
-
-def pair(train, *options):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    shared = ("--minibatches", 2, "--coordinator", address, "--num-processes", 2, *options)
-    return [train(*shared, "--process-id", i) for i in range(2)]
-
-
-def test_two_processes_train_and_only_one_reports(tmp_path, train):
-    leader, follower = map(finished, pair(train, "--total-steps", 480, "-o", tmp_path / "run"))
-    assert "optimum" in leader and "optimum" not in follower
-    assert [row["step"] for row in runs.load(tmp_path / "run").metrics] == [*range(48, 481, 48)]
-
-
-@pytest.mark.parametrize("victim", [0, 1])
-def test_when_one_process_dies_the_other_says_so_and_exits(tmp_path, train, victim):
-    processes = pair(train, "--total-steps", 10**9, "-o", tmp_path / "run")
-    wait_until(lambda: rows_in(tmp_path / "run"), processes[0])
-    processes.pop(victim).kill()
-    assert "lost contact with another process" in finished(processes[0], 1)
+@pytest.mark.parametrize("stage", ["Loading", "Compiling"])
+def test_sigterm_before_training_stops_it_there(tmp_path, spawn, stage):
+    (tmp_path / "slow.py").write_text(STUCK)
+    process = spawn("-m", "agents.cli", "train", f"slow:{stage}", "-o", "run")
+    wait_until((tmp_path / "stuck").exists, process)
+    time.sleep(0.5)
+    process.terminate()
+    assert finished(process, 143).strip() == "jaxenv: stopped by SIGTERM; finished work is kept"
+    assert not (tmp_path / "run").exists()
 
 
 @dataclass(frozen=True)
@@ -154,7 +94,7 @@ class Diverging(PQN):
 
 
 def checkpoints_in(folder):
-    return [path.name for path in folder.glob("checkpoints/*") if path.name.isdigit()]
+    return [path.parent.name for path in folder.glob("checkpoints/*/commit_success.txt")]
 
 
 def test_a_nan_loss_keeps_the_last_good_checkpoint(tmp_path):

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import chex
 import numpy as np
 import pytest
 import tifffile
@@ -156,3 +157,25 @@ def test_the_first_help_imports_nothing_heavy():
     script = "import sys, agents.cli; agents.cli.main(['--help']); print('numpy' in sys.modules)"
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert "usage: jaxenv" in printed and printed.endswith("False\n")
+
+
+def test_the_shipped_policy_is_fine_tuned_with_its_own_settings(tmp_path, cli):
+    still = ("--learning-rate", 1e-12, "--total-steps", 1, "--num-envs", 2)
+    cli("train", "coding", "--init-from", "shipped", *still, "-o", tmp_path / "run")
+    run, shipped = runs.load(tmp_path / "run"), runs.shipped()
+    chex.assert_trees_all_close(run.policy, shipped.policy, atol=1e-6)
+    assert run.task.weight_range == shipped.task.weight_range and run.task.data is None
+
+
+def test_a_sweep_is_scored_and_reported_with_other_seeds_pooled(tmp_path, cli, data):
+    command = ("train", "coding", "--data", data, "--features-only", *TINY)
+    sweep = ("--sweep", "learning-rate=0.001,1e-2", "--seeds", 2)
+    printed = cli(*command, *sweep, "-o", tmp_path / "a")
+    assert "learning_rate=0.001" in printed and "which scored best" in printed
+    cli(*command, "--learning-rate", 0.01, "--seed", 2, "-o", tmp_path / "b")
+    rows = table_of(cli("report", tmp_path / "a", tmp_path / "b", "-o", tmp_path / "both.png"))
+    assert [row.split("│")[2].strip() for row in rows] == ["2", "3"] and all(
+        "±" in row for row in rows
+    )
+    assert Image.open(tmp_path / "both.png").width > 400
+    assert table_of(cli("train", "coding", "-o", tmp_path / "a", "--resume")) == table_of(printed)

@@ -1,5 +1,6 @@
 import itertools
 
+import golden
 import jax
 import numpy as np
 import pytest
@@ -20,19 +21,35 @@ def replay(params, actions, options):
     return first, jax.lax.scan(lambda s, a: coding.step(s, a, params), state, actions)[1]
 
 
-def test_golden_episodes():
-    golden = dict(np.load(toys.GOLDEN / "coding/episodes.npz"))
-    dataset = coding.import_legacy(toys.GOLDEN / "coding/original_layout")
-    params = coding.Params(dataset, legacy_flags=True)
-    for i, position in enumerate(golden["position"]):
-        first, steps = replay(params, golden["actions"][i], {"index": position})
-        flat = np.vstack([coding.flatten(first.observation), coding.flatten(steps.observation)])
-        np.testing.assert_array_equal(flat[:, :8192], golden["pixels"][position])
-        np.testing.assert_allclose(flat[:, 8192:], golden["features"][i], atol=1e-4)
-        np.testing.assert_allclose(steps.reward, golden["rewards"][i], atol=1e-4)
-        totals = steps.info["distortion"][-1], steps.info["bits_saved"][-1]
-        np.testing.assert_allclose(totals, golden["info"][i], rtol=1e-5)
-        assert steps.terminated.tolist() == [False] * 80 + [True]
+def test_golden_episodes(tuned_for):
+    golden.check_coding(golden.coding_dataset())
+
+
+def test_the_golden_dataset_is_the_import_of_the_papers_layout():
+    ours, theirs = (
+        golden.coding_dataset(),
+        coding.import_legacy(toys.GOLDEN / "coding/original_layout"),
+    )
+    assert ours.fingerprint() == theirs.fingerprint()
+
+
+def test_each_platform_has_its_own_layout_and_the_same_episodes(tuned_for, monkeypatch):
+    dataset = coding.sample_dataset().subset([0, 1])
+    options = {"observe_sensitivity": True, "budget_range": (0.1, 1)}
+    params = coding.Params(dataset, **options)
+    tile = {"cpu": (64, 64, 2), "gpu": (2048,), "tpu": (64, 128)}[tuned_for]
+    assert params.data.pixels.shape[2:] == tile
+    monkeypatch.setenv("JAXENV_TUNE_FOR", "cpu")
+    plain, start = coding.Params(dataset, **options), {"index": 1, "budget": 0.2}
+    actions = np.random.RandomState(0).randint(30, size=83)  # two steps past the end
+    toys.same_trees(replay(params, actions, start), replay(plain, actions, start))
+    toys.same_trees(*(coding.optimal_actions(each, **start) for each in (params, plain)))
+
+
+def test_an_unknown_platform_is_named(monkeypatch):
+    monkeypatch.setenv("JAXENV_TUNE_FOR", "tpus")
+    with pytest.raises(InputError, match="JAXENV_TUNE_FOR 'tpus'; did you mean 'tpu'"):
+        coding.Params(toys.coding_dataset())
 
 
 @settings(max_examples=20)
@@ -98,6 +115,15 @@ def test_weights_sweep_under_vmap():
     assert best[0].mean() > best[1].mean() > best[2].mean()
     with pytest.raises(InputError, match="not a weight"):
         params.replace(legacy_flags=True)
+
+
+@pytest.mark.parametrize("name", ["weight_range", "budget_range"])
+@pytest.mark.parametrize("bounds", [(0, 1), (2, 1), 0.5, (1, 2, 3)])
+def test_replace_checks_a_range_as_the_constructor_does(name, bounds):
+    params = coding.Params(toys.coding_dataset(), **{name: (0.1, 1)})
+    with pytest.raises(InputError, match=f"{name} must be"):
+        params.replace(**{name: bounds})
+    assert params.replace(**{name: (1, 2)}).weights[name].tolist() == [1, 2]
 
 
 @pytest.mark.parametrize("index", [-1, 4])

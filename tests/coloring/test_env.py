@@ -1,5 +1,4 @@
-import json
-
+import golden
 import jax
 import numpy as np
 import pytest
@@ -9,7 +8,7 @@ from hypothesis import strategies as st
 from numpy_coloring import ColoringEpisode, dilation
 
 from jaxenv import coloring
-from jaxenv.core import InputError
+from jaxenv.core import InputError, rollout
 
 KEY = jax.random.key(0)
 
@@ -27,19 +26,40 @@ def scene(shape, seed, cells=6):
     return image, labels
 
 
-@pytest.mark.parametrize("path", sorted(toys.GOLDEN.glob("coloring/*.npz")), ids=lambda p: p.stem)
-def test_golden_episodes(path):
-    golden = dict(np.load(path))
-    options = json.loads(str(golden["settings"]))
-    params = one(golden["image"], golden["labels"], golden["labels"].shape, **options)
-    state, timestep = coloring.reset(KEY, params, index=0, scored=golden["scored"])
-    np.testing.assert_allclose(timestep.observation, golden["observations"][0], atol=1e-5)
-    for t, action in enumerate(golden["actions"]):
-        state, timestep = coloring.step(state, action, params)
-        np.testing.assert_allclose(timestep.reward, golden["rewards"][t], atol=1e-5)
-        np.testing.assert_allclose(timestep.observation, golden["observations"][t + 1], atol=1e-5)
-        assert timestep.terminated == golden["done"][t]
-    np.testing.assert_array_equal(state.colors, golden["colors"])
+@pytest.mark.parametrize("path", golden.COLORING, ids=lambda p: p.stem)
+def test_golden_episodes(path, tuned_for):
+    golden.check_coloring(path)
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "options"),
+    [
+        ((70, 90, 3), (16, 20), {"augment": True, "ring_radii": (4, -1), "scored_seeds": 2}),
+        ((20, 30, 1), (24, 22), {"preset": "leaves", "ring_radii": 50, "warm_start_steps": 2}),
+        ((9, 30, 12, 1), (6, 10, 16), {"augment": True, "ring_radii": 3, "score_all": True}),
+    ],
+)
+def test_matrix_products_give_the_episodes_of_gathers(shape, size, options, monkeypatch):
+    random, space = np.random.RandomState(0), shape[:-1]
+    labels = coloring.touching_cells(1, space, 12).labels[0] * (random.rand(*space) < 0.9)
+    labels.flat[:600:2] = np.arange(300) + 20  # so that labels need two bytes
+    image = random.randint(256, size=shape, dtype=np.uint8)
+
+    def played(platform):
+        monkeypatch.setenv("JAXENV_TUNE_FOR", platform)
+        params = one(image, labels, size, min_size=3, steps=4, **options)
+        assert params.settings.products == (platform == "tpu")
+        sample = coloring.action_space(params).sample
+        play = lambda key, params: rollout(  # noqa: E731
+            coloring, lambda key, _: sample(key), key, params, record=lambda _, timestep: timestep
+        )
+        return jax.jit(jax.vmap(play, (0, None)))(jax.random.split(KEY, 8), params)
+
+    (ours, our_steps), (plain, plain_steps) = played("tpu"), played("cpu")
+    toys.same_trees((ours.geometry, ours.loss_mask), (plain.geometry, plain.loss_mask))
+    np.testing.assert_allclose(our_steps.reward, plain_steps.reward, atol=1e-6)
+    differences = np.abs(ours.image.astype(int) - plain.image)  # sums round in another order
+    assert differences.max() <= 1 and differences.mean() < 0.01 and ours.image.std() > 10
 
 
 @pytest.mark.parametrize(

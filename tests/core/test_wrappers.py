@@ -1,9 +1,20 @@
 import jax
 import numpy as np
 import pytest
+import toys
 from toys import Counter
 
-from jaxenv.core import AutoReset, Box, Discrete, MultiBinary, rollout
+from jaxenv import coding
+from jaxenv.core import (
+    AutoReset,
+    Box,
+    Discrete,
+    InputError,
+    MultiBinary,
+    Observable,
+    add_reward,
+    rollout,
+)
 
 
 @pytest.mark.parametrize("truncates", [False, True])
@@ -33,3 +44,39 @@ def test_samples_lie_in_their_space(space):
     assert samples.dtype == space.dtype and len(np.unique(samples)) > 1
     assert all(map(space.contains, np.asarray(samples)))
     assert not space.contains(np.full(space.shape, 300))
+
+
+def test_auto_reset_outside_jit_compiles_nothing_after_one_episode():
+    env, params = AutoReset(coding, 2), coding.Params(toys.coding_dataset(grid=(1, 2)))
+    state, _ = env.reset(jax.random.key(0), params)
+    compiled, ends = [], []
+
+    def note(event, *_, **__):
+        compiled.extend([event] * ("compile" in event))
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        for step in range(6):
+            if step == 2:
+                assert compiled
+                compiled.clear()
+            state, timestep = env.step(state, np.zeros(2, np.int32), params)
+            ends.append(bool(timestep.done.all()))
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+    assert ends == [False, True] * 3 and not [event for event in compiled if "backend" in event]
+
+
+def test_a_reward_term_is_paid_until_the_end_and_priced_for_every_action():
+    params, key = coding.Params(toys.coding_dataset(grid=(1, 2))), jax.random.key(0)
+    env = add_reward(coding, lambda state, action, timestep, params: action + 100 * state.position)
+    ours, plain = (
+        rollout(each, lambda *_: 7, key, params, 3, index=1)[1] for each in (env, coding)
+    )
+    np.testing.assert_allclose(ours.reward - plain.reward, [7, 107, 0], atol=1e-4)
+    state, _ = env.reset(key, params)
+    extra = env.action_rewards(state, params) - coding.action_rewards(state, params)
+    np.testing.assert_allclose(extra, np.arange(30), atol=1e-4)
+    assert not isinstance(add_reward(Counter(), lambda *_: 1), Observable)
+    with pytest.raises(InputError, match="must be a scalar"):
+        add_reward(coding, lambda *_: np.ones(2)).step(state, 0, params)

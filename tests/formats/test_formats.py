@@ -4,11 +4,13 @@ import json
 import shutil
 from pathlib import Path
 
+import chex
 import numpy as np
 import pytest
 import toys
 
 from agents import runs
+from agents.pqn import PQN
 from agents.training import fit
 from jaxenv import coding, coloring, sequences
 from jaxenv.core import InputError
@@ -57,3 +59,30 @@ def test_a_newer_run_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"format_version": 99}')
     with pytest.raises(InputError, match="version 99 is newer"):
         runs.load(tmp_path)
+
+
+def test_a_half_finished_run_ends_as_that_version_would_have_ended_it(tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(shutil.copytree(V1, tmp_path / "v1"))
+    assert "unfinished, at 16 of 48 steps" in cli("inspect", "unfinished/pqn")
+    cli("train", "coding", "-o", "unfinished/pqn", "--resume")
+    ours, whole = runs.load("unfinished/pqn"), runs.load("unfinished/pqn_whole")
+    chex.assert_trees_all_close(ours.policies, whole.policies, atol=1e-5)
+    for row, expected in zip(toys.untimed(ours.metrics), toys.untimed(whole.metrics), strict=True):
+        assert row == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_half_finished_run_of_two_devices_ends_on_one(tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(shutil.copytree(V1, tmp_path / "v1"))
+    cli("train", "coding", "-o", "unfinished/dqn_two_devices", "--resume")
+    steps = [row["step"] for row in runs.load("unfinished/dqn_two_devices").metrics]
+    assert steps == [*range(8, 49, 8)]
+
+
+def test_a_half_finished_folder_of_fit_goes_on_though_it_has_no_config(tmp_path):
+    folder = shutil.copytree(V1 / "unfinished/library", tmp_path / "run")
+    agent = PQN(coding, total_steps=48, num_envs=2, rollout_steps=4, hidden=(4,), minibatches=2)
+    params, new = coding.Params(V1 / "coding.safetensors", features_only=True), []
+    with pytest.warns(UserWarning, match="has no config.json"):
+        resumed = fit(agent, params, folder=folder, callback=new.append)
+    assert [row["step"] for row in new] == [32, 40, 48] and len(resumed.metrics) == 6
+    chex.assert_trees_all_close(resumed.policy, fit(agent, params).policy, atol=1e-5)
