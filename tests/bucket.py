@@ -40,6 +40,9 @@ class Bucket(http.server.ThreadingHTTPServer):
             "no_proxy": "127.0.0.1",
         }
 
+    def handle_error(self, *_):
+        """A client may hang up at any time."""
+
     def put(self, name, contents):
         self.objects[name], self.generations[name] = contents, next(self.counter)
         return self.describe(name)
@@ -50,7 +53,7 @@ class Bucket(http.server.ThreadingHTTPServer):
         numbers = {"size": str(len(contents)), "generation": str(self.generations[name])}
         times = {"updated": time, "timeCreated": time, "metageneration": "1"}
         return (
-            {"kind": "storage#object", "bucket": "b", "name": name, "md5Hash": digest}
+            {"kind": "storage#object", "bucket": "pod", "name": name, "md5Hash": digest}
             | numbers
             | times
         )
@@ -79,11 +82,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def route(self, path, query, body):
         bucket, rest = re.search(r"/b/([^/]+)(.*)|$", path).groups()
-        if bucket != "b":
+        if bucket != "pod":
             return 404, "The specified bucket does not exist."
         if not rest.strip("/"):
-            return 200, {"name": "b", "kind": "storage#bucket"}
-        name, _, target = (unquote(part) for part in rest[3:].partition("/rewriteTo/b/b/o/"))
+            return 200, {"name": "pod", "kind": "storage#bucket"}
+        name, *target = map(unquote, re.split("/rewriteTo/b/pod/o/|/moveTo/o/", rest[3:]))
         name, store = query.get("name", name), self.server
         generation = str(store.generations[name] if name in store.objects else 0)
         if query.get("ifGenerationMatch", generation) != generation:
@@ -94,8 +97,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return 200, self.listing(query.get("prefix", ""), query.get("delimiter"))
         if name not in store.objects:
             return 404, "No such object"
+        if "/moveTo/" in rest:
+            return 200, store.put(*target, store.objects.pop(name))
         if target:
-            return 200, {"done": True, "resource": store.put(target, store.objects[name])}
+            return 200, {"done": True, "resource": store.put(*target, store.objects[name])}
         if self.command == "DELETE":
             del store.objects[name]
             return 204, b""
@@ -123,7 +128,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if query.get("uploadType") == "resumable":
             number = str(next(store.counter))
             store.uploads[number] = [name or json.loads(body)["name"], b""]
-            place = f"http://127.0.0.1:{store.server_port}/upload/b/b/o?upload_id={number}"
+            place = f"http://127.0.0.1:{store.server_port}/upload/b/pod/o?upload_id={number}"
             return 200, b"", ("Location", place)
         if "upload_id" not in query:
             return 200, store.put(name, body)

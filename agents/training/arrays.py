@@ -57,13 +57,12 @@ def hushed() -> Iterator[None]:
             logging.root.removeHandler(stand_in)
 
 
-def writer(then: Callable[[], None] | None = None) -> ocp.AsyncCheckpointer:
-    """Saves in the background, and calls `then` after each commit. Every process must use it."""
+def writer() -> ocp.AsyncCheckpointer:
+    """Saves in the background. Every process must use it."""
     import orbax.checkpoint as ocp  # takes a while, and only saving and loading need it
 
     return ocp.AsyncCheckpointer(
         ocp.PyTreeCheckpointHandler(),
-        async_options=ocp.options.AsyncOptions(post_finalization_callback=then),
         temporary_path_class=ocp.path.atomicity.CommitFileTemporaryPath,
     )
 

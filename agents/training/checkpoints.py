@@ -77,8 +77,9 @@ class Checkpoints:
         parts: Named = {"learned": snapshot.learned, "running": snapshot.running}
         leaves = named(parts | {"progress": jax.tree.map(np.array, numbers)}) | progress.best
         with arrays.writing(self._folder):
-            self._writer = self._writer or arrays.writer(self._remove_others)
+            self._writer = self._writer or arrays.writer()
             self._writer.wait_until_finished()
+            self._remove_others()
             self._newest = progress.updates
             self._writer.save(self._folder / str(self._newest), nested(_filled(leaves)), force=True)
 
@@ -87,12 +88,14 @@ class Checkpoints:
         if self._writer:
             with arrays.writing(self._folder):
                 self._writer.close()
+                self._remove_others()
 
     def _all(self) -> list[Path]:
         paths = self._folder.iterdir() if self._folder.is_dir() else ()
         return [path for path in paths if path.name.isdecimal()]
 
     def _remove_others(self) -> None:
+        """Those before the last one written, and any that a kill cut off."""
         if jax.process_index() == 0 and _is_whole(self._folder / str(self._newest)):
             for path in self._folder.iterdir():
                 number = path.name.partition(".orbax")[0]

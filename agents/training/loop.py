@@ -47,7 +47,7 @@ class Loop:
         """Train on from `at`, adding to `rows`."""
         leader, total = jax.process_index() == 0, self.updates
         chunk = min(-(-total // _ROWS), _MOST_UPDATES_A_CHUNK)
-        traced_at = min(at.updates // chunk + 1, (total - 1) // chunk) * chunk
+        traced_at = min((at.updates // chunk + 1) * chunk, total - 1)
         last_step = at.steps + (total - at.updates) * self.steps_per_update
         labels = [f"{m.label} seed_{m.seed}".strip() for m in self.members]
         signals: list[int] = []

@@ -31,9 +31,9 @@ def test_data_and_a_stopped_run_live_in_a_bucket(tmp_path, bucket, spawn):
         bucket.put(f"parts/{seed}", (tmp_path / "part").read_bytes())
     (tmp_path / "part").unlink()
     small = "--features-only --num-envs 8 --rollout-steps 6 --hidden 8 --minibatches 2"
-    train = "train coding --data gs://b/data -o gs://b/run --resume"
+    train = "train coding --data gs://pod/data -o gs://pod/run --resume"
     process = spawn(
-        *("-c", AFTERWARDS, "merge gs://b/parts/0 gs://b/parts/1 -o gs://b/data"),
+        *("-c", AFTERWARDS, "merge gs://pod/parts/0 gs://pod/parts/1 -o gs://pod/data"),
         f"{train} {small} --total-steps 100000000 --checkpoint-seconds 0",
         env=bucket.environ,
     )
@@ -48,21 +48,25 @@ def test_data_and_a_stopped_run_live_in_a_bucket(tmp_path, bucket, spawn):
 
     wait_until(checkpoints, process)
     process.terminate()
-    assert "-o gs://b/run --resume\nstatus 143" in finished(process)
+    assert "-o gs://pod/run --resume\nstatus 143" in finished(process)
     (updates,) = checkpoints()
     bucket.put("run/checkpoints/999999/_METADATA", b"a write that was cut off")
     commands = [f"{train} --total-steps {48 * (updates + 2)} --tensorboard --profile"]
-    commands += ["evaluate gs://b/run", "inspect gs://b/run", "report gs://b/run -o gs://b/all.png"]
+    commands += [
+        "evaluate gs://pod/run",
+        "inspect gs://pod/run",
+        "report gs://pod/run -o gs://pod/all.png",
+    ]
     commands += [
         "train coding -o gs://none/run",
-        "inspect gs://b/none",
+        "inspect gs://pod/none",
         "train coding -o s3://b/run",
     ]
     printed = finished(spawn("-c", AFTERWARDS, *commands, env=bucket.environ))
     statuses = [line[7:] for line in printed.splitlines() if line.startswith("status")]
     assert statuses == [*"0000222"], printed
     assert "cannot write gs://none/run" in printed and "only gs:// is supported" in printed
-    assert "gs://b/none: no such file" in printed and "Saved in gs://b/run" in printed
+    assert "gs://pod/none: no such file" in printed and "Saved in gs://pod/run" in printed
     assert checkpoints() == [updates + 2] and not list(tmp_path.iterdir())
     steps = [json.loads(line)["step"] for line in bucket.objects["run/metrics.jsonl"].splitlines()]
     assert steps == sorted(set(steps)) and steps[-1] == 48 * (updates + 2) and 48 * updates in steps
