@@ -11,6 +11,7 @@ from pathlib import Path
 import nbformat
 import pytest
 import throughput
+import toys
 import tyro
 from nbclient import NotebookClient
 
@@ -50,6 +51,51 @@ def test_every_command_shown_has_valid_flags(monkeypatch):
             flags.parse(arguments[1:])
 
 
+def test_the_readmes_way_from_photos_to_files_runs(tmp_path, monkeypatch, cli, tiny_model):
+    """Its commands as they stand, with small sizes and a small classifier added."""
+    monkeypatch.chdir(tmp_path)
+    toys.write_photos(tmp_path / "photos", 4), toys.write_photos(tmp_path / "other_photos", 1)
+    model, size = ("--model", tiny_model), ("--size", 64, 64)
+    small = {
+        "encode": model,
+        "build": (*model, *size),
+        "compare": size,
+        "report": (),
+        "inspect": (),
+    }
+    small["train"] = ("--total-steps", 54, "--num-envs", 2)
+    (block,) = (block for block in blocks(PAGES[0], "sh") if "jaxenv build" in block)
+    for line in re.findall("^jaxenv (.*)", block, re.MULTILINE):
+        arguments = shlex.split(line, comments=True)
+        cli(*arguments, *small[arguments[0]])
+    assert len(list(tmp_path.glob("coded/*.hevc"))) == 4
+    assert json.loads((tmp_path / "results/compare/comparison.json").read_text())["photos"] == [
+        "0.png"
+    ]
+
+
+def test_the_example_of_own_parts_is_short_and_uses_no_private_name():
+    cells = nbformat.read(ROOT / "examples/own_network.ipynb", as_version=4).cells
+    code = "\n".join(cell.source for cell in cells if cell.cell_type == "code")
+    assert len(code.split("\n")) <= 40 and not re.search(r"\b_[a-z]", code)
+
+
+def test_the_accelerator_benchmark_needs_none_of_the_other_libraries(spawn):
+    script = f"""
+import sys
+missing = "PIL tifffile tyro safetensors chex matplotlib gymnax gymnasium av skimage"
+sys.modules.update(dict.fromkeys(missing.split()))
+sys.path.append({str(ROOT / "benchmarks")!r})
+import accelerator, golden
+from jaxenv import coding, coloring
+accelerator.default_agent("coding", coding.Params(coding.sample_dataset()))
+accelerator.default_agent("coloring", coloring.Params(coloring.touching_cells(1)))
+golden.coding_dataset()
+print(*accelerator.population(1, 0))
+"""
+    assert "hierarchy x 1" in toys.finished(spawn("-c", script))
+
+
 def idle(function):
     def nothing(*_, **__):
         pass
@@ -58,10 +104,10 @@ def idle(function):
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.ipynb")), ids=lambda p: p.name)
-def test_notebooks_run_and_draw_and_print_no_arrays(path, tmp_path):
+def test_notebooks_run_and_draw_and_print_no_arrays(path, tmp_path, tiny_model):
     notebook = nbformat.read(path, as_version=4)
     (sizes,) = (cell for cell in notebook.cells if "sizes" in cell.metadata.get("tags", ()))
-    sizes.source = "TOTAL_STEPS, WIDTHS = 24, (8,)"
+    sizes.source = f"TOTAL_STEPS, WIDTHS, CLASSIFIER = 24, (8,), {str(tiny_model)!r}"
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
     shown = [
         output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())

@@ -107,7 +107,7 @@ class Counter:
 def finished(process, status=0):
     """All that a process printed, once it has ended with this status."""
     printed = process.communicate(timeout=PATIENCE)[0]
-    assert process.returncode == status, printed
+    assert process.returncode == status, f"{process.returncode}: {printed}"
     return printed
 
 

@@ -13,6 +13,7 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import FrameType
 
 import jaxenv
 
@@ -48,22 +49,17 @@ For a command's options: jaxenv COMMAND --help"""
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. Returns 0, 2 for bad input, 1 for a failed run, or 128 + a signal."""
     if arguments is not None:
-        return _main(list(arguments))
+        return _main(list(arguments), is_ours=False)
     sys.unraisablehook = _unless_left_over  # the process is ours
     logging.getLogger("asyncio").setLevel(logging.CRITICAL)  # it repeats a failed checkpoint
-    status = _main(sys.argv[1:])
-    if status > 128:  # a compiler that was interrupted works on, and would crash a normal exit
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(status)
-    return status
+    return _main(sys.argv[1:], is_ours=True)
 
 
 class _Terminated(BaseException):
     """SIGTERM, where no training loop is there to write a checkpoint."""
 
 
-def _main(arguments: list[str]) -> int:
+def _main(arguments: list[str], is_ours: bool) -> int:
     if arguments == ["--version"]:
         print(f"jaxenv {jaxenv.__version__}")
         return 0
@@ -76,12 +72,12 @@ def _main(arguments: list[str]) -> int:
         (nearest,) = difflib.get_close_matches(typed, _COMMANDS, n=1, cutoff=0)
         return _fail(f"unknown command {typed!r}; did you mean {nearest!r}?", 2)
     try:
-        with _stopping_on_sigterm(), _short_warnings():
+        with _stopping_on_signals(is_ours), _short_warnings():
             return _run(name, arguments[len(name.split()) :])
     except _Terminated:
-        return _fail("stopped by SIGTERM; finished work is kept", 143)
+        return _stopped(signal.SIGTERM)
     except KeyboardInterrupt:
-        return _fail("interrupted; finished work is kept", 130)
+        return _stopped(signal.SIGINT)
     except BrokenPipeError:  # the reader, such as head, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -110,18 +106,28 @@ def _run(name: str, arguments: list[str]) -> int:
 
 
 @contextlib.contextmanager
-def _stopping_on_sigterm() -> Iterator[None]:
-    def stop(*_: object) -> None:
-        raise _Terminated
+def _stopping_on_signals(is_ours: bool) -> Iterator[None]:
+    def stop(number: int, frame: FrameType | None) -> None:
+        if is_ours and frame and frame.f_globals.get("__name__", "").startswith("jax."):
+            # An interrupted compiler works on, and crashes once an exception frees its input.
+            os._exit(_stopped(number))
+        raise _Terminated if number == signal.SIGTERM else KeyboardInterrupt
 
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, stop)
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [signal.SIGINT, signal.SIGTERM] if is_main else []
+    heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, stop) for number in heeded}
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
+        for number, handler in previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+
+def _stopped(number: int) -> int:
+    cause = "interrupted" if number == signal.SIGINT else "stopped by SIGTERM"
+    sys.stdout.flush()
+    return _fail(f"{cause}; finished work is kept", 128 + number)
 
 
 @contextlib.contextmanager
@@ -145,11 +151,11 @@ def _unless_left_over(fault: sys.UnraisableHookArgs) -> None:
     if isinstance(
         fault.exc_value, _Terminated
     ):  # raised where Python ignores it, as in a finalizer
-        os._exit(_fail("stopped by SIGTERM; finished work is kept", 143))
+        os._exit(_stopped(signal.SIGTERM))
     if fault.object is not None or str(fault.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(fault)
 
 
 def _fail(message: str, status: int) -> int:
-    print(f"jaxenv: {message}", file=sys.stderr)
+    print(f"jaxenv: {message}", file=sys.stderr, flush=True)
     return status

@@ -41,7 +41,7 @@ def optimal_actions(
 @jax.jit
 def best_actions(state: env.State, params: Params) -> jax.Array:
     """`optimal_actions` for the episode that a fresh state begins."""
-    bpp, distortion = params.data.picture(state.index, env.max_steps(params))
+    bpp, distortion = params.data.picture(state.index)
     damage = env.distortion_weight(state, params) * distortion
 
     def at_price(price: ArrayLike) -> jax.Array:

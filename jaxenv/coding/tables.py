@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
@@ -26,7 +27,7 @@ class Tables(NamedTuple):
     bpp: jax.Array  # float32 (30,)
     distortion: jax.Array  # float32 (30,)
 
-    def picture(self, index: jax.Array, ctus: int) -> tuple[jax.Array, jax.Array]:
+    def picture(self, index: jax.Array) -> tuple[jax.Array, jax.Array]:
         """One picture's bits per pixel and distortion, each float32 (CTUs, 30)."""
         return self.bpp[index], self.distortion[index]
 
@@ -46,7 +47,9 @@ class Tables(NamedTuple):
         return finest, bpp, _at(self.distortion, index, position, action)
 
 
-class LaneTables(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class LaneTables:
     """For a TPU, which copies a whole table at every step unless its rows are 128 wide.
 
     The leading axes are pictures, and CTUs followed by zeros: one tile of them, for the end, and
@@ -55,10 +58,21 @@ class LaneTables(NamedTuple):
 
     pixels: jax.Array | None  # uint8 (64, 128): in each row its luma, then its mask
     numbers: jax.Array  # float32 (128,): bpp, distortion, the features, then zeros
+    ctus: int = field(metadata={"static": True})
 
-    def picture(self, index: jax.Array, ctus: int) -> tuple[jax.Array, jax.Array]:
+    @property
+    def bpp(self) -> jax.Array:
+        """A copy, as `Tables` holds it."""
+        return self.numbers[:, : self.ctus, :NUM_ACTIONS]
+
+    @property
+    def distortion(self) -> jax.Array:
+        """A copy, as `Tables` holds it."""
+        return self.numbers[:, : self.ctus, NUM_ACTIONS : 2 * NUM_ACTIONS]
+
+    def picture(self, index: jax.Array) -> tuple[jax.Array, jax.Array]:
         """As for `Tables`."""
-        rows = self.numbers[index, :ctus]
+        rows = self.numbers[index, : self.ctus]
         return rows[:, :NUM_ACTIONS], rows[:, NUM_ACTIONS : 2 * NUM_ACTIONS]
 
     def seen(self, index: jax.Array, position: jax.Array) -> tuple[jax.Array | None, jax.Array]:
@@ -110,7 +124,7 @@ def laid_out(
         planes = aligned_empty((count, ctus + 1, CTU, _LANES), np.uint8)
         planes[:, :-1, :, :CTU], planes[:, :-1, :, CTU:] = np.moveaxis(pixels, -1, 0)
         planes[:, -1] = 0
-    arrays = planes, numbers
+    arrays = planes, numbers, ctus
     return LaneTables(*arrays)
 
 

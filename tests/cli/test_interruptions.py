@@ -67,7 +67,7 @@ class Compiling(toys.Counter):
     def reset(self, key, params):
         count, timestep = super().reset(key, params)
         x = jax.random.normal(key, (8, 8))
-        for i in range(3000):
+        for i in range(1500):
             x = jax.numpy.sort(x @ x + i)
         pathlib.Path("traced").touch()
         jax.monitoring.register_event_duration_secs_listener(note)

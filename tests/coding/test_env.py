@@ -43,6 +43,7 @@ def test_each_platform_has_its_own_layout_and_the_same_episodes(tuned_for, monke
     plain, start = coding.Params(dataset, **options), {"index": 1, "budget": 0.2}
     actions = np.random.RandomState(0).randint(30, size=83)  # two steps past the end
     toys.same_trees(replay(params, actions, start), replay(plain, actions, start))
+    toys.same_trees(*((each.data.bpp, each.data.distortion) for each in (params, plain)))
     toys.same_trees(*(coding.optimal_actions(each, **start) for each in (params, plain)))
 
 
