@@ -5,7 +5,7 @@ theme:
 nav:
   - index.md
   - Systems: [coding.md, hevc.md, coloring.md, agents.md, hierarchy.md, world-model.md]
-  - Guides: [your-data.md, extending.md, scaling.md]
+  - Guides: [your-data.md, training.md, extending.md, scaling.md]
   - Reference: [benchmarks.md, formats.md, architecture.md, api.md]
 plugins:
   - search

@@ -83,6 +83,7 @@ class AllActions(Agent, GradientSettings):
         )
 
         def loss(policy: PyTree, stored: PyTree) -> jax.Array:
+            assert isinstance(self.env, HasActionRewards)
             rewards = jax.vmap(self.env.action_rewards, (0, None))(stored, params)
             logits = self._actor(params).apply(policy, collector.observations(stored))
             return regret_loss(logits, rewards, self.entropy_weight * (1 - done) ** 2)

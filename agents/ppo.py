@@ -184,7 +184,7 @@ class PPO(Agent, GradientSettings):
 
     def _playable(self, action: jax.Array, params: PyTree) -> jax.Array:
         space = self.env.action_space(params)
-        if isinstance(space, Discrete):
+        if not isinstance(space, Box):
             return action
         action = action.reshape((*action.shape[:-1], *space.shape))
         return jnp.clip(action, space.low, space.high).astype(space.dtype)

@@ -12,10 +12,11 @@ from typing import TypeAlias
 
 import jax
 
+from agents.networks.own import NetworkFactory
 from agents.tasks import default_task, is_ours, own
-from agents.tasks.base import DatasetTask, Report, Task, seed_rows
+from agents.tasks.base import Data, DatasetTask, Report, Task, seed_rows
 from agents.tasks.control import GymnaxTask, JaxTask
-from agents.training import Agent, Result, config, sweeps
+from agents.training import Agent, Learner, Result, config, sweeps
 from agents.training.fitting import stored_scores
 from agents.training.folder import Row, RunFolder
 from agents.training.result import best_member, result_of
@@ -23,7 +24,7 @@ from agents.training.trees import check_fits, named, with_named
 from jaxenv.core import EnvParams, InputError
 from jaxenv.core.errors import check_choice, naming
 from jaxenv.core.sources import hash_of
-from jaxenv.core.types import HasDefaultParams, Json, PyTree
+from jaxenv.core.types import AnyEnv, HasDefaultParams, Json, PyTree
 from jaxenv.io.files import PathLike
 
 __all__ = ["Report", "Run", "evaluate", "load", "shipped"]
@@ -91,9 +92,9 @@ Trained: TypeAlias = Run | Result | PathLike
 def load(
     folder: PathLike,
     *,
-    network: PyTree = None,
-    agent: PyTree = None,
-    env: PyTree = None,
+    network: NetworkFactory | str | None = None,
+    agent: Learner | type[Learner] | str | None = None,
+    env: AnyEnv | Callable[[], AnyEnv] | str | None = None,
     params: PyTree = None,
 ) -> Run:
     """Open a run folder. Its training data need not be at hand.
@@ -128,7 +129,7 @@ def load(
         )
     task: Task
     if not ours or (params is not None and name.startswith("gymnax:")):
-        env = agent.env if is_whole and env is None else env
+        env = agent.env if isinstance(agent, Agent) and env is None else env
         task = own_task(name, own.environment(env) if env is not None else _env_of(name), params)
     else:
         task = default_task(name)
@@ -163,7 +164,7 @@ def evaluate(
     run: Trained,
     pictures: bool = False,
     *,
-    test_data: PyTree = None,
+    test_data: Data | PathLike | None = None,
     data: PathLike | None = None,
 ) -> Report:
     """Score a run on unseen data, beside its task's yardsticks. Every process must call it.
@@ -232,14 +233,14 @@ def opened(run: Trained, environment: str) -> Run:
     return run.best() if run.config["sweep"] else run
 
 
-def own_task(name: str, env: PyTree, params: PyTree = None) -> JaxTask:
+def own_task(name: str, env: AnyEnv, params: PyTree = None) -> JaxTask:
     """The task of a user's environment."""
     if params is None and isinstance(env, HasDefaultParams):
         params = env.default_params()
     return JaxTask(name=name, env=env, params=params)
 
 
-def _env_of(name: str) -> PyTree:
+def _env_of(name: str) -> AnyEnv:
     first = next(iter(default_task(name).learners().values()))
     assert isinstance(first, Agent)
     return first.env
@@ -270,7 +271,7 @@ def _with_member(task: Task, values: Json, sweep: Json) -> Task:
     )
 
 
-def _pointed_at(run: Run, data: PathLike | None, test_data: PyTree) -> Task:
+def _pointed_at(run: Run, data: PathLike | None, test_data: Data | PathLike | None) -> Task:
     """The run's task, with the data that is to be scored."""
     task = run.task
     if not isinstance(task, DatasetTask):

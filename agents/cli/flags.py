@@ -14,7 +14,7 @@ import tyro
 from agents import runs
 from agents.tasks import default_task, is_ours, own
 from agents.tasks.base import DatasetTask, Task
-from agents.training import config
+from agents.training import Learner, config
 from agents.training.folder import RunFolder
 from jaxenv.core.errors import InputError, check_choice, check_positive, check_seed, first_line
 from jaxenv.core.types import Json, PyTree
@@ -108,12 +108,12 @@ class Parsed(NamedTuple):
 
     options: RunOptions
     task: Task
-    learner: PyTree
-    default: PyTree
+    learner: Learner
+    default: Learner
     given: frozenset[str]
     init: runs.Run | None
 
-    def learner_for(self, params: PyTree, devices: int) -> PyTree:
+    def learner_for(self, params: PyTree, devices: int) -> Learner:
         """The learner, with sizes that suit the hardware and the data where none were given."""
         return self.task.suited(self.learner, self.default, params, self.given, devices)
 

@@ -16,8 +16,8 @@ from agents.hierarchy.mind import Mind, MindSettings, MindState
 from agents.training.actors import episode_metrics
 from agents.training.engine import Engine
 from agents.training.learner import Agent, Mean, Metrics, Pace
-from agents.training.sweeps import Member
-from jaxenv.core import AutoReset, TimeStep, mesh
+from agents.training.sweeps import Member, applied
+from jaxenv.core import AutoReset, InputError, TimeStep, mesh
 from jaxenv.core.errors import check_positive
 from jaxenv.core.rollouts import summarize
 from jaxenv.core.types import PyTree
@@ -140,7 +140,12 @@ class Hierarchy(Agent, MindSettings):
 
     def host_engine(self, members: Sequence[Member]) -> Engine | None:
         """An environment that is given by its Gymnasium id steps on the host."""
-        return HostEngine(self, members) if isinstance(self.env, str) else None
+        if not isinstance(self.env, str):
+            return None
+        if (self.population or 1) > 1 or jax.process_count() > 1:
+            raise InputError("a gym: environment takes one process and no population; use --seeds")
+        variants = [applied(self, None, member.settings)[0] for member in members]
+        return HostEngine(variants, self.env, [m.seed for m in members], self.rollout_steps)
 
     def _mind(self, params: PyTree) -> Mind:
         return Mind(self, self.env.observation_space(params), self.env.action_space(params))

@@ -11,10 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from agents.hierarchy.mind import Mind, MindSettings, MindState
-from agents.training import sweeps
 from agents.training.engine import Place, Snapshot
 from agents.training.learner import Mean, Metrics
-from agents.training.sweeps import Member
 from agents.training.trees import check_fits, named, with_named
 from jaxenv.adapters.host import first_value, from_gymnasium_space, make_env
 from jaxenv.core import Discrete, InputError
@@ -116,14 +114,12 @@ class HostEngine:
     Such an environment cannot be stored, so a resumed run starts a new episode.
     """
 
-    def __init__(self, learner: PyTree, members: Sequence[Member]) -> None:
-        if (learner.population or 1) > 1 or jax.process_count() > 1:
-            raise InputError("a gym: environment takes one process and no population; use --seeds")
-        self._steps = learner.rollout_steps
-        self._runners = [
-            runner_for(sweeps.applied(learner, None, member.settings)[0], learner.env, member.seed)
-            for member in members
-        ]
+    def __init__(
+        self, variants: Sequence[MindSettings], env: str, seeds: Sequence[int], steps: int
+    ) -> None:
+        self._steps = steps
+        pairs = zip(variants, seeds, strict=True)
+        self._runners = [runner_for(settings, env, seed) for settings, seed in pairs]
 
     def compile(self) -> None:
         """Each runner compiles at its first step."""

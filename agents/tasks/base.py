@@ -8,18 +8,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Generic, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from agents.tasks import sizes
 from agents.training import Learner, config
+from agents.training.sweeps import Kind
+from jaxenv import coding, coloring, sequences
 from jaxenv.core import InputError
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io import datafile
 from jaxenv.io.files import absolute
 from jaxenv.io.splits import split_indices
 
+Data: TypeAlias = coding.Dataset | coloring.Dataset | sequences.Episodes
 Scores = dict[str, float]
 NOT_STORED = {"setting": False}
 NOT_A_FLAG = {"flag": False}
@@ -45,7 +48,7 @@ class Report(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Task(ABC):
+class Task(ABC, Generic[Kind]):
     """A frozen config whose fields are flags of `jaxenv train`."""
 
     name: str = field(metadata=NOT_STORED)
@@ -59,7 +62,7 @@ class Task(ABC):
         """The environment's parameters, over the training data."""
 
     @abstractmethod
-    def evaluate(self, learner: PyTree, policies: list[PyTree], folder: Path | None) -> Report:
+    def evaluate(self, learner: Kind, policies: list[PyTree], folder: Path | None) -> Report:
         """Score one policy for each seed on unseen data, and leave pictures in `folder`.
 
         Every process must call it, and does its share.
@@ -70,8 +73,8 @@ class Task(ABC):
         return None
 
     def suited(
-        self, learner: PyTree, default: PyTree, params: PyTree, given: Collection[str], devices: int
-    ) -> PyTree:
+        self, learner: Kind, default: Kind, params: PyTree, given: Collection[str], devices: int
+    ) -> Kind:
         """The learner with the sizes that were not `given` chosen for the hardware and the data."""
         return sizes.suited(learner, default, params, given, devices)
 
@@ -106,7 +109,7 @@ class Split(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DatasetTask(Task):
+class DatasetTask(Task[Kind]):
     """A task over a dataset file, or over built-in data where none is given."""
 
     data: str | None = None
@@ -117,7 +120,7 @@ class DatasetTask(Task):
     """The share that is held out when there is no test data."""
     validation_fraction: float = 0.1
     """The share of the rest, up to 256 examples, that chooses the best policy; 0 keeps the last."""
-    test_set: PyTree = field(default=None, compare=False, metadata=NOT_STORED)
+    test_set: Data | None = field(default=None, compare=False, metadata=NOT_STORED)
     """Test data that is in memory."""
     knows_its_data: bool = field(default=True, metadata=NOT_STORED)
     """False for a run that `fit` was given the data of."""
@@ -171,12 +174,13 @@ class DatasetTask(Task):
     def _split(self) -> Split:
         sources = np.asarray(self._sources())
         rest, test = (np.arange(len(sources)), None) if self.test_data else self._held_out(sources)
-        fraction = min(self.validation_fraction, _MOST_VALIDATED / len(rest))
         distinct = len(np.unique(sources[rest]))
-        if distinct < 2 or not round(fraction * distinct):
+        if distinct < 2 or not round(self.validation_fraction * distinct):
             return Split(rest, rest[:0], test)
+        fraction = min(self.validation_fraction, _MOST_VALIDATED / len(rest))
         train, validation = split_indices(sources[rest], fraction, seed=1)
-        return Split(rest[train], rest[validation], test)
+        spaced = validation[:: -(-len(validation) // _MOST_VALIDATED)]  # a source can be large
+        return Split(rest[train], rest[spaced], test)
 
     def _test_rows(self) -> tuple[PyTree, np.ndarray]:
         """Where the test examples lie, for `_read`, and their positions there."""

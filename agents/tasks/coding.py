@@ -20,6 +20,7 @@ from agents.ppo import PPO
 from agents.pqn import PQN
 from agents.tasks.base import NOT_A_FLAG, DatasetTask, Report, mean_rows, seed_rows
 from agents.training import Agent, Learner
+from agents.training.sweeps import Kind
 from jaxenv import coding
 from jaxenv.coding.grid import MIN_QP, NUM_ACTIONS
 from jaxenv.coding.plots import episode_frames
@@ -98,13 +99,13 @@ class CodingTask(DatasetTask):
         return {"ppo": learners["ppo"]} | learners if self.budget_range else learners
 
     def suited(
-        self, learner: PyTree, default: PyTree, params: PyTree, given: Collection[str], devices: int
-    ) -> PyTree:
+        self, learner: Kind, default: Kind, params: PyTree, given: Collection[str], devices: int
+    ) -> Kind:
         """A few pictures would be memorized, so their run is shorter. The paper's is kept."""
         if self.preset == "paper":
             return learner
         if len(params) < _FEW_PICTURES and "num_envs" in vars(default):
-            smaller = {"total_steps": default.total_steps // 4, "num_envs": default.num_envs // 2}
+            smaller = {k: vars(default)[k] // n for k, n in (("total_steps", 4), ("num_envs", 2))}
             default = dataclasses.replace(default, **smaller)
             learner = dataclasses.replace(
                 learner, **{k: smaller[k] for k in smaller if k not in given}

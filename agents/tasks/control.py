@@ -6,6 +6,7 @@ import functools
 import importlib.util
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
 import jax
 import numpy as np
@@ -81,7 +82,7 @@ class EpisodicTask(Task):
 class JaxTask(EpisodicTask):
     """PyTree environment of pure functions, with its parameters."""
 
-    env: PyTree = field(default=None, metadata=NOT_STORED)
+    env: AnyEnv | None = field(default=None, metadata=NOT_STORED)
     params: PyTree = field(default=None, compare=False, metadata=NOT_STORED)
 
     def learners(self) -> dict[str, Learner]:
@@ -109,6 +110,7 @@ class JaxTask(EpisodicTask):
         return self._score(learner, policies, self.training_params(), folder)
 
     def _made(self) -> tuple[AnyEnv, PyTree]:
+        assert self.env is not None
         return self.env, self.params
 
 
@@ -131,7 +133,11 @@ class GymTask(EpisodicTask):
 
     def learners(self) -> dict[str, Learner]:
         """Only the hierarchy learns from single steps on the host."""
-        return {"hierarchy": Hierarchy(self._member, **_HIERARCHY_SETTINGS.get(self._member, {}))}
+        return {
+            "hierarchy": Hierarchy(
+                cast(AnyEnv, self._member), **_HIERARCHY_SETTINGS.get(self._member, {})
+            )
+        }
 
     def training_params(self) -> None:
         """A Gymnasium environment holds its own."""

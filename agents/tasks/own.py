@@ -15,12 +15,12 @@ from agents.training import Agent, Learner
 from agents.training.config import settings
 from jaxenv.core import Env, InputError
 from jaxenv.core.errors import check_choice
-from jaxenv.core.types import AnyEnv, PyTree
+from jaxenv.core.types import AnyEnv
 
 _FUNCTIONS = ("reset", "step", "observation_space", "action_space", "max_steps")
 
 
-def find(part: PyTree) -> PyTree:
+def find(part: object) -> object:
     """What "module:Name" stands for, looking first in the working folder. Others stay as given.
 
     Call it only with a name that the user gave, never with one from a file.
@@ -34,7 +34,7 @@ def find(part: PyTree) -> PyTree:
     sys.path.insert(0, os.getcwd())
     importlib.invalidate_caches()
     try:
-        found = importlib.import_module(module)
+        found: object = importlib.import_module(module)
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
             raise
@@ -47,9 +47,9 @@ def find(part: PyTree) -> PyTree:
     return found
 
 
-def environment(part: PyTree) -> AnyEnv:
+def environment(part: object) -> AnyEnv:
     """From a name, a class that needs no argument, an object or a module."""
-    env = find(part)
+    env: object = find(part)
     if inspect.isclass(env) or inspect.isfunction(env):
         try:
             inspect.signature(env).bind()
@@ -62,7 +62,7 @@ def environment(part: PyTree) -> AnyEnv:
     return env
 
 
-def learner(part: PyTree, defaults: Iterable[Learner]) -> Learner:
+def learner(part: object, defaults: Iterable[Learner]) -> Learner:
     """From a name, a class or an instance. A subclass of a task's agent gets that one's tuning."""
     kind, ours = find(part), list(defaults)
     if isinstance(kind, Learner):

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection
-from typing import TypeVar
 
 from agents.dqn import DQN
 from agents.pixel_a2c import PixelA2C
-from agents.training import Learner
 from agents.training.fitting import FEWEST_UPDATES
+from agents.training.sweeps import Kind
 from agents.world_model import WorldModel
 from jaxenv.core import EnvParams, platform
 from jaxenv.core.types import Json, PyTree
 
-Kind = TypeVar("Kind", bound=Learner)
 _MOST_REPEATS = 4  # more episodes of one example, side by side, add little to a gradient
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
@@ -15,6 +15,9 @@ from agents.training.trees import Named, named, nested, within
 from jaxenv.core.errors import naming
 from jaxenv.core.types import PyTree
 from jaxenv.io.files import absolute, reaching, remove
+
+if TYPE_CHECKING:
+    from orbax.checkpoint import AsyncCheckpointer
 
 _VERSION_1 = "default"  # that format's one item, in a folder that was renamed once it was whole
 
@@ -32,7 +35,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._newest = absolute(folder), -1
-        self._writer: PyTree = None
+        self._writer: AsyncCheckpointer | None = None
 
     def latest(self) -> int | None:
         """The updates done at the newest whole checkpoint."""

@@ -48,14 +48,14 @@ class Trained(Protocol):
 
 
 def fit(
-    learner: Learner,
+    learner: sweeps.Kind,
     params: PyTree,
     *,
     seed: int = 0,
     seeds: int = 1,
     sweep: sweeps.Sweep | None = None,
     validation: PyTree = None,
-    init: PyTree = None,
+    init: Trained | PathLike | PyTree = None,
     folder: PathLike | None = None,
     callback: Callable[[Row], object] | None = None,
     data_memory: float | None = None,
@@ -64,7 +64,7 @@ def fit(
     profile: bool = False,
     progress: bool = True,
     task: Json | None = None,
-) -> Result:
+) -> Result[sweeps.Kind]:
     """Train on every device that JAX sees.
 
     Args:
@@ -182,7 +182,9 @@ def _policy_of(init: PyTree) -> PyTree:
     return init
 
 
-def _settled(learner: Learner, wanted: Json, store: RunFolder | None) -> tuple[Learner, Json]:
+def _settled(
+    learner: sweeps.Kind, wanted: Json, store: RunFolder | None
+) -> tuple[sweeps.Kind, Json]:
     """The learner as it will train, and its config. A run that goes on keeps what it resolved."""
     if store is not None and store.exists():
         stored = store.config()

@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -20,6 +21,9 @@ from jaxenv.core.errors import first_line, import_extra, naming
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io.datafile import check_version
 from jaxenv.io.files import PathLike, absolute, as_path, in_bucket, reaching, upload, write_text
+
+if TYPE_CHECKING:
+    from tensorboardX import SummaryWriter
 
 Row = Json
 _WRAPPED = "__policy__"  # holds a policy that is not nested dicts
@@ -122,7 +126,7 @@ class MetricsLog(contextlib.ExitStack):
     def __init__(self, folder: RunFolder, rows: list[Row], tensorboard: bool) -> None:
         super().__init__()
         self._path, self._text = folder.path / "metrics.jsonl", _lines(rows)
-        self._board: PyTree = None
+        self._board: SummaryWriter | None = None
         write_text(self._path, self._text)
         self._written, self._written_at = len(self._text), time.monotonic()
         self.callback(self.flush)
@@ -139,7 +143,9 @@ class MetricsLog(contextlib.ExitStack):
         is_due = time.monotonic() - self._written_at > _SECONDS_BETWEEN_UPLOADS
         if is_due or not in_bucket(self._path):
             self.flush()
-        for row, label in zip(rows, labels, strict=True) if self._board else ():
+        if self._board is None:
+            return
+        for row, label in zip(rows, labels, strict=True):
             for name in row.keys() - {"step", "seed"}:
                 if row[name] is not None:
                     self._board.add_scalar(f"{name}/{label}", np.float32(row[name]), row["step"])

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from agents.training.trees import named, with_named
 from jaxenv.core import InputError, rollout
 from jaxenv.core.errors import check_positive
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import AnyEnv, PyTree
 
 Kind = TypeVar("Kind")
 BATCH_SIZES = ("num_envs", "batch_size", "population")
@@ -112,7 +112,7 @@ class Learner(ABC):
 class Agent(Learner):
     """A learner that acts in an environment, which is its one positional argument."""
 
-    env: PyTree = field(repr=False, metadata={"setting": False})
+    env: AnyEnv = field(repr=False, metadata={"setting": False})
 
     @abstractmethod
     def act(self, policy: PyTree, observation: PyTree, params: PyTree) -> PyTree:

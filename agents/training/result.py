@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Generic, NamedTuple
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from agents.training import config, sweeps
 from agents.training.curves import learning_curves
 from agents.training.folder import Row
-from agents.training.sweeps import Member
+from agents.training.sweeps import Kind, Member
 from jaxenv.core import InputError
 from jaxenv.core.errors import check_choice
 from jaxenv.core.types import Json, PyTree
@@ -27,7 +27,7 @@ class _Pair(NamedTuple):
     metrics: list[Row]
 
 
-class Result(_Pair):
+class Result(_Pair, Generic[Kind]):
     """What `fit` returns. `Encoder`, `segment`, `evaluate` and `record` take it as it is.
 
     Attributes:
@@ -41,7 +41,7 @@ class Result(_Pair):
         scores: each member's best validation score, or else its last return or negative loss.
     """
 
-    agent: PyTree
+    agent: Kind
     params: PyTree
     config: Json
     folder: Path | None
@@ -57,7 +57,7 @@ class Result(_Pair):
         """Each member's `seed` and swept `settings`."""
         return config.members(self.config)
 
-    def best(self, **settings: float) -> Result:
+    def best(self, **settings: float) -> Result[Kind]:
         """The member with the highest score, among those that have these swept settings."""
         i = best_member(self.config, self.scores, settings)
         member, rows = self.members[i], self.metrics[i :: len(self.scores)]
@@ -77,14 +77,14 @@ class Result(_Pair):
 def result_of(
     policies: PyTree,
     metrics: list[Row],
-    agent: PyTree,
+    agent: Kind,
     params: PyTree,
     described: Json,
     folder: Path | None,
     scores: list[float],
-) -> Result:
+) -> Result[Kind]:
     """A whole `Result`. As a tuple it stays (policies, metrics)."""
-    result = Result(policies, metrics)
+    result: Result[Kind] = Result(policies, metrics)
     result.agent, result.params, result.config = agent, params, described
     result.folder, result.scores = folder, scores
     return result

@@ -33,16 +33,16 @@ def render(state: State, timesteps: Sequence[TimeStep], params: Params) -> Figur
     if state.geometry is not None:
         regions = _middle(np.asarray(state.geometry.regions), params)
         top["truth"] = painted(regions >> len(params.settings.cores))
-    paid = [_middle(np.asarray(timestep.reward), params) for timestep in timesteps]
+    rewards = [_middle(np.asarray(timestep.reward), params) for timestep in timesteps]
     if timesteps:
-        top["summed reward"] = sum(paid)
+        top["summed reward"] = sum(rewards)
     for part in ("split", "merge") if timesteps and params.settings.reward_parts else ():
         top[f"summed {part}"] = sum(_middle(np.asarray(t.info[part]), params) for t in timesteps)
     steps = range(int(state.played) - len(timesteps), int(state.played))
     rows = [
         top,
         {f"action {t}": _rgb(255 * (colors[..., None] >> t & 1)) for t in steps},
-        {f"reward {t}": reward for t, reward in zip(steps, paid, strict=True)},
+        {f"reward {t}": reward for t, reward in zip(steps, rewards, strict=True)},
     ]
     figure, axes = figures.panels(3, max(map(len, rows)), (2, 2.1), pictures=True)
     for row, pictures in zip(axes, rows, strict=True):
