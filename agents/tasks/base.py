@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -48,7 +48,7 @@ class Report(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Task(ABC, Generic[Kind]):
+class Task(ABC):
     """A frozen config whose fields are flags of `jaxenv train`."""
 
     name: str = field(metadata=NOT_STORED)
@@ -62,7 +62,7 @@ class Task(ABC, Generic[Kind]):
         """The environment's parameters, over the training data."""
 
     @abstractmethod
-    def evaluate(self, learner: Kind, policies: list[PyTree], folder: Path | None) -> Report:
+    def evaluate(self, learner: Learner, policies: list[PyTree], folder: Path | None) -> Report:
         """Score one policy for each seed on unseen data, and leave pictures in `folder`.
 
         Every process must call it, and does its share.
@@ -109,7 +109,7 @@ class Split(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DatasetTask(Task[Kind]):
+class DatasetTask(Task):
     """A task over a dataset file, or over built-in data where none is given."""
 
     data: str | None = None

@@ -130,8 +130,9 @@ class CodingTask(DatasetTask):
             )
         return params
 
-    def evaluate(self, learner: Agent, policies: list[PyTree], folder: Path | None) -> Report:
+    def evaluate(self, learner: Learner, policies: list[PyTree], folder: Path | None) -> Report:
         """Mean scores of random play, the best constant QP, the agent and the optimum."""
+        assert isinstance(learner, Agent)
         (data, rows), constant = self._test_rows(), self._best_constant()
         columns = ["return", "distortion", *["budget_used"] * bool(self.budget_range), "bits_saved"]
         best_row = "Lagrangian search" if self.budget_range else "optimum"

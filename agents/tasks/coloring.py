@@ -113,8 +113,9 @@ class ColoringTask(DatasetTask):
         settings: Json = self._settings() | {"warm_start_steps": 0, "max_instances": None}
         return coloring.Params(dataset, dataset.images.shape[1:-1], **settings)
 
-    def evaluate(self, learner: Agent, policies: list[PyTree], folder: Path | None) -> Report:
+    def evaluate(self, learner: Learner, policies: list[PyTree], folder: Path | None) -> Report:
         """Mean scores on whole images: a watershed, the agent's first step, and its episode."""
+        assert isinstance(learner, Agent)
         (data, rows), (tuning_data, tuning_rows) = self._test_rows(), self._tuning_rows()
         tuning, first = (
             self._read(tuning_data, tuning_rows[:_TUNING_IMAGES]),

@@ -105,8 +105,9 @@ class JaxTask(EpisodicTask):
         """The environment's parameters."""
         return self._made()[1]
 
-    def evaluate(self, learner: Agent, policies: list[PyTree], folder: Path | None) -> Report:
+    def evaluate(self, learner: Learner, policies: list[PyTree], folder: Path | None) -> Report:
         """Mean return and length, beside random play's."""
+        assert isinstance(learner, Agent)
         return self._score(learner, policies, self.training_params(), folder)
 
     def _made(self) -> tuple[AnyEnv, PyTree]:
@@ -142,8 +143,9 @@ class GymTask(EpisodicTask):
     def training_params(self) -> None:
         """A Gymnasium environment holds its own."""
 
-    def evaluate(self, learner: Hierarchy, policies: list[PyTree], folder: Path | None) -> Report:
+    def evaluate(self, learner: Learner, policies: list[PyTree], folder: Path | None) -> Report:
         """Mean return and length, beside those of an untrained agent, which plays at random."""
+        assert isinstance(learner, Hierarchy)
         check_positive(episode_limit=self.episode_limit)
         spec = make_env(self._member).spec
         limit = (spec.max_episode_steps if spec else None) or self.episode_limit

@@ -64,8 +64,9 @@ class WorldModelTask(DatasetTask, sequences.Preparation):
             self._read(self.test_data, np.arange(1), self._num_actions)
         return super().training_params()
 
-    def evaluate(self, learner: WorldModel, policies: list[PyTree], folder: Path | None) -> Report:
+    def evaluate(self, learner: Learner, policies: list[PyTree], folder: Path | None) -> Report:
         """F1 at several horizons, beside that of repeating the last frame."""
+        assert isinstance(learner, WorldModel)
         data, rows = self._test_rows()
         known = self._num_actions if self.knows_its_data else None
         episodes = self._read(data, rows[:MOST_EPISODES], known)
@@ -150,8 +151,9 @@ class LearnedTask(EpisodicTask):
         _, task, policy = self._model
         return LearnedParams(task.training_params(), policy)
 
-    def evaluate(self, learner: Agent, policies: list[PyTree], folder: Path | None) -> Report:
+    def evaluate(self, learner: Learner, policies: list[PyTree], folder: Path | None) -> Report:
         """Mean imagined return, beside random play's."""
+        assert isinstance(learner, Agent)
         return self._score(learner, policies, self.training_params(), folder)
 
     @functools.cached_property

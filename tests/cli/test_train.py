@@ -29,6 +29,7 @@ def table_of(printed):
 def test_the_main_job_leaves_a_run_that_scores_the_same_again(tmp_path, cli):
     run = tmp_path / "run"
     printed = cli("train", "coding", *TINY, "-o", run, "--tensorboard", "--profile")
+    assert "Warning" not in printed and "gives only 4 updates" in printed
     files = {"config.json", "metrics.jsonl", "summary.json", "learning_curve.png", "qp_maps.png"}
     assert files | {"policy", "tensorboard", "profile"} <= {path.name for path in run.iterdir()}
     summary = json.loads((run / "summary.json").read_text())
