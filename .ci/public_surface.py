@@ -13,13 +13,14 @@ import griffe
 RELEASE = "caba3bd"
 # A base class that was never public may go, as long as its members stay.
 ALLOWED = (griffe.BreakageKind.CLASS_REMOVED_BASE,)
+NEVER_CALLED = ("agents.runs.Run.__init__",)  # its arguments were private; `load` makes one
 
 
 def loaded(folder: str) -> griffe.ModulesCollection:
     """Both packages as they lie in a folder, read without importing them."""
     loader = griffe.GriffeLoader(search_paths=[folder], allow_inspection=False)
     for package in ("jaxenv", "agents"):
-        loader.load(package)
+        loader.load(package, try_relative_path=False)
     loader.resolve_aliases(external=False)
     return loader.modules_collection
 
@@ -38,7 +39,7 @@ def breaks(old: griffe.ModulesCollection, new: griffe.ModulesCollection) -> Iter
         before = griffe.Module(module)
         before.members = {name: old[module].members[name] for name in old[module].exports or ()}
         for breakage in griffe.find_breaking_changes(before, new[module]):
-            if breakage.kind not in ALLOWED:
+            if breakage.kind not in ALLOWED and breakage.obj.path not in NEVER_CALLED:
                 yield breakage.explain(griffe.ExplanationStyle.ONE_LINE)
 
 

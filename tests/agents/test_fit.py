@@ -103,7 +103,7 @@ def test_a_folder_that_holds_another_run_is_refused_and_kept(folder, options, me
 
 
 def test_a_finished_run_resumes_as_it_is_and_trains_further_when_asked(first, folder):
-    again = quietly(folder=folder, callback=pytest.fail)
+    again = quietly(folder=folder, callback=lambda _: pytest.fail("it trained again"))
     toys.same_trees(tuple(again), tuple(first))
     further = quietly(but(total_steps=48 * 30), folder=folder)
     assert further.metrics[:20] == first.metrics
