@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -69,17 +70,24 @@ class OwnNetwork:
         return outputs.astype(jnp.float32)
 
     def _module(self, key: jax.Array) -> PyTree:
-        from flax import nnx  # takes a while, and our own networks do without it
-
-        if isinstance(self.factory, nn.Module | nnx.Module):
+        if _is_module(self.factory):
             raise InputError("network must make a module: pass its class, or lambda outputs: ...")
-        rngs = {"rngs": nnx.Rngs(key)} if _takes_rngs(self.factory) else {}
-        module = self.factory(self.outputs, **rngs)
-        if not isinstance(module, nn.Module | nnx.Module):
+        if _takes_rngs(self.factory):
+            from flax import nnx  # takes a while, and Linen does without it
+
+            module = self.factory(self.outputs, rngs=nnx.Rngs(key))
+        else:
+            module = self.factory(self.outputs)
+        if not _is_module(module):
             raise InputError(
                 f"network must give a Linen or NNX module, not {type(module).__name__}"
             )
         return module
+
+
+def _is_module(value: object) -> bool:
+    nnx = sys.modules.get("flax.nnx")
+    return isinstance(value, (nn.Module, nnx.Module) if nnx else nn.Module)
 
 
 def _takes_rngs(factory: NetworkFactory) -> bool:

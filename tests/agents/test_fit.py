@@ -319,7 +319,7 @@ def test_default_sizes_suit_the_platform_and_give_enough_updates(tuned_for, devi
 def test_importing_and_saving_change_nothing_global(spawn):
     script = """
 import logging, signal, sys, warnings
-import jax, flax.nnx, optax, orbax.checkpoint, PIL.Image, tifffile, matplotlib.figure
+import jax, flax, optax, orbax.checkpoint, PIL.Image, tifffile, matplotlib.figure
 import numpy as np
 
 def state():
