@@ -21,7 +21,7 @@ from agents.training.fitting import stored_scores
 from agents.training.folder import Row, RunFolder
 from agents.training.result import best_member, result_of
 from agents.training.trees import check_fits, named, with_named
-from jaxenv.core import EnvParams, InputError
+from jaxenv.core import InputError
 from jaxenv.core.errors import check_choice, naming
 from jaxenv.core.sources import hash_of
 from jaxenv.core.types import AnyEnv, HasDefaultParams, Json, PyTree
@@ -149,7 +149,8 @@ def load(
 
     def result() -> Result:
         policies, scores = store.policies(), stored_scores(store)
-        return result_of(policies, store.metrics(), learner, None, stored, store.path, scores)
+        rows, seen = store.metrics(), store.seen()
+        return result_of(policies, rows, learner, None, stored, store.path, scores, seen)
 
     return Run(store.path, learner, seeds, stored, task, result)
 
@@ -195,8 +196,8 @@ def evaluate(
         note = f"The agent is that of {best.label}, which scored best during training."
         each = [row for part in reports.values() for row in part.each]
         report = report._replace(table=report.table | rows, notes=(note, *report.notes), each=each)
-    if _is_training_data(run, task):
-        report = report._replace(title=report.title.replace("unseen", "training"))
+    if isinstance(task, DatasetTask):
+        report = _with_overlap(report, *task.overlap(result.seen))
     if folder:
         store = RunFolder(folder)
         summary: Json = store.summary() | {"scores": report.table} | report.figures
@@ -295,15 +296,18 @@ def _pointed_at(run: Run, data: PathLike | None, test_data: Data | PathLike | No
     return task
 
 
-def _is_training_data(run: Run, task: Task) -> bool:
-    if not isinstance(task, DatasetTask) or not (task.test_data or task.test_set is not None):
-        return False
-    known = run.config["data_fingerprint"], (run.config["params"] or {}).get("fingerprint")
-    if task.test_set is None:
-        return dataclasses.replace(task, data=task.test_data).fingerprint() in known
-    if isinstance(task.test_set, EnvParams):
-        return task.test_set.source.fingerprint in known
-    return task.test_set.fingerprint() in known
+def _with_overlap(report: Report, seen: int, count: int) -> Report:
+    if not seen:
+        return report
+    note = (
+        f"{seen:,} of these {count:,} overlap with the training data: their content is the same, "
+        "so the scores may read high."
+    )
+    return report._replace(
+        title=report.title.replace("unseen ", "training " * (seen == count)),
+        figures=report.figures | {"overlap": seen},
+        notes=(*report.notes, note),
+    )
 
 
 def _in_agents_form(run: Run, task: Task) -> list[PyTree]:

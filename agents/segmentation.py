@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import os
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,41 +13,127 @@ from numpy.typing import ArrayLike
 from agents import runs
 from agents.tasks.coloring import ColoringTask
 from agents.tiling import colors_of, tiled_instances
-from jaxenv.coloring.dataset import as_picture
-from jaxenv.coloring.metrics import SMALLEST_INSTANCE, without_small
-from jaxenv.core import InputError
+from jaxenv.coloring.intensity import as_bytes
+from jaxenv.coloring.metrics import without_small
+from jaxenv.coloring.stacks import Channels, Stack, image_stack
+from jaxenv.core.errors import InputError, naming, remark
+from jaxenv.io.axes import Note
+from jaxenv.io.files import PathLike
+from jaxenv.io.rasters import from_array, read_rasters
 
 __all__ = ["segment"]
 
+_LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
+
 
 def segment(
-    image: ArrayLike,
+    image: ArrayLike | Stack | PathLike,
     run: runs.Trained,
     *,
     tile: int | None = None,
-    min_pixels: int = SMALLEST_INSTANCE,
+    min_pixels: int | None = None,
+    axes: str | None = None,
+    channels: Channels = None,
 ) -> np.ndarray:
-    """Label the instances in an image or volume of any size.
+    """Label the instances in an image or volume of any size, or in each frame of a time-lapse.
 
     Args:
-        image: (*space) or (*space, channels), as for `coloring.Dataset.from_arrays`.
+        image: a file, a `coloring.Stack`, or an array (*space) or (*space, channels). Its values
+            are scaled as the run's training images were.
         run: a `Result` or `Run` on coloring, or its folder.
         tile: the longest side that the network reads at once; by default 512, or 96 in 3D.
-        min_pixels: smaller instances become background.
+        min_pixels: smaller instances become background; by default the run's.
+        axes: such as "TYX" or "CYX", in place of what the file says.
+        channels: which to read, counted from 0; by default those that the run was trained on.
 
     Returns:
-        int32 (*space): instances from 1, and 0 for background.
+        int32 (*frames, *space): instances from 1 in each frame, and 0 for background.
     """
-    run = runs.opened(run, "coloring")
-    assert isinstance(run.task, ColoringTask)
-    picture = as_picture("the image", np.asarray(image), None)
-    axes, channels = run.task.image_axes, run.task.image_channels
-    if picture.ndim - 1 != axes:
-        raise InputError(f"{run.label} was trained in {axes}D, but this is {picture.ndim - 1}D")
-    if picture.shape[-1] > channels:
-        picture = np.rint(picture @ np.array([[0.299], [0.587], [0.114]], np.float32)).astype(
-            np.uint8
+    segmenter = Segmenter(run, tile, min_pixels, axes, channels)
+    stack, *others = segmenter.read(image)
+    if others:
+        raise InputError(
+            f"{image!s}: its positions differ in size; pass each of coloring.read_stacks"
         )
-    picture = np.broadcast_to(picture, (*picture.shape[:-1], channels))
-    color = functools.partial(colors_of, run.task.inference_params, run.agent, run.policy)
-    return without_small(tiled_instances(picture, color, tile), min_pixels)
+    return segmenter.labels(stack)
+
+
+class Segmenter:
+    """`segment` in its steps, with the same arguments."""
+
+    def __init__(
+        self,
+        run: runs.Trained,
+        tile: int | None = None,
+        min_pixels: int | None = None,
+        axes: str | None = None,
+        channels: Channels = None,
+    ) -> None:
+        self.run = runs.opened(run, "coloring")
+        assert isinstance(self.run.task, ColoringTask)
+        self.task, self._tile, self._axes, self._channels = self.run.task, tile, axes, channels
+        self._min_pixels = self.task.min_pixels if min_pixels is None else min_pixels
+
+    def read(self, image: ArrayLike | Stack | PathLike, key: str | None = None) -> list[Stack]:
+        """The stacks of a file or an array, with the channels that the agent reads."""
+        task, is_file = self.task, isinstance(image, str | os.PathLike)
+        name = image if is_file else "the image"
+        note = functools.partial(remark, place=name)
+        count = task.image_channels if self._channels is None and not task.channels else None
+        rasters = read_rasters(Path(str(image)), note, key=key) if is_file else []
+        with naming(name):
+            if isinstance(image, Stack):
+                stacks = [image]
+            elif is_file:
+                stacks = [image_stack(r, self._axes, note, task.image_axes, count) for r in rasters]
+            else:  # an array's axes are the caller's own
+                raster = from_array(np.asarray(image))
+                stacks = [image_stack(raster, self._axes, lambda _: None, task.image_axes, count)]
+            return [self._suited(stack, note) for stack in stacks]
+
+    def picture(self, frame: np.ndarray) -> np.ndarray:
+        """uint8 (*space, channels): what the agent sees of one of a stack's frames."""
+        wanted, rule = self.task.image_channels, self.task.intensity
+        if frame.shape[-1] > wanted:
+            if rule == "range":
+                frame = np.rint(as_bytes(frame, rule) @ _LUMA).astype(np.uint8)
+            else:
+                frame = frame @ _LUMA
+        return np.broadcast_to(as_bytes(frame, rule), (*frame.shape[:-1], wanted))
+
+    def labels(self, stack: Stack) -> np.ndarray:
+        """int32 (*frames, *space) for a stack from `read`."""
+        run = self.run
+        color = functools.partial(colors_of, self.task.inference_params, run.agent, run.policy)
+        labels = np.empty(stack.frames.shape[:-1], np.int32)
+        for i, frame in enumerate(stack.frames):
+            found = tiled_instances(self.picture(frame), color, self._tile)
+            labels[i] = without_small(found, self._min_pixels)
+        return labels.reshape(stack.pixels.shape[:-1])
+
+    def _suited(self, stack: Stack, note: Note) -> Stack:
+        task, chosen = self.task, self._channels
+        if stack.dims != task.image_axes:
+            flag = "TYX takes each slice alone" if stack.dims == 3 else "ZYX takes frames as depth"
+            raise InputError(
+                f"{self.run.label} was trained in {task.image_axes}D, but this is {stack.dims}D"
+                + f"; --axes {flag}" * (len(stack.axes) > 2)
+            )
+        if chosen is None and task.channels and max(task.channels) < stack.pixels.shape[-1]:
+            chosen = task.channels
+        stack = stack.with_channels(chosen, note)
+        count, wanted = stack.pixels.shape[-1], task.image_channels
+        if self.run.config["format_version"] == 1 and wanted == 3 and count in (2, 4):
+            note(f"its {count} channels are read as three, as this run's own images were")
+            padded = np.concatenate([stack.pixels, 0 * stack.pixels[..., :1]], -1)
+            return dataclasses.replace(stack, pixels=padded[..., :3])
+        if (count, wanted) == (1, 3):
+            note("it is gray, and the agent reads three channels, so it is repeated")
+        elif (count, wanted) == (3, 1) and stack.is_color:
+            note("it is in color, and the agent reads gray; --channels picks one color instead")
+        elif count != wanted:
+            raise InputError(
+                f"it has {count} channels, but {self.run.label} reads {wanted}; choose with "
+                "--channels, counted from 0"
+            )
+        return stack

@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import tempfile
+import warnings
 from pathlib import Path
 
 import jax
@@ -72,6 +73,7 @@ def main(num_envs: int = 128, pictures: int = 240, output: Output = Path("result
         rows["fit, 10 x dataset"] = fitted(usual, coding.Params(path))
         rows["fit, in a tenth of its memory"] = fitted(usual, from_disk(path), data_memory=tenth)
     short = dataclasses.replace(usual, total_steps=usual.total_steps // 10)
+    warnings.filterwarnings("ignore", "total_steps")  # too few to learn, but enough to time
     sweep = {"learning_rate": [1e-3, 2e-3, 3e-3, 4e-3], "distortion_weight": [0.05, 0.1]}
     rows["fit, 8 seeds"] = fitted(short, params, seeds=8)
     rows["fit, a sweep of 8"] = fitted(short, params, sweep=sweep)

@@ -135,3 +135,10 @@ def same_trees(first, second):
         return jax.random.key_data(leaf) if is_key else leaf
 
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(plain(a), plain(b)), first, second)
+
+
+def discs(side=64, radius=8, step=32):
+    """uint16 labels of separate round nuclei on a grid."""
+    y, x = np.indices((side, side))
+    inside = (y % step - step // 2) ** 2 + (x % step - step // 2) ** 2 <= radius**2
+    return ((y // step * (side // step) + x // step + 1) * inside).astype(np.uint16)

@@ -133,15 +133,18 @@ def _stopped(number: int) -> int:
 @contextlib.contextmanager
 def _short_warnings() -> Iterator[None]:
     """The library's advice as one line each, without the place in our source."""
-    usual = warnings.showwarning
+    usual, here = warnings.showwarning, Path(__file__).parents[1]
+    ours, said = (here, Path(jaxenv.__file__).parent), set()
 
     def show(message: Warning | str, category: type[Warning], filename: str, *rest: object) -> None:
-        if Path(filename).is_relative_to(Path(__file__).parents[1]):
-            print(f"jaxenv: {message}", file=sys.stderr, flush=True)
-        else:
+        if not any(map(Path(filename).is_relative_to, ours)):
             usual(message, category, filename, *rest)  # type: ignore[arg-type]
+        elif str(message) not in said:
+            said.add(str(message))
+            print(f"jaxenv: {message}", file=sys.stderr, flush=True)
 
     with warnings.catch_warnings():
+        warnings.filterwarnings("always", module="jaxenv.core.errors")
         warnings.showwarning = show  # type: ignore[assignment]
         yield
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from pathlib import Path
 from typing import Literal
 
@@ -13,10 +12,11 @@ from agents.training.progress import progress_bar
 from jaxenv import coding
 from jaxenv.coding.build import build_dataset, merge_files
 from jaxenv.coding.build.classifier import DEFAULT_MODEL
+from jaxenv.coding.build.folder import clear_cache
 from jaxenv.coding.grid import PAPER_SIZE
 from jaxenv.coding.legacy import import_arrays
 from jaxenv.core import InputError
-from jaxenv.io.files import as_path, check_output, remove
+from jaxenv.io.files import as_path, check_output
 
 
 @command("build coding")
@@ -26,6 +26,7 @@ def build(
     model: str = DEFAULT_MODEL,
     masks: Path | None = None,
     size: tuple[int, int] = (PAPER_SIZE, PAPER_SIZE),
+    bit_depth: int | None = None,
     group_by_folder: bool = False,
     part: tuple[int, int] = (1, 1),
     workers: int | None = None,
@@ -43,6 +44,7 @@ def build(
         model: resnet18, resnet50, a timm ResNet's hub name, or a folder that holds one.
         masks: A folder with an importance mask for each photo, used instead of the classifier.
         size: Height and width to resize to, in multiples of 64.
+        bit_depth: How many bits of a 16-bit photo are in use; by default the fewest that hold it.
         group_by_folder: Keep each subfolder's photos on one side of a train/test split.
         part: Build only part I of N, counted from 1, to join later with `jaxenv merge`.
         workers: Photos to work on at once; by default one for each core.
@@ -56,6 +58,7 @@ def build(
             model=model,
             masks=masks,
             size=size,
+            bit_depth=bit_depth,
             group_by_folder=group_by_folder,
             part=part,
             cache=cache,
@@ -65,8 +68,7 @@ def build(
         )
     save_dataset(dataset, output)
     print(f"Skipped {len(dataset.provenance['skipped'])} unreadable photos")
-    with contextlib.suppress(OSError):
-        remove(cache)
+    clear_cache(cache)
 
 
 @command("import coding")

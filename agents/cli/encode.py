@@ -8,7 +8,8 @@ from pathlib import Path
 from tyro.conf import Positional
 
 from agents import hevc, runs
-from agents.cli.common import Output, command, each_picture, warn
+from agents.cli.batches import each_picture
+from agents.cli.common import Output, command, warn
 from agents.hevc.comparison import ANCHOR
 from agents.hevc.encoder import check_target
 from agents.hevc.rate_curves import BPP_RANGE
@@ -19,7 +20,7 @@ from jaxenv.coding.grid import PAPER_SIZE
 from jaxenv.core import InputError
 from jaxenv.core.types import Json
 from jaxenv.io import figures, images
-from jaxenv.io.files import atomic, check_output, write_text
+from jaxenv.io.files import check_output, write_text
 
 _TOLERANCE = 0.1
 
@@ -34,6 +35,7 @@ def encode(
     qp_maps: bool = False,
     model: str | None = None,
     masks: Path | None = None,
+    bit_depth: int | None = None,
     workers: int | None = None,
     overwrite: bool = False,
     network: str | None = None,
@@ -52,6 +54,7 @@ def encode(
         qp_maps: Also write each photo's QPs, one a line, in raster order.
         model: The classifier that makes the masks; by default the one that made the run's data.
         masks: A folder with an importance mask for each photo, used instead of the classifier.
+        bit_depth: How many bits of a 16-bit photo are in use; by default the fewest that hold it.
         workers: Photos to work on at once; by default one for each core.
         overwrite: Replace results that exist.
         network: module:Name of your own network, if the run used one.
@@ -66,19 +69,16 @@ def encode(
     )
     encoder = hevc.Encoder(run and runs.load(run, network=network, agent=agent), model)
 
-    def code(path: Path, stream_path: Path, map_path: Path | None = None) -> str:
-        picture = images.read_rgb(path)
+    def code(path: Path) -> tuple[list[bytes], str]:
+        picture = images.read_rgb(path, bit_depth=bit_depth)
         mask = read_mask(mask_of[path], picture.shape[:2]) if masks else None
         encoded = encoder.encode(picture, quality, bpp=bpp, mask=mask)
-        with atomic(stream_path) as temporary:
-            temporary.write_bytes(encoded.stream)
-        if map_path:
-            write_text(map_path, "".join(f"{qp}\n" for qp in encoded.qps.flat))
         if bpp and abs(encoded.bpp / bpp - 1) > _TOLERANCE:
             warn(f"{path}: QPs 22 to 51 come no nearer to {bpp} bpp than {encoded.bpp:.4f}")
-        return f"{stream_path}: {len(encoded.stream):,} bytes, {encoded.bpp:.4f} bpp"
+        qps = ["".join(f"{qp}\n" for qp in encoded.qps.flat).encode()] * qp_maps
+        return [encoded.stream, *qps], f"{len(encoded.stream):,} bytes, {encoded.bpp:.4f} bpp"
 
-    each_picture(code, photos, output, (".hevc", ".qp.txt")[: 1 + qp_maps], overwrite, workers)
+    each_picture(code, found, output, (".hevc", ".qp.txt")[: 1 + qp_maps], overwrite, workers)
 
 
 @command("compare")
@@ -87,10 +87,12 @@ def compare(
     output: Output = Path("results/compare"),
     run: Path | None = None,
     labels: Path | None = None,
+    label_column: str | None = None,
     judge: tuple[str, ...] = (),
     model: str | None = None,
     data: Path | None = None,
     size: tuple[int, int] = (PAPER_SIZE, PAPER_SIZE),
+    bit_depth: int | None = None,
     bpp_range: tuple[float, float] = BPP_RANGE,
     workers: int | None = None,
     overwrite: bool = False,
@@ -106,10 +108,12 @@ def compare(
         output: The folder for curves.png and comparison.json.
         run: A run folder of `jaxenv train coding`; by default the shipped policy.
         labels: A CSV file of file names and class indices, for top-1 accuracy.
+        label_column: Its column of class indices: a heading, or a number from 1.
         judge: The classifiers that read the decoded pictures; by default the one that makes masks.
         model: The classifier that makes the masks; by default the one that made the run's data.
         data: A dataset built from these photos, which saves measuring the optimum's tables again.
         size: Height and width to resize to, in multiples of 64.
+        bit_depth: How many bits of a 16-bit photo are in use; by default the fewest that hold it.
         bpp_range: The sizes, at one QP everywhere, that BD-rates cover.
         workers: Photos to work on at once; by default one for each core.
         overwrite: Replace results that exist.
@@ -123,9 +127,11 @@ def compare(
             photos,
             hevc.Encoder(run and runs.load(run, network=network, agent=agent), model),
             labels=labels,
+            label_column=label_column,
             judges=judge,
             data=data,
             size=size,
+            bit_depth=bit_depth,
             bpp_range=bpp_range,
             workers=workers,
             progress=report,

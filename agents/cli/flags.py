@@ -201,6 +201,7 @@ def _without_data(stored: Task, fresh: Task) -> Task:
     if not isinstance(stored, DatasetTask):
         return stored
     plain = [field.name for field in dataclasses.fields(DatasetTask)]
+    plain += [field.name for field in dataclasses.fields(stored) if "flag" in field.metadata]
     return dataclasses.replace(stored, **{name: vars(fresh)[name] for name in plain})
 
 

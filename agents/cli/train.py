@@ -15,12 +15,13 @@ from agents import runs
 from agents.cli import flags
 from agents.cli.common import command, warn
 from agents.tables import print_table
+from agents.tasks.base import DatasetTask
 from agents.training import fit, joined
 from agents.training.errors import StoppedError
 from agents.training.folder import RunFolder
 from jaxenv.core import platform
 from jaxenv.core.errors import InputError
-from jaxenv.io.files import as_path, reaching
+from jaxenv.io.files import as_path, is_hidden, reaching
 
 
 def train(arguments: list[str]) -> None:
@@ -33,16 +34,24 @@ def train(arguments: list[str]) -> None:
 
 
 def _train(parsed: flags.Parsed) -> None:
-    options, task, leader = parsed.options, parsed.task, jax.process_index() == 0
+    options, task = parsed.options, parsed.task
     if options.compile_cache:
         jax.config.update("jax_compilation_cache_dir", str(as_path(options.compile_cache)))
         compilation_cache.reset_cache()  # in case something has compiled already
     if options.output is None and jax.process_count() > 1:
         raise InputError("several processes need one shared run folder: add -o DIR")
     folder = as_path(options.output or _new_folder(task.name))
-    _check_folder(folder, options.resume)
-    params = task.training_params()
+    with RunFolder(folder).locked():
+        _check_folder(folder, options.resume)
+        _train_into(folder, parsed)
+
+
+def _train_into(folder: Path, parsed: flags.Parsed) -> None:
+    options, task, leader = parsed.options, parsed.task, jax.process_index() == 0
+    params, before = task.training_params(), RunFolder(folder).summary()
     learner = parsed.learner_for(params, jax.device_count())
+    if leader and isinstance(task, DatasetTask) and task.test_data and task.overlap()[0]:
+        warn(f"{task.test_data}: some of it has the same content as the training data")
     try:
         result = fit(
             learner,
@@ -63,7 +72,8 @@ def _train(parsed: flags.Parsed) -> None:
         again = ["jaxenv", "train", task.name, "-o", str(folder), "--resume", *options.own_flags]
         error.args = (f"{error}; go on with: {shlex.join(again)}",)
         raise
-    if leader and "steps" in result.config:
+    is_new = "scores" not in before or before != RunFolder(folder).summary()
+    if leader and is_new and "steps" in result.config:
         steps, asked = result.config["steps"], learner.total_steps
         rounded = f", rounded up from {asked:,} to whole updates" * (steps > asked)
         warn(
@@ -71,7 +81,7 @@ def _train(parsed: flags.Parsed) -> None:
             f"{jax.device_count()} x {jax.devices()[0].device_kind}, "
             f"tuned for {platform.tuning().name}"
         )
-    report = runs.evaluate(result, pictures=True)
+    report = runs.evaluate(result, pictures=is_new)
     if leader:
         _print_report(report)
         print(f"Saved in {folder}")
@@ -122,5 +132,5 @@ def _check_folder(folder: Path, resume: bool) -> None:
             raise InputError(f"{folder} holds a run; choose another folder, or pass --resume")
         return
     with reaching(folder):
-        if folder.is_dir() and any(not path.name.startswith(".") for path in folder.iterdir()):
+        if folder.is_dir() and not all(map(is_hidden, folder.iterdir())):
             raise InputError(f"{folder} is not empty; choose another folder")

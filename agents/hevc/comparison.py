@@ -105,9 +105,11 @@ def compare(
     encoder: Encoder | None = None,
     *,
     labels: PathLike | None = None,
+    label_column: str | None = None,
     judges: Sequence[PathLike] = (),
     data: PathLike | None = None,
     size: tuple[int, int] = (PAPER_SIZE, PAPER_SIZE),
+    bit_depth: int | None = None,
     bpp_range: tuple[float, float] = BPP_RANGE,
     workers: int | None = None,
     progress: Progress | None = None,
@@ -119,9 +121,11 @@ def compare(
         photos: files or folders.
         encoder: the agent; by default the shipped one.
         labels: a CSV file of file names and class indices, for top-1 accuracy.
+        label_column: its column of class indices: a heading, or a number from 1.
         judges: the classifiers that read the decoded pictures; by default the encoder's own.
         data: a dataset built from these photos, which saves measuring the optimum's tables again.
         size: (height, width) to resize to, in multiples of 64.
+        bit_depth: how many bits of a 16-bit photo are in use; by default the fewest that hold it.
         bpp_range: the sizes that BD-rates cover.
         workers: how many photos to work on at once; by default one for each core.
         progress: called with the photos done and their total.
@@ -134,11 +138,11 @@ def compare(
     encoder = encoder or Encoder()
     readers = [Classifier(judge) for judge in judges] or [encoder.classifier]
     classes = min(reader.num_classes for reader in readers)
-    truth = read_labels(labels, paths, classes) if labels else {}
+    truth = read_labels(labels, paths, classes, label_column) if labels else {}
     built = coding.load(data) if data else None
 
     def one(name: str) -> dict[str, list[list[float]]]:
-        picture = images.resize(images.read_rgb(paths[name]), size)
+        picture = images.resize(images.read_rgb(paths[name], bit_depth=bit_depth), size)
         seen = estimate(picture, encoder.classifier)
         tables = _tables_in(built, name, seen) if built else measure(picture, encoder.classifier)
         maps = _qp_maps(encoder, seen, tables)

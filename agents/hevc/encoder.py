@@ -62,6 +62,8 @@ class Encoder:
         assert isinstance(self._run.task, CodingTask)
         self.task = self._run.task
         self._model = model or self.task.guide_model or DEFAULT_MODEL
+        # Data that names no input size was made at the config's `input_size`.
+        self._input = None if model else self.task.guide_input or "trained"
         self._policy = jax.device_put(self._run.policy)
 
     def __repr__(self) -> str:
@@ -105,7 +107,7 @@ class Encoder:
     @functools.cached_property
     def classifier(self) -> Classifier:
         """What makes the masks."""
-        return Classifier(self._model)
+        return Classifier(self._model, self._input)
 
     def planner(self, picture: coding.Dataset) -> Callable[[float], np.ndarray]:
         """QPs (rows, columns) by level: 0 to 1 spans the policy's range, and -1 to 2 all sizes."""

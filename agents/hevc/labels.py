@@ -10,97 +10,80 @@ import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 
-from jaxenv.core import InputError
-from jaxenv.core.errors import first_line, import_extra
-from jaxenv.io.files import PathLike
+from jaxenv.core.errors import InputError, first_line, import_extra, naming
+from jaxenv.io.files import PathLike, reaching
 
-_WHOLE_NUMBER = re.compile(r"-?[0-9]+([.,]0*)?")
+_NUMBER = re.compile(r"(-?[0-9]+)([.,]0*)?")
 _LABEL_HEADINGS = ("class_index", "class index", "label", "class", "index", "target")
-_FILE_HEADINGS = ("file", "filename", "file_name", "path", "image", "photo", "name")
 
 
-def read_labels(path: PathLike, photos: Mapping[str, Path], num_classes: int) -> dict[str, int]:
-    """Each photo's class index, from rows of a file name and an index, with or without a header.
+def read_labels(
+    path: PathLike, photos: Mapping[str, Path], num_classes: int, column: str | None = None
+) -> dict[str, int]:
+    """Each photo's class index. `column` is a heading, or a number from 1.
 
     A row names a photo by the end of its path, so `x.jpg` and `test/x.jpg` both find
     `photos/test/x.jpg`. The row that matches the most of it wins.
     """
-    by_name = collections.defaultdict(list)
-    for line, file, label in _entries(path):
-        if not _WHOLE_NUMBER.fullmatch(label) or not 0 <= _number(label) < num_classes:
+    headings, rows = _table(path)
+    with naming(path):
+        at = _column(headings, rows[0][1], column)
+    by_name, labels = collections.defaultdict(list), {}
+    for line, row in rows:
+        if len(row) <= max(at, 1):
+            raise InputError(f"{path}, line {line}: needs a file name and a class index")
+        if not (label := _NUMBER.fullmatch(row[at])) or not 0 <= int(label[1]) < num_classes:
             raise InputError(
-                f"{path}, line {line}: {label[:40]!r} is not a class from 0 to {num_classes - 1}"
+                f"{path}, line {line}: {row[at][:40]!r} is not a class from 0 to {num_classes - 1}"
             )
-        by_name[_parts(file)[:1]].append((_parts(file), _number(label)))
-    labels = {}
+        for parts in map(_parts, row):  # whichever cell names the file
+            by_name[parts[0]].append((parts, int(label[1])))
     for name, photo in photos.items():
         own = _parts(str(photo.absolute()))
-        rows = [(_shared(own, parts), label) for parts, label in by_name[own[:1]]]
-        best = {label for shared, label in rows if shared == max(rows)[0]}
+        found = [([*map(str.__eq__, own, p), False].index(False), n) for p, n in by_name[own[0]]]
+        best = {label for shared, label in found if shared == max(found)[0]}
         if len(best) != 1:
             raise InputError(f"{name} has {'differing labels' if best else 'no label'} in {path}")
         labels[name] = best.pop()
     return labels
 
 
-def _entries(path: PathLike) -> list[tuple[int, str, str]]:
-    """(line number, file name, label) for each row after any header."""
-    text = re.sub(r"\Asep=.(?=[\r\n])", "", _text(path))  # Excel's hint; the rows say as much
-    tables = []
-    for delimiter in ",;\t|":
-        reader = csv.reader(
-            io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True
-        )
+def _table(path: PathLike) -> tuple[list[str], list[tuple[int, list[str]]]]:
+    """The headings, and the rows from the first that holds a number, with their lines."""
+    decode, tables = import_extra("charset_normalizer", "build").from_path, []
+    with reaching(path):
+        text = str(decode(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best())
+    for mark in ",;\t|":
+        reader = csv.reader(io.StringIO(text, newline=None), delimiter=mark, skipinitialspace=True)
         try:
-            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+            tables.append([(reader.line_num, [cell.strip() for cell in row]) for row in reader])
         except csv.Error as error:
             raise InputError(f"{path}: not a CSV file: {first_line(error)}") from error
-        tables.append([(line, row) for line, row in rows if "".join(row).strip(",;")])
-    rows = max(tables, key=lambda t: sum(_has_number(row) for _, row in t))
-    if not rows:
-        raise InputError(f"{path}: holds no rows")
-    # Any titles, and then the header, come before the first row that holds a number.
-    first = next((i for i, (_, row) in enumerate(rows) if _has_number(row)), 1)
-    headings, rows = [cell.casefold() for cell in rows[first - 1][1] if first], rows[first:]
-    filled = [i for i, cell in enumerate(rows[0][1]) if cell] if rows else []
-    file, label = (
-        next((headings.index(name) for name in names if name in headings), default)
-        for names, default in zip(
-            (_FILE_HEADINGS, _LABEL_HEADINGS), filled if len(filled) > 1 else (0, 1), strict=False
-        )
-    )
-    for line, row in rows:
-        if len(row) <= max(file, label):
-            raise InputError(f"{path}, line {line}: needs a file name and a class index")
-    return [(line, row[file], row[label]) for line, row in rows]
+    table = max(tables, key=lambda rows: sum(bool(row[1:] and _numbers(row)) for _, row in rows))
+    rows = [(line, row) for line, row in table if "".join(row).strip(",;")]
+    first = next((i for i, (_, row) in enumerate(rows) if row[1:] and _numbers(row)), None)
+    if first is None:
+        raise InputError(f"{path}: holds no rows of a file name and a class index")
+    return [cell.casefold() for cell in rows[first - 1][1] if first], rows[first:]
 
 
-def _text(path: PathLike) -> str:
-    detector = import_extra("charset_normalizer", "build")
-    try:
-        text = detector.from_path(
-            path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1
-        ).best()
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
-    if text is None:
-        raise InputError(f"{path}: not text in a known encoding; save it as UTF-8")
-    return str(text)
+def _column(headings: list[str], row: list[str], asked: str | None) -> int:
+    names = [*headings, *[""] * len(row)][: len(row)]
+    found = [i for i, name in enumerate(names) if name in _LABEL_HEADINGS] or _numbers(row)
+    if asked is not None:
+        found = [i for i, name in enumerate(names) if asked.casefold() in (name, str(i + 1))]
+    elif "class" in names and names.index("class") not in _numbers(row) and "index" not in names:
+        found = [i for i in found if names[i] != "class"] or found  # that one holds their names
+    if len(found) != 1:
+        listed = ", ".join(repr(names[i] or str(i + 1)) for i in found or range(len(row)))
+        raise InputError(f"choose the column of class indices with --label-column: {listed}")
+    return found[0]
 
 
-def _has_number(row: list[str]) -> bool:
-    return len(row) > 1 and any(map(_WHOLE_NUMBER.fullmatch, row))
+def _numbers(row: list[str]) -> list[int]:
+    return [i for i, cell in enumerate(row) if _NUMBER.fullmatch(cell)]
 
 
-def _number(label: str) -> int:
-    return int(re.split("[.,]", label)[0])
-
-
-def _parts(path: str) -> tuple[str, ...]:
+def _parts(path: str) -> list[str]:
     """A path's parts from the last, in one Unicode form, as macOS spells accents its own way."""
-    return tuple(re.split(r"[/\\]+", unicodedata.normalize("NFC", path)))[::-1]
-
-
-def _shared(first: tuple[str, ...], second: tuple[str, ...]) -> int:
-    matches = [a == b for a, b in zip(first, second, strict=False)]
-    return [*matches, False].index(False)
+    return re.split(r"[/\\]+", unicodedata.normalize("NFC", path))[::-1]

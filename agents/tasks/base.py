@@ -152,6 +152,22 @@ class DatasetTask(Task):
         """The parameters over the validation examples, if there are any."""
         return self._params(self._split.validation) if len(self._split.validation) else None
 
+    def overlap(self, seen: np.ndarray | None = None) -> tuple[int, int]:
+        """How many test examples have the content of a seen one, and how many there are in all.
+
+        Args:
+            seen: the marks of what a run learned from; by default this task's own data's.
+        """
+        data, rows = self._test_rows()
+        if seen is None and self.knows_its_data:
+            seen = self._marks(self.data, np.append(self._split.train, self._split.validation))
+        tested = self._marks(data, rows) if seen is not None else None
+        return 0 if seen is None or tested is None else int(np.isin(tested, seen).sum()), len(rows)
+
+    @abstractmethod
+    def _marks(self, data: PyTree, rows: np.ndarray) -> np.ndarray | None:
+        """A hash of the content of some rows, for `_read`'s arguments; None if it is unknown."""
+
     @abstractmethod
     def _params(self, rows: np.ndarray) -> PyTree:
         """The parameters over some rows of the data."""

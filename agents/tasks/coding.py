@@ -22,6 +22,7 @@ from agents.tasks.base import NOT_A_FLAG, DatasetTask, Report, mean_rows, seed_r
 from agents.training import Agent, Learner
 from agents.training.sweeps import Kind
 from jaxenv import coding
+from jaxenv.coding.dataset import read_rows
 from jaxenv.coding.grid import MIN_QP, NUM_ACTIONS
 from jaxenv.coding.plots import episode_frames
 from jaxenv.core import InputError, sharding
@@ -59,6 +60,7 @@ class CodingTask(DatasetTask):
     """Reproduce the published environment's slip in features 0, 2 and 3."""
     # Kept with the run, so that `encode` makes its masks as the training data's were made.
     guide_model: str | None = field(default=None, metadata=NOT_A_FLAG)
+    guide_input: tuple[int, int] | None = field(default=None, metadata=NOT_A_FLAG)
 
     @property
     def ranges(self) -> dict[str, tuple[float, float]]:
@@ -68,8 +70,11 @@ class CodingTask(DatasetTask):
 
     def anchored(self) -> Self:
         """Also note which classifier made the data."""
-        model = self._read(self.data, np.arange(1)).provenance.get("model")
-        return dataclasses.replace(super().anchored(), guide_model=model)
+        made = self._read(self.data, np.arange(1)).provenance
+        size = made.get("model_input") and tuple(made["model_input"])
+        return dataclasses.replace(
+            super().anchored(), guide_model=made.get("model"), guide_input=size
+        )
 
     def learners(self) -> dict[str, Learner]:
         """Only a budget links one step to the next, so only then is the discount above 0."""
@@ -193,6 +198,11 @@ class CodingTask(DatasetTask):
 
     def _params(self, rows: np.ndarray) -> coding.Params:
         return self.params(self.data or coding.sample_dataset(), indices=rows)
+
+    def _marks(self, data: coding.Dataset | str | None, rows: np.ndarray) -> np.ndarray:
+        if isinstance(data, str):
+            return datafile.read_header(data, self.name).marks(rows, read_rows)
+        return self._read(data, rows).marks()
 
     def _sources(self) -> Sequence[str]:
         if self.data:

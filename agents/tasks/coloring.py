@@ -17,11 +17,12 @@ from agents.tasks.base import NOT_A_FLAG, DatasetTask, Report, mean_rows, seed_r
 from agents.tiling import colors_of, tiled_instances
 from agents.training import Agent, Learner, config
 from jaxenv import coloring
+from jaxenv.coloring.dataset import groups_of, read_rows
 from jaxenv.coloring.metrics import SMALLEST_INSTANCE, without_small
 from jaxenv.coloring.plots import overlay
 from jaxenv.coloring.watershed import tuned_watershed
 from jaxenv.core import InputError, sharding
-from jaxenv.core.errors import import_extra
+from jaxenv.core.errors import import_extra, remark
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io import datafile, figures
 
@@ -29,7 +30,8 @@ _CROPS = {2: 96, 3: 32}
 _TUNING_IMAGES = 8
 _TUNING_SIDES = {2: 256, 3: 48}
 _IMAGES_DRAWN = 4
-_OWN_SETTINGS = ("size", "augment", "min_pixels", "image_axes", "image_channels")
+_OF_THE_DATA = ("image_axes", "image_channels", "intensity", "channels")
+_OWN_SETTINGS = ("size", "augment", "min_pixels", *_OF_THE_DATA)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +87,8 @@ class ColoringTask(DatasetTask):
     # Kept with the run, so that `segment` knows them without the training data.
     image_axes: int = field(default=2, metadata=NOT_A_FLAG)
     image_channels: int = field(default=1, metadata=NOT_A_FLAG)
+    intensity: str = field(default="range", metadata=NOT_A_FLAG)
+    channels: tuple[int, ...] | None = field(default=None, metadata=NOT_A_FLAG)
 
     def learners(self) -> dict[str, Learner]:
         """There is one agent."""
@@ -92,10 +96,8 @@ class ColoringTask(DatasetTask):
 
     def anchored(self) -> Self:
         """Also note what kind of images the data holds."""
-        images = self._read(self.data, np.arange(1)).images
-        return dataclasses.replace(
-            super().anchored(), image_axes=images.ndim - 2, image_channels=images.shape[-1]
-        )
+        described = coloring.Params(self._read(self.data, np.arange(1))).describe()
+        return config.with_settings(super().anchored(), {k: described[k] for k in _OF_THE_DATA})
 
     def like(self, described: Json) -> Self:
         """Scoring and labeling never augment, so that setting is left out."""
@@ -184,6 +186,12 @@ class ColoringTask(DatasetTask):
             raise InputError(f"{path or 'the test data'}: no labels")
         if (test.images.ndim, test.images.shape[-1]) != (train.images.ndim, train.images.shape[-1]):
             raise InputError(f"{self.test_data} holds {test}, but the training data is {train}")
+        rules = [each.provenance.get("intensity", "range") for each in (train, test)]
+        if rules[0] != rules[1]:
+            remark(
+                f"the training images were scaled by {rules[0]}, the test images by {rules[1]}; "
+                "build both with one --intensity"
+            )
 
     def _settings(self) -> Json:
         own = {*_OWN_SETTINGS, *(each.name for each in dataclasses.fields(DatasetTask))}
@@ -204,9 +212,16 @@ class ColoringTask(DatasetTask):
         return coloring.Params(data, size, choices[augment], indices=rows, **self._settings())
 
     def _sources(self) -> Sequence[str]:
-        if self.data:
-            return datafile.read_header(self.data, self.name).texts("names")
-        return coloring.sample_dataset().names
+        if not self.data:
+            return coloring.sample_dataset().names
+        header = datafile.read_header(self.data, self.name)
+        names = header.texts("names")
+        return groups_of(names, header.texts("sources")) if header.version > 1 else names
+
+    def _marks(self, data: coloring.Dataset | str | None, rows: np.ndarray) -> np.ndarray:
+        if isinstance(data, str):
+            return datafile.read_header(data, self.name).marks(rows, read_rows)
+        return self._read(data, rows).marks()
 
     def _read(self, data: coloring.Dataset | str | None, rows: np.ndarray) -> coloring.Dataset:
         if isinstance(data, str):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -16,7 +16,7 @@ from agents.dqn import DQN
 from agents.hierarchy import Hierarchy
 from agents.ppo import PPO
 from agents.pqn import PQN
-from agents.tasks.base import DatasetTask, Report, Scores, seed_rows
+from agents.tasks.base import NOT_A_FLAG, DatasetTask, Report, Scores, seed_rows
 from agents.tasks.control import EpisodicTask
 from agents.training import Agent, Learner, config
 from agents.training.fitting import stored_policy
@@ -29,7 +29,7 @@ from jaxenv.core.errors import naming
 from jaxenv.core.types import PyTree
 from jaxenv.io import animation, figures
 from jaxenv.io.files import absolute, load_npy
-from jaxenv.sequences.episodes import fingerprint, split_rows
+from jaxenv.sequences.episodes import fingerprint
 
 _HORIZONS = (1, 5, 10, 20)
 _GIF_STEPS = 60
@@ -45,6 +45,8 @@ class WorldModelTask(DatasetTask, sequences.Preparation):
     """Another recording to score on; by default a share of the episodes is held out."""
     test_fraction: float = 0.2
     """The share that is held out when there is no test data."""
+    # The episodes in the order that was drawn, of which the last are held out.
+    order: tuple[int, ...] | None = field(default=None, metadata=NOT_A_FLAG)
 
     def __post_init__(self) -> None:
         DatasetTask.__post_init__(self)
@@ -53,6 +55,13 @@ class WorldModelTask(DatasetTask, sequences.Preparation):
     def learners(self) -> dict[str, Learner]:
         """There is one model."""
         return {"world-model": WorldModel()}
+
+    def anchored(self) -> Self:
+        """Also keep the split, which another version of JAX might draw differently."""
+        if self.test_data:
+            return super().anchored()
+        order = np.concatenate(self._held_out(np.asarray(self._sources())))
+        return dataclasses.replace(super().anchored(), order=tuple(order.tolist()))
 
     def fingerprint(self) -> str:
         """A hash of the recording."""
@@ -69,7 +78,7 @@ class WorldModelTask(DatasetTask, sequences.Preparation):
         assert isinstance(learner, WorldModel)
         data, rows = self._test_rows()
         known = self._num_actions if self.knows_its_data else None
-        episodes = self._read(data, rows[:MOST_EPISODES], known)
+        episodes = self._read(data, rows, known)
         curves = [f1_by_horizon(learner, policy, episodes, max(_HORIZONS)) for policy in policies]
 
         def row(curve: np.ndarray) -> Scores:
@@ -109,13 +118,28 @@ class WorldModelTask(DatasetTask, sequences.Preparation):
         return len(np.atleast_1d(load_npy(Path(path) / "states.npy")))
 
     def _held_out(self, sources: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        try:
-            train, test = split_rows(jax.random.key(0), len(sources), 1 - self.test_fraction)
-        except InputError as error:
+        count, share = len(sources), 1 - self.test_fraction
+        cut = int(share * count) if 0 < share < 1 else 0
+        if not 0 < cut < count:
             raise InputError(
-                f"test_fraction {self.test_fraction} of {len(sources)} episodes leaves a side empty"
-            ) from error
-        return np.asarray(train), np.asarray(test)
+                f"test_fraction {self.test_fraction} of {count} episodes leaves a side empty"
+            )
+        if self.order is not None and len(self.order) == count:
+            return np.array(self.order[:cut]), np.array(self.order[cut:])
+        # Format 1 stored no split, so this stays the draw that it made, whatever JAX's settings.
+        with jax.threefry_partitionable(True):
+            order = np.asarray(
+                jax.random.permutation(jax.random.key(0, impl="threefry2x32"), count)
+            )
+        return order[:cut], order[cut:]
+
+    def _test_rows(self) -> tuple[PyTree, np.ndarray]:
+        data, rows = super()._test_rows()
+        return data, rows[:MOST_EPISODES]
+
+    def _marks(self, data: sequences.Episodes | str, rows: np.ndarray) -> np.ndarray | None:
+        marks = self._read(data, rows).source.marks
+        return marks and marks()
 
     def _read(
         self, data: sequences.Episodes | str, rows: np.ndarray, num_actions: int | None = None
@@ -173,6 +197,8 @@ class LearnedTask(EpisodicTask):
         with naming(folder.path / "config.json"):
             model = config.with_settings(WorldModel(), stored["settings"])
             task = config.with_settings(WorldModelTask(name="world-model"), stored["task"])
+        if task.fingerprint() != stored["data_fingerprint"]:
+            raise InputError(f"{task.data} is not the recording that {folder.path} was trained on")
         return model, task, stored_policy(folder)
 
 

@@ -40,7 +40,7 @@ class Checkpoints:
     def latest(self) -> int | None:
         """The updates done at the newest whole checkpoint."""
         with reaching(self._folder):
-            whole = [int(path.name) for path in self._all() if _is_whole(path)]
+            whole = [int(path.name) for path in self.all() if _is_whole(path)]
         return max(whole, default=None)
 
     def progress(self, steps_per_update: int) -> Progress:
@@ -93,7 +93,8 @@ class Checkpoints:
                 self._writer.close()
                 self._remove_others()
 
-    def _all(self) -> list[Path]:
+    def all(self) -> list[Path]:
+        """Every checkpoint's folder, whole or not."""
         paths = self._folder.iterdir() if self._folder.is_dir() else ()
         return [path for path in paths if path.name.isdecimal()]
 

@@ -88,8 +88,8 @@ def differences(stored: Json, wanted: Json) -> list[str]:
         del pairs["environment_version"]
     if stored["task"] and wanted["task"]:
         pairs["data_fingerprint"] = stored["data_fingerprint"], wanted["data_fingerprint"]
-        pairs |= _paired(stored["task"], wanted["task"])
-    for name, pair in _paired(stored["settings"], wanted["settings"]).items():
+        pairs |= _known(stored["task"], wanted["task"])
+    for name, pair in _known(stored["settings"], wanted["settings"]).items():
         is_rounded = name in stored["asked"] and pair[1] == stored["asked"][name]
         if not is_rounded and not (name == "precision" and "auto" in pair):
             pairs[name] = pair
@@ -182,6 +182,11 @@ def _describe_params(params: PyTree) -> Json:
 
 def _paired(before: Json, after: Json) -> dict[str, tuple[object, ...]]:
     return {name: (before.get(name), after.get(name)) for name in before | after}
+
+
+def _known(before: Json, after: Json) -> dict[str, tuple[object, ...]]:
+    """`_paired`, without the settings that are newer than the run."""
+    return {name: pair for name, pair in _paired(before, after).items() if name in before}
 
 
 def _data_pairs(stored: Json, wanted: Json) -> dict[str, tuple[object, ...]]:

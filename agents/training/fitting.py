@@ -11,6 +11,7 @@ from typing import Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from agents.training import arrays, cluster, config, sweeps
 from agents.training import validation as best
@@ -21,7 +22,7 @@ from agents.training.gradients import GradientSettings
 from agents.training.learner import BATCH_SIZES, Learner
 from agents.training.loop import Loop
 from agents.training.result import Result, best_member, last_scores, result_of
-from jaxenv.core import InputError
+from jaxenv.core import EnvParams, InputError
 from jaxenv.core.errors import check_positive, check_seed, import_extra
 from jaxenv.core.sources import hash_of
 from jaxenv.core.types import Json, PyTree
@@ -105,11 +106,12 @@ def fit(
     wanted |= {"init": None if policy is None else hash_of(policy)} | (task or {})
     if task:  # the task builds the environment, and names it
         wanted["own"].pop("env", None)
-    learner, described = _settled(learner, wanted, store)
-    batch = learner.steps_per_update(params)
 
     with arrays.hushed(), contextlib.ExitStack() as stack:
-        at = Progress(0, 0, {})
+        if store is not None:
+            stack.enter_context(store.locked())
+        learner, described = _settled(learner, wanted, store)
+        batch, at = learner.steps_per_update(params), Progress(0, 0, {})
         rows: list[Row] = []
         if store is not None:
             at, rows = _stored_progress(store, learner, params, described, policy is not None)
@@ -134,10 +136,13 @@ def fit(
             engine.start(policy)
         if policy is not None and validation is not None and not at.updates:
             at = at._replace(best=best.updated({}, engine.policies(), engine.validate(), 0))
+        seen = _marks(params, validation)
         if store is not None:
             cluster.wait_for_all("read")  # nobody may mistake the new config for an older run
             if leader:
                 store.write_json("config.json", described)
+            if leader and seen is not None:
+                store.write_seen(seen)
         at = Loop(
             engine=engine,
             members=members,
@@ -154,7 +159,7 @@ def fit(
         policies = best.policies_in(at.best, engine.policies())
         path = store.path if store else None
         scores = at.best["best/score"].tolist() if at.best else last_scores(rows, len(members))
-        result = result_of(policies, rows, learner, params, described, path, scores)
+        result = result_of(policies, rows, learner, params, described, path, scores, seen)
         if store is not None:
             _store(result, store, at)
     return result
@@ -182,6 +187,12 @@ def _policy_of(init: PyTree) -> PyTree:
     return init
 
 
+def _marks(*each: PyTree) -> np.ndarray | None:
+    sources = [params.source for params in each if isinstance(params, EnvParams)]
+    marks = [source.marks() for source in sources if source.marks]
+    return np.unique(np.concatenate(marks)) if marks else None
+
+
 def _settled(
     learner: sweeps.Kind, wanted: Json, store: RunFolder | None
 ) -> tuple[sweeps.Kind, Json]:
@@ -196,8 +207,8 @@ def _settled(
         learner = config.with_settings(learner, {k: v for k, v in kept.items() if v != "auto"})
         wanted |= {name: wanted[name] or stored[name] for name in ("task", "data_fingerprint")}
         wanted |= {"asked": stored["asked"], "init": stored["init"]}
-    elif store is not None and jax.process_index() == 0:
-        check_output(store.path / "config.json", overwrite=True)
+    elif store is not None:
+        _check_unused(store)
     if isinstance(learner, GradientSettings):
         learner = dataclasses.replace(learner, precision=jnp.dtype(learner.dtype).name)  # type: ignore[call-arg]
     rounded, asked = learner.rounded_for(jax.device_count()), dict(wanted["asked"])
@@ -213,6 +224,18 @@ def _settled(
                 )
     changed = {k: v for k, v in vars(rounded).items() if k in (*BATCH_SIZES, "precision")}
     return rounded, wanted | {"settings": wanted["settings"] | changed, "asked": asked}
+
+
+def _check_unused(store: RunFolder) -> None:
+    """Without a config, only the checkpoint of format 1's `fit` shows that a folder is ours."""
+    if jax.process_index() == 0:
+        check_output(store.path / "config.json", overwrite=True)
+    if (checkpoints := Checkpoints(store.path / "checkpoints")).latest() is None:
+        named = (store.path / name for name in ("policy", "summary.json"))
+        if taken := [*(path for path in named if path.exists()), *checkpoints.all()]:
+            raise InputError(
+                f"{taken[0]} is not a run's, and would be replaced; use another folder"
+            )
 
 
 def _stored_progress(
@@ -246,17 +269,22 @@ def _stored_progress(
 def _finished(
     store: RunFolder, learner: Learner, params: PyTree, described: Json, at: Progress
 ) -> Result | None:
-    """The stored result, if nothing is left to do and the checkpoints have been deleted."""
-    steps = store.summary().get("steps", 0) if store.exists() and store.has_policies() else 0
-    if at.updates or not steps:
+    """The stored result, if the run has ended and has no later checkpoint or no steps to add."""
+    if not store.exists() or not store.has_policies():
         return None
-    if not 0 <= steps - learner.total_steps < learner.steps_per_update(params):
+    asked = store.config()["settings"]["total_steps"]
+    steps = store.summary().get("steps", at.steps or asked)
+    is_enough = 0 <= steps - learner.total_steps < learner.steps_per_update(params)
+    if at.updates and not (is_enough and at.steps <= steps and store.summary()):
+        return None
+    if not is_enough:
         raise InputError(
             f"{store.path} ended after {steps:,} steps, and has no checkpoint to go on from; start "
             "a new run from its policy, with init= or --init-from"
         )
+    described |= {k: v for k, v in store.config().items() if k in ("steps", "updates")}
     stored = store.policies(), store.metrics(), learner, params, described, store.path
-    return result_of(*stored, stored_scores(store))
+    return result_of(*stored, stored_scores(store), store.seen())
 
 
 def _engine(

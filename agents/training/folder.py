@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import os
 import tempfile
@@ -16,11 +17,21 @@ import numpy as np
 
 from agents.training import arrays, config
 from agents.training.trees import named, nested
-from jaxenv.core import InputError
+from jaxenv.core import InputError, sharding
 from jaxenv.core.errors import first_line, import_extra, naming
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io.datafile import check_version
-from jaxenv.io.files import PathLike, absolute, as_path, in_bucket, reaching, upload, write_text
+from jaxenv.io.files import (
+    PathLike,
+    absolute,
+    as_path,
+    created,
+    in_bucket,
+    reaching,
+    upload,
+    write_text,
+)
+from jaxenv.io.locks import exclusive
 
 if TYPE_CHECKING:
     from tensorboardX import SummaryWriter
@@ -40,6 +51,36 @@ class RunFolder:
         """Whether a run has been started here."""
         with reaching(self.path):
             return (self.path / "config.json").exists()
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other runs out; the system lets go if this one dies. Every process must enter."""
+        with contextlib.ExitStack() as stack:
+            refusal = None
+            if jax.process_index() == 0:
+                try:
+                    stack.enter_context(exclusive(self.path))
+                except InputError as error:
+                    refusal = error
+            if sharding.gathered(np.array(refusal is not None)).any():
+                raise refusal or InputError(f"{self.path}: process 0 cannot have this folder")
+            yield
+
+    def seen(self) -> np.ndarray | None:
+        """uint64: the marks of the examples that the run learned from; None if none are stored."""
+        with reaching(path := self.path / "examples.npy"):
+            if not path.exists():
+                return None
+            try:
+                return np.load(io.BytesIO(path.read_bytes()), allow_pickle=False)
+            except (ValueError, EOFError) as error:
+                raise InputError(f"{path}: damaged: {first_line(error)}") from error
+
+    def write_seen(self, marks: np.ndarray) -> None:
+        """Write `examples.npy`."""
+        np.save(stream := io.BytesIO(), marks)
+        with created(self.path / "examples.npy") as file:
+            file.write(stream.getvalue())
 
     def config(self) -> Json:
         """`config.json`, in the newest format's keys."""

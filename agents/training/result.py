@@ -39,6 +39,7 @@ class Result(_Pair, Generic[Kind]):
         config: the contents of `config.json`.
         folder: where it is stored, or None.
         scores: each member's best validation score, or else its last return or negative loss.
+        seen: uint64, a hash of each training and validation example; None without a dataset.
     """
 
     agent: Kind
@@ -46,6 +47,7 @@ class Result(_Pair, Generic[Kind]):
     config: Json
     folder: Path | None
     scores: list[float]
+    seen: np.ndarray | None
 
     @property
     def policy(self) -> PyTree:
@@ -64,7 +66,7 @@ class Result(_Pair, Generic[Kind]):
         agent, params = sweeps.applied(self.agent, self.params, member.settings)
         policies = jax.tree.map(lambda leaf: leaf[i : i + 1], self.policies)
         narrow = narrowed(self.config, member)
-        return result_of(policies, rows, agent, params, narrow, None, [self.scores[i]])
+        return result_of(policies, rows, agent, params, narrow, None, [self.scores[i]], self.seen)
 
     def plot(self) -> Figure:
         """The learning curves: a line for each swept setting, with the range over its seeds."""
@@ -82,11 +84,12 @@ def result_of(
     described: Json,
     folder: Path | None,
     scores: list[float],
+    seen: np.ndarray | None,
 ) -> Result[Kind]:
     """A whole `Result`. As a tuple it stays (policies, metrics)."""
     result: Result[Kind] = Result(policies, metrics)
     result.agent, result.params, result.config = agent, params, described
-    result.folder, result.scores = folder, scores
+    result.folder, result.scores, result.seen = folder, scores, seen
     return result
 
 

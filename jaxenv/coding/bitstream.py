@@ -17,9 +17,12 @@ if TYPE_CHECKING:
 # ipratio=1: otherwise an intra picture is coded about 3 QP finer than asked.
 # One thread: callers run a picture on each core, and the bytes do not depend on the machine.
 _COMMON = (
-    "keyint=1:ctu=64:ipratio=1:psy-rd=0:psy-rdoq=0:info=0:log-level=none"
+    "ctu=64:ipratio=1:psy-rd=0:psy-rdoq=0:info=0:log-level=none"
     ":pools=none:frame-threads=1:wpp=0:colormatrix=smpte170m:range=limited"
+    ":colorprim=bt709:transfer=iec61966-2-1"  # sRGB
 )
+# With keyint=1 alone x265 declares Main Intra, a range extension that much hardware refuses.
+_ONE_PICTURE = "keyint=1:total-frames=1"
 # Regions of interest need adaptive quantization, which constant QP turns off.
 _QP_MAP = f"crf={MIN_QP}:qcomp=1:aq-mode=1:aq-strength=0.0001:cutree=0:qg-size=64"
 
@@ -52,13 +55,15 @@ def encode(picture: np.ndarray, qp: int | np.ndarray) -> bytes:
             f"not {qp.shape}"
         )
     # x265 takes nothing smaller than a CTU, so pad and let the stream's header crop it again.
-    below, right = max(CTU - height, 0), max(CTU - width, 0)
+    # That replaces the crop of x265's own padding to multiples of 8, so it is done here too.
+    is_thin = min(height, width) < CTU
+    below, right = (max(CTU - side, -side % 8) * is_thin for side in (height, width))
     padded = np.pad(picture, ((0, below), (0, right), (0, 0)), mode="edge")
     frame = _to_frame(padded, "yuv444p" if height % 2 or width % 2 else "yuv420p")
     if qp.ndim:
-        packets = _run_encoder([_add_regions(frame, qp)], _QP_MAP)
+        packets = _run_encoder([_add_regions(frame, qp)], f"{_QP_MAP}:{_ONE_PICTURE}")
     else:
-        packets = _run_encoder([frame], f"qp={qp}")
+        packets = _run_encoder([frame], f"qp={qp}:{_ONE_PICTURE}")
     if below or right:
         crop = require_x265().bitstream.BitStreamFilterContext(
             f"hevc_metadata=crop_bottom={below}:crop_right={right}", "hevc"
@@ -90,7 +95,9 @@ def tile_bits(tiles: np.ndarray, qp: int) -> np.ndarray:
     """
     flat = np.full((CTU, CTU, 3), 128, np.uint8)
     frames = [_to_frame(tile, "yuv420p") for tile in (*tiles, flat)]
-    sizes = np.array([packet.size for packet in _run_encoder(frames, f"qp={qp}")], np.float64)
+    sizes = np.array(
+        [packet.size for packet in _run_encoder(frames, f"qp={qp}:keyint=1")], np.float64
+    )
     return 8 * np.maximum(sizes[:-1] - sizes[-1], 0)
 
 

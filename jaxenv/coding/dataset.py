@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from jaxenv.coding.grid import CTU, NUM_ACTIONS, grid_of, to_tiles
 from jaxenv.core.errors import InputError, check_choice, naming
 from jaxenv.core.memory import aligned_empty
+from jaxenv.core.sources import marks_of
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io import datafile
 from jaxenv.io.datafile import Header, Indices
@@ -173,10 +174,15 @@ class Dataset:
             KIND,
             self._arrays(),
             {"names": self.names, "sources": self.sources},
+            self.marks(),
             grid=self.grid,
             distortions=list(self.distortions),
             provenance=dict(self.provenance),
         )
+
+    def marks(self) -> np.ndarray:
+        """uint64 (pictures,): a hash of each one's luma, by which it is known under any name."""
+        return marks_of(self.pixels[..., 0])
 
     def fingerprint(self) -> str:
         """A hash of the arrays, which is also that of their file."""

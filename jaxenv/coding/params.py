@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 
 import jax
@@ -57,6 +58,7 @@ class Params(EnvParams):
     features_only: bool
     observe_sensitivity: bool
     guide_model: str | None
+    guide_input: tuple[int, int] | None
 
     def __init__(
         self,
@@ -106,12 +108,13 @@ class Params(EnvParams):
             return jax.tree.map(lambda *each: np.concatenate(each), *parts)
 
         if header is not None:
-            source = Source(len(rows), read, lambda: header.fingerprint_of(rows))
+            marks = functools.partial(header.marks, rows, read_rows)
+            source = Source(len(rows), read, lambda: header.fingerprint_of(rows), marks)
         elif features_only:  # the dataset itself is let go, with its pixels
             hashed = first.bpp, first.distortions[distortion], first.mask_means
-            source = Source.of(tables(first), lambda: hash_of(hashed))
+            source = Source.of(tables(first), lambda: hash_of(hashed), first.marks().copy)
         else:
-            source = Source.of(tables(first), first.fingerprint)
+            source = Source.of(tables(first), first.fingerprint, first.marks)
         weights = distortion_weight, overshoot_weight, weight_range, budget_range
         self._set(
             source=source,
@@ -121,6 +124,7 @@ class Params(EnvParams):
             features_only=bool(features_only),
             observe_sensitivity=bool(observe_sensitivity),
             guide_model=first.provenance.get("model"),
+            guide_input=(size := first.provenance.get("model_input")) and tuple(size),
             **{k: self._checked(k, v) for k, v in zip(self._weights, weights, strict=True)},
         )
 

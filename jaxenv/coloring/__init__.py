@@ -12,6 +12,7 @@ from jaxenv.coloring.metrics import instances, scores
 from jaxenv.coloring.params import Params
 from jaxenv.coloring.plots import render
 from jaxenv.coloring.settings import Augment
+from jaxenv.coloring.stacks import Stack, read_stacks
 
 version = "v0"
 """The version of the rules, to cite beside a result."""
@@ -21,6 +22,7 @@ __all__ = [
     "Augment",
     "Dataset",
     "Params",
+    "Stack",
     "State",
     "action_space",
     "instances",
@@ -28,6 +30,7 @@ __all__ = [
     "max_steps",
     "observation_space",
     "read_folder",
+    "read_stacks",
     "render",
     "reset",
     "sample_dataset",

@@ -2,23 +2,40 @@
 
 from __future__ import annotations
 
+import collections
+import dataclasses
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxenv.core.errors import InputError, naming
+from jaxenv.coloring.intensity import Intensity, as_bytes, is_shallow
+from jaxenv.coloring.labels import are_masks, numbered, split
+from jaxenv.coloring.stacks import Channels, Stack, checked_channels, image_stack, labeled_stacks
+from jaxenv.core.errors import InputError, Remarks, naming
 from jaxenv.core.memory import aligned_empty, check_memory
+from jaxenv.core.sources import marks_of
 from jaxenv.core.types import Json
 from jaxenv.io import datafile
 from jaxenv.io.datafile import Header, Indices
 from jaxenv.io.files import PathLike
+from jaxenv.io.rasters import Raster, from_array
 from jaxenv.io.splits import split_indices
 
 KIND = "coloring"
 _ARRAYS = ("images", "shapes", "labels", "ids")
+
+
+class Example(NamedTuple):
+    """One image: its file, uint8 (*space, channels), and what `numbered` makes of its labels."""
+
+    source: str
+    image: np.ndarray
+    labels: tuple[np.ndarray, np.ndarray] | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,12 +43,13 @@ class Dataset:
     """2D images or volumes, padded to one size. Make one with `from_arrays` or `load`.
 
     Attributes:
-        images: uint8 (count, *space, 1 or 3).
+        images: uint8 (count, *space, channels).
         shapes: int32 (count, 2 or 3), each image's own size.
         labels: integers (count, *space), numbered from 1 in each image; None for inference.
         ids: uint64 (count, most instances + 1), the id that each number had in your labels.
         names: one for each image.
         provenance: how the dataset was made.
+        sources: the file that each image came from; `split` keeps each on one side.
     """
 
     images: np.ndarray
@@ -40,8 +58,11 @@ class Dataset:
     ids: np.ndarray | None
     names: tuple[str, ...]
     provenance: Json = field(default_factory=dict)
+    sources: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        if len(self.sources) != len(self.names):
+            object.__setattr__(self, "sources", self.names)
         space = self.images.shape[1:-1]
         fits = self.images.dtype == np.uint8 and self.shapes.shape == (len(self), len(space))
         if not fits or len(self.images) != len(self) or (self.shapes > space).any():
@@ -62,7 +83,7 @@ class Dataset:
     def __repr__(self) -> str:
         space = "x".join(map(str, self.images.shape[1:-1]))
         size = space if (self.shapes == self.shapes[0]).all() else f"up to {space}"
-        color = "RGB" if self.images.shape[-1] == 3 else "gray"
+        color = {1: "gray", 3: "RGB"}.get(self.images.shape[-1], f"{self.images.shape[-1]}-channel")
         held = "no labels" if self.ids is None else f"up to {self.ids.shape[1] - 1} instances each"
         return f"coloring.Dataset({len(self)} {color} images, {size}, {held})"
 
@@ -73,16 +94,22 @@ class Dataset:
         labels: Sequence[ArrayLike] | np.ndarray | None = None,
         *,
         names: Sequence[str] | None = None,
+        axes: str | None = None,
+        channels: Channels = None,
+        intensity: Intensity | None = None,
     ) -> Dataset:
         """Make a dataset from a list or a stack of images, which may differ in size.
 
         Args:
-            images: each (height, width) or (depth, height, width), with or without a last axis
-                of 1, 3 or 4 channels. 16-bit values, and floats beyond 0..255, are stretched to
-                0..255 in each image; floats in 0..1 are multiplied by 255.
-            labels: whole numbers in each image's spatial shape; 0 is background. None for
-                inference.
+            images: each (height, width) or (depth, height, width), with or without channels.
+                Without labels or `axes`, only a last axis of up to 4 is taken as channels.
+            labels: whole numbers in each image's spatial shape; 0 is background. A mask of 0 and
+                255, or of booleans, is split into connected components. None for inference.
             names: one for each image, used in errors; by default its position.
+            axes: each image's axes, such as "CYX" or "TYX".
+            channels: which to keep, counted from 0; by default all.
+            intensity: as for `read_folder`. By default "range" if all values are on a scale of
+                0..255 or 0..1, which keeps them, and otherwise "percentile".
         """
         if not len(images):
             raise InputError("a dataset needs at least one image")
@@ -90,25 +117,57 @@ class Dataset:
         for what, given in (("labels", labels), ("names", names)):
             if given is not None and len(given) != len(images):
                 raise InputError(f"there are {len(images)} images, but {len(given)} {what}")
-        pictures, numbered, ids = [], [], []
-        for position, name in enumerate(names):
-            space = None
-            if labels is not None:
-                numbers, distinct = _numbered(name, np.asarray(labels[position]))
-                numbered.append(numbers)
-                ids.append(distinct)
-                space = numbers.shape
-            pictures.append(as_picture(name, np.asarray(images[position]), space))
-            if pictures[-1].ndim != pictures[0].ndim:
-                raise InputError(f"{name} and {names[0]}: one is a volume and the other is not")
-        channels = max(picture.shape[-1] for picture in pictures)
+        with Remarks() as remarks:
+            stacks = []
+            for i, name in enumerate(names):
+                with naming(name):
+                    stack, ids = _as_stack(images[i], None if labels is None else labels[i], axes)
+                    stacks.append((name, stack.with_channels(channels, remarks.about(name)), ids))
+            is_kept = all(is_shallow(stack.pixels) for _, stack, _ in stacks)
+            intensity, examples = intensity or ("range" if is_kept else "percentile"), []
+            for name, stack, ids in stacks:
+                with naming(name):
+                    examples += examples_of(name, stack, ids, intensity)
+            dataset = cls.from_examples(examples, "auto", remarks)
+        chosen = None if channels is None else [*checked_channels(channels)]
+        recipe = {"made_by": "arrays", "intensity": intensity, "channels": chosen}
+        return dataclasses.replace(dataset, provenance=recipe)
+
+    @classmethod
+    def from_examples(
+        cls, examples: list[Example], splitting: str, remarks: Remarks, ones_too: bool = False
+    ) -> Dataset:
+        """The last step of `from_arrays` and `read_folder`; use those."""
+        first, widest = examples[0], max(examples, key=lambda each: each.image.shape[-1])
+        channels = widest.image.shape[-1]
+        for source, image, _ in examples:
+            if image.ndim != first.image.ndim:
+                raise InputError(
+                    f"{source} and {first.source}: one is a volume and the other is not; if both "
+                    "are the same kind, name their axes with --axes"
+                )
+            if image.shape[-1] != channels and (image.shape[-1], channels) != (1, 3):
+                raise InputError(
+                    f"{widest.source} has {channels} channels, but {source} {image.shape[-1]}; "
+                    "choose among them with --channels"
+                )
+            if image.shape[-1] != channels:
+                remarks.about(source)(
+                    "it is gray among images of three channels, so it is repeated"
+                )
+        labeled = [each.labels for each in examples if each.labels is not None]
+        is_mask = are_masks([ids for _, ids in labeled], ones_too)
+        for i, labels in enumerate(labeled):
+            if splitting == "split" or (splitting == "auto" and is_mask[i]):
+                labeled[i] = split(*labels, remarks.about(examples[i].source))
+        sources = tuple(each.source for each in examples)
         return cls(
-            _stacked([np.broadcast_to(p, (*p.shape[:-1], channels)) for p in pictures]),
-            np.array([picture.shape[:-1] for picture in pictures], np.int32),
-            _stacked(numbered) if numbered else None,
-            _stacked(ids) if ids else None,
-            names,
-            {"made_by": "arrays"},
+            _stacked([np.broadcast_to(e.image, (*e.image.shape[:-1], channels)) for e in examples]),
+            np.array([each.image.shape[:-1] for each in examples], np.int32),
+            _stacked([numbers for numbers, _ in labeled]) if labeled else None,
+            _stacked([ids for _, ids in labeled]) if labeled else None,
+            _frame_names(sources),
+            sources=sources,
         )
 
     def example(self, index: int) -> tuple[np.ndarray, np.ndarray | None]:
@@ -120,17 +179,23 @@ class Dataset:
         """A copy of the images at a list of positions, a slice or a boolean mask."""
         rows = datafile.row_indices(indices, len(self))
         arrays = {name: array[rows] for name, array in self._arrays().items()}
-        return _assemble(arrays, [self.names[row] for row in rows], self.provenance)
+        names, sources = ([each[row] for row in rows] for each in (self.names, self.sources))
+        return _assemble(arrays, names, sources, self.provenance)
 
     def split(self, test_fraction: float = 0.25, seed: int = 0) -> tuple[Dataset, Dataset]:
-        """Training and test sets that share no image."""
-        train, test = split_indices(self.names, test_fraction, seed)
+        """Training and test sets that share no file, or with one file no frame."""
+        train, test = split_indices(groups_of(self.names, self.sources), test_fraction, seed)
         return self.subset(train), self.subset(test)
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file. An existing one is replaced only when the new is whole."""
         arrays = {name: [array] for name, array in self._arrays().items()}
-        datafile.write(path, KIND, arrays, {"names": self.names}, provenance=dict(self.provenance))
+        texts = {"names": self.names, "sources": self.sources}
+        datafile.write(path, KIND, arrays, texts, self.marks(), provenance=dict(self.provenance))
+
+    def marks(self) -> np.ndarray:
+        """uint64 (count,): a hash of each image, by which it is known under any name."""
+        return marks_of(self.example(i)[0] for i in range(len(self)))
 
     def fingerprint(self) -> str:
         """A hash of the arrays, which is also that of their file."""
@@ -149,55 +214,22 @@ def load(path: PathLike, indices: Indices = None) -> Dataset:
 def read_rows(header: Header, rows: np.ndarray) -> Dataset:
     """The images at some positions of a file."""
     arrays, names = header.read(rows), header.texts("names", rows)
+    sources = header.texts("sources", rows) if header.version > 1 else names
     with naming(header.path):
-        return _assemble(arrays, names, header.details["provenance"])
+        return _assemble(arrays, names, sources, header.details["provenance"])
 
 
-def as_picture(name: str, image: np.ndarray, space: tuple[int, ...] | None) -> np.ndarray:
-    """uint8 (*space, 1 or 3). Without `space`, a last axis of 1, 3 or 4 holds the channels."""
-    has_channels = image.ndim > 2 and image.shape[-1] in (1, 3, 4) and image.shape != space
-    picture = image[..., :3] if has_channels else image[..., None]
-    if space is not None and picture.shape[:-1] != space:
-        raise InputError(f"{name}: the image has shape {image.shape}, but its labels {space}")
-    if picture.ndim not in (3, 4) or not picture.size or picture.dtype.kind not in "biuf":
-        raise InputError(
-            f"{name}: an image must hold numbers in 2 or 3 dimensions, "
-            f"not {image.dtype} {image.shape}"
-        )
-    if picture.dtype == np.uint8:
-        return picture
-    values = picture.astype(np.float32)
-    if not np.isfinite(values).all():
-        raise InputError(f"{name}: the image holds NaN or infinite values")
-    low, high = values.min(), values.max()
-    if picture.dtype.kind in "bf" and low >= 0 and high <= 1:
-        low, high = 0, 1
-    elif low >= 0 and high <= 255 and picture.dtype not in (np.uint16, np.int16):
-        low, high = 0, 255
-    elif (bright := np.percentile(values, 99.9)) > low:  # a few hot pixels must not dim the rest
-        high = bright
-    return np.rint(np.clip((values - low) / (high - low or 1), 0, 1) * 255).astype(np.uint8)
+def groups_of(names: Sequence[str], sources: Sequence[str]) -> Sequence[str]:
+    """What a split keeps together: the frames of a file, unless there is only one file."""
+    return sources if len(set(sources)) > 1 else names
 
 
-def _numbered(name: str, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Labels numbered from 1 with no gaps, and the id that each number stands for."""
-    if labels.ndim not in (2, 3) or not labels.size or labels.dtype.kind not in "biuf":
-        raise InputError(
-            f"{name}: labels must be numbers in 2 or 3 dimensions, "
-            f"not {labels.dtype} {labels.shape}"
-        )
-    distinct = np.unique(labels)
-    if distinct[0] < 0:
-        raise InputError(f"{name}: labels must not be negative, but one is {distinct[0]}")
-    if labels.dtype.kind == "f":
-        whole = np.isfinite(distinct) & (distinct == np.floor(distinct))
-        if not whole.all():
-            raise InputError(f"{name}: labels must be whole, but one is {distinct[~whole][0]}")
-    if distinct[0] != 0:
-        distinct = np.insert(distinct, 0, 0)
-    numbers = np.searchsorted(distinct, labels)
-    small = len(distinct) <= 2**16
-    return numbers.astype(np.uint16 if small else np.uint32), distinct.astype(np.uint64)
+def examples_of(name: str, stack: Stack, ids: np.ndarray | None, intensity: str) -> list[Example]:
+    """Each frame of a stack, with its labels (frames, *space)."""
+    return [
+        Example(name, as_bytes(frame, intensity), None if ids is None else numbered(ids[i]))
+        for i, frame in enumerate(stack.frames)
+    ]
 
 
 def _stacked(arrays: list[np.ndarray]) -> np.ndarray:
@@ -211,6 +243,35 @@ def _stacked(arrays: list[np.ndarray]) -> np.ndarray:
     return stack
 
 
-def _assemble(arrays: dict[str, np.ndarray], names: Sequence[str], provenance: Json) -> Dataset:
-    labels, ids = arrays.get("labels"), arrays.get("ids")
-    return Dataset(arrays["images"], arrays["shapes"], labels, ids, tuple(names), provenance)
+def _as_stack(
+    image: ArrayLike, labels: ArrayLike | None, axes: str | None
+) -> tuple[Stack, np.ndarray | None]:
+    """An array's axes are the caller's own, so nothing is said of them."""
+    raster = from_array(np.asarray(image))
+    if labels is None:
+        return image_stack(raster, axes, lambda _: None), None
+    ids = np.asarray(labels)
+    if ids.ndim not in (2, 3, 4 if axes else 3) or not ids.size or ids.dtype.kind not in "biuf":
+        raise InputError(
+            f"labels must be numbers in 2 or 3 dimensions, not {ids.dtype} {ids.shape}"
+        )
+    stack, labeled = labeled_stacks(raster, Raster(ids, "?" * ids.ndim), axes, lambda _: None)
+    if labeled.pixels.shape[-1] > 1:
+        raise InputError(f"the image has shape {raster.values.shape}, but its labels {ids.shape}")
+    return stack, labeled.frames[..., 0]
+
+
+def _frame_names(sources: Sequence[str]) -> tuple[str, ...]:
+    """`x.tif[0]`, `x.tif[1]` and so on, where a file has several frames."""
+    counts, seen = (
+        collections.Counter(sources),
+        collections.defaultdict[str, Iterator[int]](itertools.count),
+    )
+    return tuple(name + f"[{next(seen[name])}]" * (counts[name] > 1) for name in sources)
+
+
+def _assemble(
+    arrays: dict[str, np.ndarray], names: Sequence[str], sources: Sequence[str], provenance: Json
+) -> Dataset:
+    held = arrays["images"], arrays["shapes"], arrays.get("labels"), arrays.get("ids")
+    return Dataset(*held, tuple(names), provenance, tuple(sources))

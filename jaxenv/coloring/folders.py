@@ -1,146 +1,136 @@
-"""Reading microscopy as people keep it: a folder of images beside a folder of labels."""
+"""A folder of images and labels as a dataset."""
 
 from __future__ import annotations
 
 import dataclasses
-import math
-import re
+import functools
 from pathlib import Path
 
 import numpy as np
-from etils import epy
 
-from jaxenv.coloring.dataset import Dataset
-from jaxenv.core.errors import InputError, first_line
-from jaxenv.io import images
-from jaxenv.io.files import PathLike, find_files
-from jaxenv.io.logs import quiet
+from jaxenv.coloring import labels as labeling
+from jaxenv.coloring.dataset import Dataset, Example, examples_of
+from jaxenv.coloring.intensity import Intensity
+from jaxenv.coloring.labels import Splitting
+from jaxenv.coloring.layouts import Pair, find_pairs
+from jaxenv.coloring.stacks import (
+    Channels,
+    checked_channels,
+    image_stack,
+    labeled_stacks,
+    read_stacks,
+)
+from jaxenv.core.errors import InputError, Remarks, check_choice, naming, remark
+from jaxenv.io.axes import Note, checked_axes
+from jaxenv.io.files import PathLike
+from jaxenv.io.images import JPEG
+from jaxenv.io.rasters import Raster, read_rasters
 from jaxenv.io.workers import Progress, in_parallel
 
-with epy.lazy_imports():  # stepping and training need no image library
-    import tifffile
-
-MAX_VOXELS = 2**31 - 1
-_LAYOUTS = (("a", "b"), ("images", "masks"), ("images", "labels"))
-_ROLE = r"(?:a|b|img|image|raw|rgb|mask|masks|label|labels|gt|seg)"
-_ROLE_AFFIX = re.compile(rf"^{_ROLE}(?:[-_ ]|(?=\d))|[-_ ]{_ROLE}$")
+_LOSSY = (*JPEG, ".heic", ".heif", ".hif")
 
 
-def read_folder(folder: PathLike, *, progress: Progress | None = None) -> Dataset:
-    """Read `A/` and `B/`, or `images/` and `masks/`.
+def read_folder(
+    folder: PathLike,
+    *,
+    axes: str | None = None,
+    channels: Channels = None,
+    intensity: Intensity = "percentile",
+    labels: Splitting = "auto",
+    image_key: str | None = None,
+    label_key: str | None = None,
+    progress: Progress | None = None,
+) -> Dataset:
+    """Read images and their labels. Each frame, position or well becomes an image of its own.
 
-    Files pair by name, apart from the suffix and a word for their role: `A_10.tif` with
-    `B_10.tif`, and `x.png` with `x_mask.png`. Volumes are multi-page TIFFs. Labels may be numbers,
-    palette indices or colors; 0, black and transparent are background.
+    Args:
+        folder: holds `images/` and `masks/`, or `A/` and `B/`; or `x_masks.tif` beside each
+            `x.tif`; or a folder for each field, with a mask for each object; or HDF5 files. It may
+            also be one HDF5 file.
+        axes: the images' axes, such as "TYX" or "ZCYX", in place of what the files say.
+        channels: which to keep, counted from 0; by default all.
+        intensity: "percentile" stretches each channel of each image; "range" keeps 8-bit values.
+        labels: "split" makes each connected piece an instance, and "keep" takes the ids as they
+            are. "auto" splits masks that mark every object with one value.
+        image_key: the images' array in an HDF5 file; by default "raw".
+        label_key: the labels'; by default "label".
+        progress: called with the files done and their total.
     """
-    pairs = _pairs(Path(folder))
-    arrays = in_parallel(lambda p: (read_image(p[0]), read_labels(p[1])), pairs, progress)
-    pictures, labels = zip(*arrays, strict=True)
-    names = [" and ".join(path.relative_to(folder).as_posix() for path in pair) for pair in pairs]
-    dataset = Dataset.from_arrays(pictures, labels, names=names)
-    short = tuple(image.relative_to(folder).as_posix() for image, _ in pairs)
-    return dataclasses.replace(dataset, names=short, provenance={"made_by": "read_folder"})
+    check_choice("labels", labels, ("auto", "split", "keep"))
+    axes = axes and checked_axes(axes)
+    channels = None if channels is None else checked_channels(channels)
+    place, remarks = Path(folder), Remarks()
+    root = place if place.is_dir() else place.parent
+
+    def read(pair: Pair) -> list[Example]:
+        name, note = pair.image.relative_to(root).as_posix(), remarks.about(pair.image)
+        pictures = read_rasters(pair.image, note, "image", image_key)
+        truths = _label_rasters(pair, label_key, note)
+        other = pair.labels[0].parent if pair.by_object else pair.labels[0]
+        with naming(pair.image if other == pair.image else f"{pair.image} and {other}"):
+            if len(pictures) != len(truths):
+                raise InputError(f"{len(pictures)} positions, but labels for {len(truths)}")
+            found = []
+            for picture, truth in zip(pictures, truths, strict=True):
+                image, labeled = labeled_stacks(picture, truth, axes, note)
+                ids = labeling.ids_of(labeled, truth.palette)
+                found += examples_of(name, image.with_channels(channels, note), ids, intensity)
+        if len(found) > 1:
+            note("each of its frames or positions is an image of its own")
+        return found
+
+    with remarks:
+        examples = [
+            each for found in in_parallel(read, find_pairs(place), progress) for each in found
+        ]
+        dataset = Dataset.from_examples(examples, labels, remarks, ones_too=True)
+    recipe = {
+        "made_by": "read_folder",
+        "intensity": intensity,
+        "channels": channels and [*channels],
+    }
+    return dataclasses.replace(dataset, provenance=dataset.provenance | recipe)
 
 
 def read_image(path: PathLike) -> np.ndarray:
-    """(*space, 1 or 3), in the file's own dtype. EXIF rotation is ignored, as it is for labels."""
-    pixels, palette = _read(Path(path))
-    if palette is not None:
-        pixels = palette[pixels[..., 0]]
-    if pixels.shape[-1] > 4:
-        raise InputError(f"{path}: has {pixels.shape[-1]} channels; save it as gray or RGB")
-    if pixels.shape[-1] == 2:  # two stains become red and green
-        pixels = np.concatenate([pixels, np.zeros_like(pixels[..., :1])], axis=-1)
-    return pixels[..., :1] if _is_gray(pixels) else pixels[..., :3]
+    """(*space, channels), in the file's own dtype, from a file of one image or volume."""
+    stacks = read_stacks(path)
+    if sum(len(stack.frames) for stack in stacks) > 1:
+        raise InputError(f"{path}: holds several frames; read them with coloring.read_stacks")
+    return stacks[0].frames[0]
 
 
-def read_labels(path: PathLike) -> np.ndarray:
-    """(*space), with one number for each id, palette index or color."""
-    if Path(path).suffix.lower() in (".jpg", ".jpeg", ".jpe", ".jfif"):
-        raise InputError(f"{path}: JPEG blurs labels into false ids; save them as PNG or TIFF")
-    pixels, _ = _read(Path(path))
-    if pixels.shape[-1] == 4:
-        pixels = pixels[..., :3] * (pixels[..., 3:] > 0)
-    if _is_gray(pixels):
-        return pixels[..., 0]
-    if pixels.shape[-1] != 3 or pixels.dtype not in (np.uint8, np.uint16):
-        raise InputError(f"{path}: labels must have one channel, or be 8- or 16-bit RGB")
-    bits = 8 * pixels.itemsize
-    return pixels.astype(np.int64) @ np.array([1 << 2 * bits, 1 << bits, 1])
+def read_labels(path: PathLike, axes: str | None = None, key: str | None = None) -> np.ndarray:
+    """(*frames, *space), with one number for each id, palette index or color."""
+    note = functools.partial(remark, place=path)
+    raster, *others = _label_rasters(Pair(Path(path), (Path(path),)), key, note)
+    with naming(path):
+        if others:
+            raise InputError("its positions differ in size; save each apart")
+        dims = 3 if raster.maybe_color else None
+        stack = image_stack(raster._replace(palette=None, white=None), axes, note, dims)
+        if stack.pixels.shape[-1] > 1 and "S" not in raster.axes:
+            raise InputError("labels must have one channel; name their axes with --axes")
+        return labeling.ids_of(stack, raster.palette).reshape(stack.pixels.shape[:-1])
 
 
-def _is_gray(pixels: np.ndarray) -> bool:
-    return pixels.shape[-1] == 1 or bool((pixels[..., :3] == pixels[..., :1]).all())
-
-
-def _read(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
-    """Pixels (*space, channels), and the palette (entries, 3) if they are indices."""
-    if path.suffix.lower() in (".tif", ".tiff"):
-        return _read_tiff(path)
-    with images.open_image(path) as image:
-        if image.mode == "P":
-            palette = np.zeros((256, 3), np.uint8)
-            colors = np.array(image.getpalette(), np.uint8).reshape(-1, 3)
-            palette[: len(colors)] = colors
-            return np.asarray(image)[..., None], palette
-        plain = len(image.getbands()) == 1 or image.mode == "RGB"
-        return np.atleast_3d(np.asarray(image if plain else image.convert("RGBA"))), None
-
-
-def _read_tiff(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
-    try:
-        with quiet("tifffile"), tifffile.TiffFile(path) as file:
-            first, *others = file.series
-            slices = [first, *others] if all(s.shape == first.shape for s in others) else [first]
-            if math.prod(first.shape) * len(slices) > MAX_VOXELS:
-                raise ValueError(f"it is over the limit of {MAX_VOXELS:,} values")
-            pixels, axes = np.stack([series.asarray() for series in slices]), "Z" + first.axes
-            palette = first.keyframe.colormap if first.keyframe.photometric == 3 else None
-    except Exception as error:  # tifffile and its codecs raise many kinds
-        raise images.UnreadableImageError(f"{path}: cannot read it: {first_line(error)}") from error
-    channel = next((axes.index(a) for a in "SC" if a in axes), None)
-    pixels = pixels[..., None] if channel is None else np.moveaxis(pixels, channel, -1)
-    depth = [length for length in pixels.shape[:-3] if length > 1]
-    if len(depth) > 1:
-        raise InputError(f"{path}: has axes {first.axes}; save one 2D image or one volume")
-    pixels = pixels.reshape(*depth, *pixels.shape[-3:])
-    if palette is None or pixels.dtype != np.uint8:
-        return pixels, None
-    return pixels, (palette.T >> 8 * (palette.max() > 255)).astype(np.uint8)
-
-
-def _pairs(folder: Path) -> list[tuple[Path, Path]]:
-    if not folder.is_dir():
-        raise InputError(f"{folder}: no such folder")
-    children = {child.name.casefold(): child for child in folder.iterdir() if child.is_dir()}
-    layout = next((pair for pair in _LAYOUTS if set(pair) <= set(children)), None)
-    if layout is None:
-        raise InputError(f"{folder}: needs the subfolders A and B, or images and masks")
-    sides = [children[name] for name in layout]
-    left, right = (find_files(side, images.SUFFIXES) for side in sides)
-    if not left:
-        raise InputError(f"{sides[0]}: holds no images")
-    pairs = []
-    # Exact names pair first, so that a name that merely looks like a role is left alone.
-    for strip_left, strip_right in ((0, 0), (0, 1), (1, 1)):
-        pictures, labels = _keyed(left, sides[0], strip_left), _keyed(right, sides[1], strip_right)
-        for key in pictures.keys() & labels.keys():
-            for rivals in (pictures[key], labels[key]):
-                if len(rivals) > 1:
-                    raise InputError(f"{rivals[0]} and {rivals[1]} claim the same partner")
-            pairs.append((pictures[key][0], labels[key][0]))
-        paired = {path for pair in pairs for path in pair}
-        left, right = ([path for path in side if path not in paired] for side in (left, right))
-    for alone, other in ((left, sides[1]), (right, sides[0])):
-        if alone:
-            raise InputError(f"{alone[0]} has no partner in {other}")
-    return sorted(pairs)
-
-
-def _keyed(paths: list[Path], root: Path, strip_role: int) -> dict[tuple, list[Path]]:
-    keyed: dict[tuple, list[Path]] = {}
-    for path in paths:
-        stem = path.stem.casefold().removesuffix(".ome")
-        stem = _ROLE_AFFIX.sub("", stem) if strip_role else stem
-        keyed.setdefault((path.parent.relative_to(root), stem), []).append(path)
-    return keyed
+def _label_rasters(pair: Pair, key: str | None, note: Note) -> list[Raster]:
+    for path in pair.labels:
+        if path.suffix.lower() in _LOSSY:
+            raise InputError(f"{path}: its format blurs labels into false ids; use PNG or TIFF")
+    if not pair.by_object:
+        return read_rasters(pair.labels[0], note, "label", key)
+    joined = None
+    for number, path in enumerate(pair.labels, 1):
+        ids = read_labels(path)
+        joined = np.zeros(ids.shape, np.uint32) if joined is None else joined
+        inside = ids > 0
+        if ids.shape != joined.shape:
+            raise InputError(f"{path} has shape {ids.shape}, but {pair.labels[0]} {joined.shape}")
+        if (ids[inside] != ids.max()).any():
+            raise InputError(f"{path}: the mask of one object must hold 0 and one other value")
+        if joined[inside].any():
+            note("its objects' masks overlap, and the later file wins")
+        joined[inside] = number
+    assert joined is not None
+    return [Raster(joined, "ZYX"[-joined.ndim :])]

@@ -58,6 +58,8 @@ class Params(EnvParams):
     _weights = ("split_weight", "merge_weight", "first_background_weight", "background_weight")
     data: Scenes
     settings: Settings
+    intensity: str
+    channels: tuple[int, ...] | None
     split_weight: jax.Array
     merge_weight: jax.Array
     first_background_weight: jax.Array
@@ -93,6 +95,8 @@ class Params(EnvParams):
         self._set(
             source=source,
             settings=Settings(size=size, augment=augmentation, products=products, **chosen),
+            intensity=index.provenance.get("intensity", "range"),
+            channels=(channels := index.provenance.get("channels")) and tuple(channels),
             **weights,
         )
 
@@ -106,6 +110,8 @@ class Params(EnvParams):
             "augment": [name for name, on in (augment or {}).items() if on],
             "image_axes": len(space),
             "image_channels": channels,
+            "intensity": self.intensity,
+            "channels": as_json(self.channels),
         }
 
     def __repr__(self) -> str:
@@ -122,13 +128,14 @@ class _Index(NamedTuple):
     shapes: np.ndarray
     ids: np.ndarray | None
     name: Callable[[int], str]
+    provenance: Json
 
 
 def _opened(dataset: Dataset | PathLike, indices: datafile.Indices) -> tuple[Source, _Index]:
     if isinstance(dataset, Dataset):
         held = dataset if indices is None else dataset.subset(indices)
-        source = Source.of(_scenes(held), held.fingerprint)
-        return source, _Index(held.shapes, held.ids, held.names.__getitem__)
+        source = Source.of(_scenes(held), held.fingerprint, held.marks)
+        return source, _Index(held.shapes, held.ids, held.names.__getitem__, held.provenance)
     if not isinstance(dataset, str | os.PathLike):
         raise InputError(
             f"Params needs a coloring.Dataset or its file, not {type(dataset).__name__}"
@@ -139,10 +146,12 @@ def _opened(dataset: Dataset | PathLike, indices: datafile.Indices) -> tuple[Sou
         len(rows),
         lambda chosen: _scenes(read_rows(header, rows[chosen])),
         lambda: header.fingerprint_of(rows),
+        lambda: header.marks(rows, read_rows),
     )
     ids = None if source.row.ids is None else header.arrays["ids"].read(rows)
     shapes = header.arrays["shapes"].read(rows)
-    return source, _Index(shapes, ids, lambda row: header.texts("names", rows[[row]])[0])
+    provenance = header.details["provenance"]
+    return source, _Index(shapes, ids, lambda i: header.texts("names", rows[[i]])[0], provenance)
 
 
 def _scenes(dataset: Dataset) -> Scenes:

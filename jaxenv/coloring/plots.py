@@ -72,4 +72,6 @@ def _middle(values: np.ndarray, params: Params) -> np.ndarray:
 
 
 def _rgb(image: np.ndarray) -> np.ndarray:
+    if image.shape[-1] not in (1, 3):  # other stains are shown as their brightest
+        image = image.max(-1, keepdims=True)
     return np.broadcast_to(image, (*image.shape[:-1], 3)).astype(np.uint8)

@@ -1,6 +1,6 @@
 """What every environment shares: its types, spaces, auto-reset and rollouts."""
 
-from jaxenv.core.errors import InputError
+from jaxenv.core.errors import InputError, InputWarning
 from jaxenv.core.params import EnvParams
 from jaxenv.core.rollouts import Trajectory, rollout
 from jaxenv.core.spaces import Box, Discrete, MultiBinary
@@ -15,6 +15,7 @@ __all__ = [
     "EnvParams",
     "HasActionRewards",
     "InputError",
+    "InputWarning",
     "MultiBinary",
     "Observable",
     "TimeStep",

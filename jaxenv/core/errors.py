@@ -1,11 +1,12 @@
-"""The one error for bad input, and checks that raise it."""
+"""The one error for bad input, the one warning, and checks that raise them."""
 
 from __future__ import annotations
 
 import contextlib
 import difflib
 import importlib
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 
 import jax
@@ -13,6 +14,30 @@ import jax
 
 class InputError(ValueError):
     """A file or setting that cannot be used. The message names it and the cause, in one line."""
+
+
+class InputWarning(UserWarning):
+    """Input that was read by a guess, or in part. The message names what would settle it."""
+
+
+def remark(message: str, place: object = None) -> None:
+    """Warn about some input, in one line."""
+    warnings.warn(message if place is None else f"{place}: {message}", InputWarning, stacklevel=1)
+
+
+class Remarks(contextlib.AbstractContextManager):
+    """Gathers what there is to say of many files, and says each thing once when the block ends."""
+
+    def __init__(self) -> None:
+        self._places: dict[str, set[str]] = {}
+
+    def about(self, place: object) -> Callable[[str], None]:
+        """A function that takes the messages on one file, from any thread."""
+        return lambda message: self._places.setdefault(message, set()).add(str(place))
+
+    def __exit__(self, *_: object) -> None:
+        for message, places in sorted(self._places.items()):
+            remark(message, min(places) + f" and {len(places) - 1:,} more" * (len(places) > 1))
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
@@ -68,7 +93,7 @@ def naming(path: object) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{path}: {error}") from error
+        raise type(error)(f"{path}: {error}") from error
     except (KeyError, IndexError, TypeError) as error:
         raise InputError(f"{path}: damaged contents ({first_line(error)})") from error
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import jax
@@ -22,16 +22,23 @@ class Source:
         count: how many there are.
         read: from int positions (rows,) to a pytree of host arrays with that leading axis.
         digest: gives a hash of the examples.
+        marks: gives uint64 (count,), a hash of each one's content; None where that is unknown.
         in_memory: reading a run of rows copies nothing.
     """
 
     count: int
     read: Callable[[np.ndarray], PyTree]
     digest: Callable[[], str]
+    marks: Callable[[], np.ndarray] | None = None
     in_memory: bool = False
 
     @classmethod
-    def of(cls, arrays: PyTree, digest: Callable[[], str] | None = None) -> Source:
+    def of(
+        cls,
+        arrays: PyTree,
+        digest: Callable[[], str] | None = None,
+        marks: Callable[[], np.ndarray] | None = None,
+    ) -> Source:
         """The rows of arrays that share their first axis."""
 
         def read(rows: np.ndarray) -> PyTree:
@@ -40,7 +47,7 @@ class Source:
             return jax.tree.map(lambda leaf: np.asarray(leaf)[chosen], arrays)
 
         digest = digest or functools.partial(hash_of, arrays)
-        return cls(len(jax.tree.leaves(arrays)[0]), read, digest, in_memory=True)
+        return cls(len(jax.tree.leaves(arrays)[0]), read, digest, marks, in_memory=True)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -76,3 +83,8 @@ def hash_of(tree: PyTree) -> str:
         digest.update(f"{array.shape}{array.dtype}".encode())
         digest.update(array.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()[:16]
+
+
+def marks_of(examples: Iterable[PyTree]) -> np.ndarray:
+    """uint64 (examples,): `hash_of` each."""
+    return np.array([int(hash_of(example), 16) for example in examples], np.uint64)

@@ -1,32 +1,35 @@
 """Dataset files: one safetensors file with a kind, a format version and how it was made.
 
 The safetensors library maps a whole local file, and writes only from memory. Datasets lie in
-buckets and outgrow memory, so the rows are read and written here, in the same layout.
+buckets and outgrow memory, so the rows are read and written here, in the same layout. Each row
+of each array has a checksum, so that a process checks just what it reads.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, NamedTuple, TypeAlias
+from typing import IO, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from jaxenv.core.errors import InputError, first_line, naming
 from jaxenv.core.memory import aligned_empty
 from jaxenv.core.types import Json
-from jaxenv.io.files import PathLike, as_path, created, reaching
+from jaxenv.io.files import PathLike, as_path, created, last_change, reaching
 
 Indices: TypeAlias = slice | int | Sequence[int] | np.ndarray | None
 
 FORMAT_VERSION = 2
-_TEXT = "text/"
+_TEXT, _SUMS, _MARKS = "text/", "crc32/", "marks"
 _BLOCK_BYTES = 32 * 2**20
 _MOST_HEADER_BYTES = 100_000_000  # the limit of every safetensors reader
 _CODES = {"uint8": "U8", "uint16": "U16", "uint32": "U32", "uint64": "U64", "int8": "I8"}
@@ -35,15 +38,16 @@ _CODES |= {"float16": "F16", "float32": "F32", "float64": "F64"}
 
 
 class Stored(NamedTuple):
-    """An array in a file, from byte `start`."""
+    """An array in a file, from byte `start`, and its rows' checksums. Version 1 has none."""
 
     path: Path
     start: int
     shape: tuple[int, ...]
     dtype: np.dtype
+    sums: Stored | None = None
 
     def read(self, rows: np.ndarray) -> np.ndarray:
-        """The rows at these positions. Consecutive ones are read at once."""
+        """The rows at these positions, checked. Consecutive ones are read at once."""
         array = aligned_empty((len(rows), *self.shape[1:]), self.dtype)
         target, size = array.reshape(-1).view(np.uint8).data, array[:1].nbytes
         cuts = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist(), len(rows)]
@@ -54,7 +58,16 @@ class Stored(NamedTuple):
                     block = target[at : min(at + _BLOCK_BYTES, stop * size)]
                     if file.readinto(block) != len(block):  # type: ignore[attr-defined]
                         raise InputError(f"{self.path}: cut off while it was being read")
+        if self.sums is not None and (bad := _row_sums(array) != self.sums.read(rows)).any():
+            raise InputError(_damaged(self.path, f"example {rows[bad][0]} fails its checksum"))
         return array
+
+
+class Marked(Protocol):
+    """A dataset."""
+
+    def marks(self) -> np.ndarray:
+        """uint64 (examples,): a hash of each one's content."""
 
 
 Pieces: TypeAlias = Sequence[np.ndarray | Stored]
@@ -75,7 +88,10 @@ class Header:
     @property
     def arrays(self) -> dict[str, Stored]:
         """The arrays of numbers, by name."""
-        return {name: array for name, array in self.stored.items() if not name.startswith(_TEXT)}
+        if self.version == 1:
+            with reaching(self.path):
+                _check_whole(self.path, last_change(self.path))
+        return {k: v for k, v in self.stored.items() if not k.startswith(_TEXT) and k != _MARKS}
 
     def read(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         """Each array's rows at these positions."""
@@ -94,6 +110,14 @@ class Header:
         except UnicodeDecodeError as error:
             raise InputError(f"{self.path}: its {name} are damaged") from error
 
+    def marks(self, rows: np.ndarray, read: Callable[[Header, np.ndarray], Marked]) -> np.ndarray:
+        """uint64 (rows,): the hash of each row's content. For version 1 it has to `read` them."""
+        if _MARKS in self.stored:
+            return self.stored[_MARKS].read(rows)
+        return np.concatenate(
+            [read(self, rows[i : i + 64]).marks() for i in range(0, len(rows), 64)]
+        )
+
     def fingerprint_of(self, rows: np.ndarray) -> str:
         """A hash of some rows; of all of them, it is the file's own."""
         if np.array_equal(rows, np.arange(self.rows)):
@@ -107,16 +131,22 @@ def write(
     kind: str,
     arrays: Mapping[str, Pieces],
     texts: Mapping[str, Sequence[str]],
+    marks: np.ndarray | None = None,
     **details: object,
 ) -> None:
     """Store arrays, each joined from pieces along its first axis, a block at a time, atomically."""
+    sums: dict[str, list[np.ndarray]] = {}
     metadata = {
         "jaxenv_kind": kind,
         "format_version": str(FORMAT_VERSION),
-        "fingerprint": fingerprint(arrays),
+        "fingerprint": fingerprint(arrays, sums),
         "details": json.dumps(details),
     }
-    arrays = {**arrays, **{_TEXT + name: [_as_octets(lines)] for name, lines in texts.items()}}
+    small = {_TEXT + name: _as_octets(lines) for name, lines in texts.items()}
+    small |= {} if marks is None else {_MARKS: marks}
+    sums |= {name: [_row_sums(array)] for name, array in small.items()}
+    arrays = {**arrays, **{k: [v] for k, v in small.items()}}
+    arrays |= {_SUMS + name: pieces for name, pieces in sums.items()}
     # Wide types come first, which keeps every array aligned.
     order = sorted(arrays, key=lambda name: (-arrays[name][0].dtype.itemsize, name))
     entries: Json = {"__metadata__": metadata}
@@ -125,6 +155,7 @@ def write(
         shape, dtype = _joined_shape(arrays[name]), arrays[name][0].dtype
         start, end = end, end + math.prod(shape) * dtype.itemsize
         entries[name] = {"dtype": _CODES[dtype.name], "shape": shape, "data_offsets": (start, end)}
+    metadata["checksum"] = _header_sum(entries)
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
     if len(header) > _MOST_HEADER_BYTES:
@@ -133,16 +164,20 @@ def write(
         file.write(len(header).to_bytes(8, "little") + header)
         for name in order:
             for block in _blocks(arrays[name]):
-                file.write(block)
+                file.write(_octets(block))
 
 
-def fingerprint(arrays: Mapping[str, Pieces]) -> str:
-    """The hash that a file of these arrays has."""
+def fingerprint(
+    arrays: Mapping[str, Pieces], sums: dict[str, list[np.ndarray]] | None = None
+) -> str:
+    """The hash that a file of these arrays has. The same pass can fill in their rows' `sums`."""
     digest = hashlib.sha256()
     for name, pieces in sorted(arrays.items()):
         digest.update(f"{name}{_joined_shape(pieces)}{pieces[0].dtype}".encode())
         for block in _blocks(pieces):
-            digest.update(block)
+            digest.update(_octets(block))
+            if sums is not None:
+                sums.setdefault(name, []).append(_row_sums(block))
     return digest.hexdigest()[:16]
 
 
@@ -158,7 +193,7 @@ def read_header(path: PathLike, kind: str | None = None) -> Header:
             f"{path}: cut off, damaged or not a dataset file ({first_line(error)})"
         ) from error
     if "jaxenv_kind" not in metadata:
-        raise InputError(f"{path}: a safetensors file, but not one that jaxenv wrote")
+        raise InputError(f"{path}: damaged, or a safetensors file that jaxenv did not write")
     with naming(path):
         version = metadata["format_version"]
         check_version(version, FORMAT_VERSION)
@@ -196,6 +231,7 @@ def _parsed(path: Path) -> tuple[Json, dict[str, Stored]]:
         if length > _MOST_HEADER_BYTES:
             raise ValueError("it has no safetensors header")
         entries, size = json.loads(file.read(length)), file.seek(0, 2)
+    checksum = _header_sum(entries)
     metadata, stored, end = entries.pop("__metadata__", {}), {}, 0
     if "jaxenv_kind" not in metadata:
         return {}, {}
@@ -208,8 +244,38 @@ def _parsed(path: Path) -> tuple[Json, dict[str, Stored]]:
         stored[name] = array
     if size != 8 + length + end:
         raise ValueError(f"it has {size:,} bytes of {8 + length + end:,}")
-    parsed = {"format_version": int(metadata["format_version"])}
-    return metadata | parsed | {"details": json.loads(metadata["details"])}, stored
+    version = int(metadata["format_version"])
+    if version <= FORMAT_VERSION and (version > 1 or "checksum" in metadata):
+        if metadata["checksum"] != checksum:
+            raise ValueError("its header fails its checksum")
+        held = (name for name in stored if not name.startswith(_SUMS))
+        stored = {name: stored[name]._replace(sums=stored[_SUMS + name]) for name in held}
+    parsed = {"format_version": version, "details": json.loads(metadata["details"])}
+    return metadata | parsed, stored
+
+
+def _header_sum(entries: Json) -> str:
+    """Of all that the header says, but for the offsets, which the shapes imply."""
+    left_out = ("checksum", "data_offsets")
+    said = {name: {k: v for k, v in e.items() if k not in left_out} for name, e in entries.items()}
+    return str(zlib.crc32(json.dumps(said, sort_keys=True).encode()))
+
+
+def _row_sums(array: np.ndarray) -> np.ndarray:
+    rows = np.ascontiguousarray(array).reshape(len(array), -1)
+    return np.fromiter((zlib.crc32(row.data) for row in rows), np.uint32, len(rows))
+
+
+@functools.lru_cache
+def _check_whole(path: Path, _state: float) -> None:
+    """Version 1 has only the hash of everything, so that is checked once for each file."""
+    metadata, stored = _parsed(path)
+    if fingerprint({name: [array] for name, array in stored.items()}) != metadata["fingerprint"]:
+        raise InputError(_damaged(path, "its arrays do not match their fingerprint"))
+
+
+def _damaged(path: Path, cause: str) -> str:
+    return f"{path}: damaged, as {cause}; copy or build it again"
 
 
 @contextlib.contextmanager
@@ -227,16 +293,19 @@ def _joined_shape(pieces: Pieces) -> tuple[int, ...]:
     return (sum(piece.shape[0] for piece in pieces), *pieces[0].shape[1:])
 
 
-def _blocks(pieces: Pieces) -> Iterator[memoryview]:
+def _blocks(pieces: Pieces) -> Iterator[np.ndarray]:
     for piece in pieces:
         count, size = piece.shape[0], math.prod(piece.shape[1:]) * piece.dtype.itemsize
         step = max(_BLOCK_BYTES // max(size, 1), 1)
         for start in range(0, count, step):
             if isinstance(piece, Stored):
-                block = piece.read(np.arange(start, min(start + step, count)))
+                yield piece.read(np.arange(start, min(start + step, count)))
             else:
-                block = np.ascontiguousarray(piece[start : start + step])
-            yield block.reshape(-1).view(np.uint8).data
+                yield np.ascontiguousarray(piece[start : start + step])
+
+
+def _octets(block: np.ndarray) -> memoryview:
+    return block.reshape(-1).view(np.uint8).data
 
 
 def _as_octets(lines: Sequence[str]) -> np.ndarray:

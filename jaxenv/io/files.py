@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
 import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, TypeAlias, cast
 
@@ -18,6 +19,7 @@ from etils import epath
 from jaxenv.core.errors import InputError, first_line, import_extra
 
 PathLike: TypeAlias = str | os.PathLike[str]
+_SYSTEM_NAMES = ("Thumbs.db", "desktop.ini", "lost+found", "System Volume Information")
 # pathlib leaves one slash of the two.
 _ADDRESS = re.compile(r"(gs|s3|az|hf|https?):/+(.*)")
 
@@ -43,6 +45,23 @@ def absolute(path: PathLike) -> Path:
     return as_path(path) if in_bucket(path) else Path(os.path.abspath(path))
 
 
+def real(path: PathLike) -> Path:
+    """A local path with its links followed."""
+    return Path(os.path.realpath(path))
+
+
+def last_change(path: Path) -> float:
+    """When a file was last written, or took another's place, in seconds."""
+    if in_bucket(path):
+        return float(epath.Path(path).stat().mtime)
+    return max((state := path.stat()).st_mtime, state.st_ctime)
+
+
+def is_hidden(path: Path) -> bool:
+    """Whether a name is one that a system leaves in folders, and no user means."""
+    return path.name.startswith((".", "__MACOSX")) or path.name in _SYSTEM_NAMES
+
+
 @contextlib.contextmanager
 def reaching(path: PathLike, verb: str = "read") -> Iterator[None]:
     """Turn a failure of the disk or the bucket into one line."""
@@ -61,7 +80,8 @@ def reaching(path: PathLike, verb: str = "read") -> Iterator[None]:
 def atomic(path: PathLike) -> Iterator[Path]:
     """Yield a temporary local name, and move it to `path` if the block succeeds."""
     path = as_path(path)
-    local = Path(tempfile.gettempdir()) / path.name if in_bucket(path) else path
+    # The target of a link is written, and the link stays.
+    local = Path(tempfile.gettempdir()) / path.name if in_bucket(path) else real(path)
     temporary = _partial(local)
     try:
         with reaching(path, "write"):
@@ -70,11 +90,31 @@ def atomic(path: PathLike) -> Iterator[Path]:
             if in_bucket(path):
                 upload(temporary, path)
             else:
-                temporary.replace(path)
+                temporary.replace(local)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+@contextlib.contextmanager
+def filled(folder: Path) -> Iterator[Path]:
+    """`atomic` for a folder that is new or empty. One that exists may be a link or a mount."""
+    if not folder.exists():
+        with atomic(folder) as temporary:
+            temporary.mkdir()
+            yield temporary
+        return
+    temporary = _partial(folder / "files")
+    try:
+        with reaching(folder, "write"):
+            temporary.mkdir()
+            yield temporary
+            # The largest goes last, so that the folder does not open before it is whole.
+            for path in sorted(temporary.iterdir(), key=lambda path: path.stat().st_size):
+                path.replace(folder / path.name)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
 
 
 @contextlib.contextmanager
@@ -127,7 +167,7 @@ def check_output(path: PathLike, overwrite: bool) -> None:
             write_text(probe := _partial(path), "")
             probe.unlink()
             return
-    parent = next(folder for folder in path.absolute().parents if folder.exists())
+    parent = next(folder for folder in real(path).parents if folder.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise InputError(f"cannot write {path}: {parent} is not a writable folder")
 
@@ -136,18 +176,35 @@ def _partial(path: Path) -> Path:
     return path.parent / f".partial-{uuid.uuid4().hex[:12]}{path.suffix}"
 
 
-def find_files(folder: PathLike, suffixes: tuple[str, ...]) -> list[Path]:
-    """Files under a folder with one of the suffixes, in any case, sorted; hidden ones left out."""
+def find_files(
+    folder: PathLike, suffixes: tuple[str, ...], warn: Callable[[str], None] | None = None
+) -> list[Path]:
+    """Files under a folder with one of the suffixes, in any case, sorted; hidden ones left out.
+
+    Links to folders are followed once. `warn` gets one line that counts the other files.
+    """
     folder = Path(folder)
     if not folder.is_dir():
         raise InputError(f"{folder}: no such folder")
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in suffixes
-        and not path.is_dir()
-        and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
-    )
+    found, others, seen = [], collections.Counter[str](), set()
+    waiting = collections.deque([folder])
+    while waiting:
+        if (place := real(current := waiting.popleft())) in seen:
+            continue
+        seen.add(place)
+        with reaching(current):
+            paths = sorted(path for path in current.iterdir() if not is_hidden(path))
+        for path in paths:
+            if path.is_dir():  # links wait, so that a folder keeps its own name
+                (waiting.append if path.is_symlink() else waiting.appendleft)(path)
+            elif path.suffix.lower() in suffixes:
+                found.append(path)
+            else:
+                others[path.suffix.lower() or "without a suffix"] += 1
+    if warn and others:
+        counts = ", ".join(f"{count:,} {suffix}" for suffix, count in others.most_common())
+        warn(f"{folder}: passed over files of other kinds: {counts}")
+    return sorted(found)
 
 
 def load_npy(path: PathLike) -> np.ndarray:

@@ -15,11 +15,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxenv.core import platform
-from jaxenv.core.checks import Numbers
+from jaxenv.core.checks import Numbers, is_traced
 from jaxenv.core.errors import InputError, first_line, naming
 from jaxenv.core.memory import aligned_empty, host_bytes
 from jaxenv.core.params import EnvParams
-from jaxenv.core.sources import Source, hash_of
+from jaxenv.core.sources import Source, hash_of, marks_of
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io import datafile
 from jaxenv.io.files import PathLike, load_npy
@@ -88,12 +88,24 @@ class Episodes(EnvParams):
         """How the pictures became frames."""
         return Preparation(threshold=self.threshold, size=self.size, cleared_rows=self.cleared_rows)
 
-    def subset(self, indices: Numbers) -> Episodes:
-        """The episodes at an array of positions."""
-        return self.with_data(jax.tree.map(lambda leaf: leaf[jnp.asarray(indices)], self.data))
+    def subset(self, indices: PyTree) -> Episodes:
+        """The episodes at a list of positions, a slice or a boolean mask.
+
+        A traced position that is out of range gives an episode of NaN rewards.
+        """
+        if is_traced((indices, vars(self).get("data"))):
+            rows = indices if is_traced(indices) else datafile.row_indices(indices, len(self))
+            return self.with_data(jax.tree.map(lambda leaf: jnp.take(leaf, rows, 0), self.data))
+        rows, marks = datafile.row_indices(indices, len(self)), self.source.marks
+        return self.with_source(
+            Source.of(self.source.read(rows), None, marks and marks()[rows].copy)
+        )
 
     def frames(self, episode: ArrayLike, time: ArrayLike) -> jax.Array:
         """uint8 (..., height, width) of 0 and 1, for positions that broadcast together."""
+        for name, place, count in (("episode", episode, len(self)), ("time", time, self.steps + 1)):
+            if not is_traced(place) and not np.isin(place, np.arange(-count, count)).all():
+                raise InputError(f"{name} must be one of 0..{count - 1}, not {place}")
         octets = self.data.frames.at[episode, jnp.minimum(time, self.steps)].get(mode="clip")
         if self.data.frames.ndim == 3:
             shape = self.size[0], -(-self.size[1] // 8)
@@ -143,11 +155,14 @@ class Episodes(EnvParams):
             ends = [hash_of(states()[row, [0, -1]]).encode() for row in rows]
             return hash_of([np.array(ends), *(array[rows] for array in small)])
 
-        source = Source(len(rows), read, digest)
+        def marks() -> np.ndarray:
+            return marks_of((states()[row, [0, -1]], small[0][row]) for row in rows)
+
+        source = Source(len(rows), read, digest, marks)
         # Preparing is slow, so frames that fit are kept. With several processes, each needs few.
         if jax.process_count() == 1 and len(rows) * source.row_bytes < host_bytes() / 4:
             hashed = digest()  # now, so that the pictures can be let go
-            source = Source.of(read(np.arange(len(rows))), lambda: hashed)
+            source = Source.of(read(np.arange(len(rows))), lambda: hashed, marks().copy)
         _check_not_blank(
             lambda i: _prepared(states, rows[[i]], preparation, scale), len(rows), preparation
         )
@@ -191,17 +206,12 @@ def split(
     key: jax.Array, episodes: Episodes, train_ratio: float = 0.8
 ) -> tuple[Episodes, Episodes]:
     """Shuffle the episodes; the first `int(train_ratio * episodes)` train, and the rest test."""
-    train, test = split_rows(key, len(episodes), train_ratio)
-    return episodes.subset(train), episodes.subset(test)
-
-
-def split_rows(key: jax.Array, count: int, train_ratio: float) -> tuple[jax.Array, jax.Array]:
-    """The positions that `split` gives to each side."""
+    count = len(episodes)
     cut = int(train_ratio * count) if 0 < train_ratio < 1 else 0
     if not 0 < cut < count:
         raise InputError(f"train_ratio {train_ratio} of {count} episodes leaves one side empty")
     order = jax.random.permutation(key, count)
-    return order[:cut], order[cut:]
+    return episodes.subset(order[:cut]), episodes.subset(order[cut:])
 
 
 def fingerprint(folder: PathLike) -> str:

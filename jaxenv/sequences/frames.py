@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxenv.core.checks import is_traced
 from jaxenv.core.errors import InputError, check_positive
 from jaxenv.core.platform import computed_once
 
@@ -39,15 +40,26 @@ class Preparation:
             raise InputError(f"cleared_rows must be from 0 to {self.size[0] - 1}")
 
 
-@functools.partial(jax.jit, static_argnums=1)
 def prepare(
     pictures: jax.Array | np.ndarray, preparation: Preparation = Preparation()
 ) -> jax.Array:
-    """uint8 (..., *size) of 0 and 1, from (..., height, width, 1, 3 or 4) in 0..255.
+    """uint8 (..., *size) of 0 and 1, from (..., height, width, 1, 3 or 4).
 
-    Gray, then threshold, then a bilinear resize with half-pixel centers and no anti-aliasing, in
-    exact arithmetic and rounded half up.
+    Values are in 0..255; any that are not bytes and never above 1 are taken as 0..1. Gray, then
+    threshold, then a bilinear resize with half-pixel centers and no anti-aliasing, in exact
+    arithmetic and rounded half up.
     """
+    if pictures.dtype != np.uint8 and not is_traced(pictures):
+        low, high = np.asarray(pictures).min(), np.asarray(pictures).max()
+        if not (low >= 0 and high <= 255):
+            raise InputError(f"pictures must be within 0..255, but span {low} to {high}")
+    return _prepared(pictures, preparation)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _prepared(pictures: jax.Array, preparation: Preparation) -> jax.Array:
+    if pictures.dtype != np.uint8:
+        pictures = pictures.astype(jnp.float32) * jnp.where(pictures.max() <= 1, 255, 1)
     return jnp.unpackbits(packed(pictures, preparation), axis=-1, count=preparation.size[1])
 
 

@@ -14,7 +14,7 @@ from etils import epy
 
 from jaxenv.core.errors import InputError, check_positive
 from jaxenv.core.types import Json, PyTree
-from jaxenv.io.files import PathLike, as_path, atomic, in_bucket
+from jaxenv.io.files import PathLike, as_path, check_output, filled, in_bucket, is_hidden, real
 from jaxenv.io.workers import Progress
 from jaxenv.sequences.episodes import FORMAT_VERSION, NOTES
 
@@ -60,12 +60,15 @@ def record(
         raise InputError(f"recording needs gray or RGB pictures, but the observations are {seen}")
     if type(actions).__name__ != "Discrete":
         raise InputError(f"recording needs discrete actions, but they are {actions}")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or not all(map(is_hidden, folder.iterdir()))):
         raise InputError(f"{folder} is not an empty folder; choose another")
+    check_output(folder / "states.npy", overwrite=False)
     gray = gray and seen.shape[2:] > (1,) and seen.dtype == np.uint8
     shape = (episodes, steps + 1, *seen.shape[:2], 1 if gray else (*seen.shape, 1)[2])
     size = math.prod(shape) * seen.dtype.itemsize
-    free = shutil.disk_usage(next(p for p in folder.absolute().parents if p.exists())).free
+    free = shutil.disk_usage(
+        next(p for p in real(folder / "states.npy").parents if p.exists())
+    ).free
     if size > free:
         raise InputError(f"{folder}: needs {size / 1e9:,.1f} GB, but {free / 1e9:,.1f} GB are free")
 
@@ -76,8 +79,7 @@ def record(
     actions.seed(seed)
     played = np.zeros((episodes, steps), np.int32)
     rewards, lengths = np.zeros((episodes, steps), np.float32), np.zeros(episodes, np.int32)
-    with atomic(folder.absolute()) as temporary:
-        temporary.mkdir()
+    with filled(folder) as temporary:
         with (temporary / "states.npy").open("wb") as states:
             header = {"descr": seen.dtype.str, "fortran_order": False, "shape": shape}
             np.lib.format.write_array_header_1_0(states, header)

@@ -61,7 +61,10 @@ def sample(key: jax.Array, episodes: Episodes, count: int) -> Window:
 def window_of(episodes: Episodes, rows: jax.Array, start: int | jax.Array, length: int) -> Window:
     """`length` steps from `start` of the episodes at `rows`."""
     times, rows = start + jnp.arange(length + 1, dtype=jnp.int32), rows[:, None]
-    frames, data = episodes.frames(rows, times).astype(jnp.int32), episodes.data
+    frames, data = (
+        episodes.frames(rows, jnp.minimum(times, episodes.steps)).astype(jnp.int32),
+        episodes.data,
+    )
     mask = times[:-1] < data.lengths[rows]
     actions, rewards = (
         a.at[rows, times[:-1]].get(mode="clip") for a in (data.actions, data.rewards)

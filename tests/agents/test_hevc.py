@@ -75,6 +75,15 @@ def test_bad_labels_are_explained(tmp_path, content, message):
         read_labels(tmp_path / "labels.csv", PHOTOS, 10)
 
 
+@pytest.mark.parametrize("header", ["index,file,target", "id,file,category", "1st,2nd,3rd"])
+def test_two_columns_of_numbers_are_not_guessed_between(tmp_path, header):
+    (path := tmp_path / "labels.csv").write_text(f"{header}\n0,a b.jpg,3\n1,é.jpg,7\n", "utf-8")
+    with pytest.raises(InputError, match="--label-column"):
+        read_labels(path, PHOTOS, 10)
+    for column in ("3", header.split(",")[2].upper()):
+        assert read_labels(path, PHOTOS, 10, column) == {"a b.jpg": 3, "é.jpg": 7}
+
+
 def test_quality_moves_the_shipped_policy_along_the_curve(pretrained):
     encoder, picture = hevc.Encoder(model=pretrained("resnet18").name), skimage.data.chelsea()
     low, middle, high = (encoder.encode(picture, quality) for quality in (0, 50, 100))

@@ -1,3 +1,6 @@
+import json
+import shutil
+
 import av
 import numpy as np
 import pytest
@@ -6,7 +9,7 @@ from PIL import Image
 
 from jaxenv import coding
 from jaxenv.coding import bitstream
-from jaxenv.coding.build import build_dataset, folder
+from jaxenv.coding.build import Classifier, build_dataset, folder
 from jaxenv.coding.grid import to_tiles
 from jaxenv.core import InputError
 from jaxenv.io import images
@@ -27,13 +30,32 @@ def test_each_ctus_qp_reaches_the_bitstream():
     np.testing.assert_array_equal(levels[nearest], qps.ravel())
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (30, 200), (65, 131), (128, 66)])
-def test_ffmpeg_opens_a_file_of_any_size(tmp_path, shape):
+@pytest.mark.parametrize(
+    "shape", [(1, 1), (30, 200), (30, 100), (70, 10), (63, 67), (65, 131), (128, 66)]
+)
+@pytest.mark.parametrize("as_map", [False, True])
+def test_ffmpeg_opens_a_file_of_any_size(tmp_path, shape, as_map):
     picture, path = toys.photo(*shape), tmp_path / "a.hevc"
-    path.write_bytes(bitstream.encode(picture, np.full([-(-side // 64) for side in shape], 22)))
+    qp = np.full([-(-side // 64) for side in shape], 22) if as_map else 22
+    path.write_bytes(bitstream.encode(picture, qp))
     with av.open(path) as container:
         (frame,) = container.decode(video=0)
+        header = container.streams.video[0].codec_context
+        assert (header.color_primaries, header.color_trc) == (1, 13)  # sRGB
+        assert header.profile in ("Main", "Main Still Picture") or frame.format.name != "yuv420p"
     assert np.abs(frame.to_ndarray(format="rgb24") - picture.astype(int)).mean() < 12
+
+
+def test_a_timm_config_is_honored_or_refused(tmp_path, tiny_model):
+    config = json.loads((tiny_model / "config.json").read_text())
+    config["pretrained_cfg"]["test_input_size"] = [3, 96, 80]
+    path = shutil.copytree(tiny_model, tmp_path / "model") / "config.json"
+    path.write_text(json.dumps(config | {"model_args": {"drop_path_rate": 0.1}}))
+    assert Classifier(path.parent).input_size == (96, 80)
+    assert Classifier(path.parent, "trained").input_size == (64, 64)
+    path.write_text(json.dumps(config | {"model_args": {"act_layer": "gelu"}}))
+    with pytest.raises(InputError, match="model_args set act_layer to 'gelu'"):
+        Classifier(path.parent)
 
 
 def test_an_ffmpeg_without_x265_is_reported(monkeypatch):

@@ -50,6 +50,7 @@ def test_a_run_scores_as_it_did_and_its_checkpoint_opens(name, tmp_path, monkeyp
     learned = "model" if name == "world_model" else "agent"
     assert runs.evaluate(run, False).table[learned] == pytest.approx(scores[learned], rel=0.02)
     rows = run.metrics
+    shutil.rmtree(run.folder / "policy")  # so that it has to come from the checkpoint
     resumed = fit(run.agent, run.task.training_params(), folder=run.folder)
     assert resumed.metrics == rows
     toys.same_trees(resumed.policy, run.policy)

@@ -7,7 +7,6 @@ import pytest
 import toys
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
 from safetensors import safe_open
 from safetensors.numpy import load_file
 
@@ -15,7 +14,7 @@ from jaxenv import coding, coloring
 from jaxenv.coding.build import merge_datasets, merge_files
 from jaxenv.core import InputError
 from jaxenv.core.errors import import_extra
-from jaxenv.io import datafile, images
+from jaxenv.io import datafile
 from jaxenv.io.files import atomic
 
 
@@ -41,37 +40,6 @@ def test_bad_dataset_files_are_named(tmp_path, monkeypatch):
         toys.coding_dataset().save(path)
     with pytest.raises(InputError, match="version 99 is newer"):
         coding.load(path)
-
-
-@pytest.mark.parametrize(
-    ("mode", "suffix"),
-    [
-        ("RGB", "JPG"),
-        ("RGB", "webp"),
-        ("RGB", "bmp"),
-        ("L", "png"),
-        ("P", "png"),
-        ("RGBA", "png"),
-        ("LA", "png"),
-        ("CMYK", "jpeg"),
-        ("CMYK", "TIFF"),
-        ("I;16", "png"),
-        ("I;16", "tif"),
-    ],
-)
-def test_pictures_read_alike_however_they_are_saved(tmp_path, mode, suffix):
-    gray = np.linspace(0, 255, 40 * 30).reshape(40, 30).astype(np.uint8)
-    deep = Image.fromarray(gray.astype(np.uint16) * 257)
-    (deep if mode == "I;16" else Image.fromarray(gray).convert(mode)).save(tmp_path / f"a.{suffix}")
-    (path,) = images.find_images([tmp_path]).values()
-    assert np.abs(images.read_rgb(path) - gray[..., None].astype(int)).max() <= 6
-
-
-def test_exif_rotation_is_applied(tmp_path):
-    exif, picture = Image.Exif(), toys.photo(20, 30)
-    exif[274] = 6
-    Image.fromarray(picture).save(tmp_path / "a.png", exif=exif)
-    np.testing.assert_array_equal(images.read_rgb(tmp_path / "a.png"), np.rot90(picture, -1))
 
 
 def test_a_missing_extra_names_its_install_line():

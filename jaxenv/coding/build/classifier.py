@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from safetensors.numpy import load_file
 
 from jaxenv.coding.build import resnet
 from jaxenv.core.errors import InputError, first_line, import_extra
+from jaxenv.core.types import Json
 from jaxenv.io.files import PathLike
 from jaxenv.io.images import resize
 from jaxenv.io.logs import quiet
@@ -23,6 +24,8 @@ from jaxenv.io.logs import quiet
 DEFAULT_MODEL = "timm/resnet18.a1_in1k"
 _SHORT_NAMES = {"resnet18": DEFAULT_MODEL, "resnet50": "timm/resnet50.a1_in1k"}
 _ARCHITECTURES = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
+_TRAINING_ARGUMENTS = ("num_classes", "drop_rate", "drop_path_rate", "drop_block_rate")
+_USUAL_ARGUMENTS = (("global_pool", "avg"), ("output_stride", 32), ("in_chans", 3))
 _FILES = ("config.json", "model.safetensors")
 _PROBED_STAGE = 3  # the task distortion compares the features that this many stages give
 _PROBES = 6
@@ -55,9 +58,13 @@ class Classifier:
     Args:
         model: "resnet18", "resnet50", a Hugging Face name such as "timm/resnet18.a1_in1k", or a
             folder that holds timm's `config.json` and `model.safetensors`.
+        input_size: (height, width), or "trained" for the config's `input_size`. By default its
+            `test_input_size`; but the two models with a short name read 224x224.
     """
 
-    def __init__(self, model: PathLike = DEFAULT_MODEL) -> None:
+    def __init__(
+        self, model: PathLike = DEFAULT_MODEL, input_size: Sequence[int] | str | None = None
+    ) -> None:
         self.name = str(model) if Path(model).is_dir() else _SHORT_NAMES.get(str(model), str(model))
         config_path, weights_path = (_locate(self.name, file) for file in _FILES)
         try:
@@ -65,9 +72,13 @@ class Classifier:
             architecture, inputs = config["architecture"], config["pretrained_cfg"]
             if architecture not in _ARCHITECTURES:
                 raise ValueError(f"{architecture} is not one of {', '.join(_ARCHITECTURES)}")
+            _check_arguments(config)
             weights = resnet.convert(load_file(weights_path))
             weights |= {name: np.array(inputs[name], np.float32) for name in ("mean", "std")}
-            self._input_shape = tuple(inputs["input_size"][1:])
+            tested = self.name not in _SHORT_NAMES.values() and inputs.get("test_input_size")
+            own = (tested if tested and input_size is None else inputs["input_size"])[1:]
+            height, width = own if input_size is None or isinstance(input_size, str) else input_size
+            self.input_size = int(height), int(width)
         except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
             raise InputError(f"{self.name}: not a usable timm ResNet: {cause}") from error
@@ -95,7 +106,15 @@ class Classifier:
         return jax.device_get(_compare(self._weights, self._input(picture), reading))
 
     def _input(self, picture: np.ndarray) -> np.ndarray:
-        return resize(picture, self._input_shape)[None]
+        return resize(picture, self.input_size)[None]
+
+
+def _check_arguments(config: Json) -> None:
+    """Most of timm's arguments change what the same weights compute."""
+    given = {"global_pool": config.get("global_pool", "avg")} | (config.get("model_args") or {})
+    for name, value in given.items():
+        if name not in _TRAINING_ARGUMENTS and (name, value) not in _USUAL_ARGUMENTS:
+            raise ValueError(f"its model_args set {name} to {value!r}, which only PyTorch runs")
 
 
 def _probed(weights: resnet.Weights, pictures: jax.Array) -> jax.Array:

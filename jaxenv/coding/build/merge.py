@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from jaxenv.coding.dataset import KIND, Dataset, concatenate, load
+import numpy as np
+
+from jaxenv.coding.dataset import KIND, Dataset, concatenate, load, read_rows
 from jaxenv.core.errors import InputError, naming
 from jaxenv.core.types import Json
 from jaxenv.io import datafile
@@ -32,6 +34,7 @@ def merge_files(paths: Sequence[PathLike], output: PathLike) -> int:
         KIND,
         {name: [header.arrays[name] for header in headers] for name in first.arrays},
         {name: [line for h in headers for line in h.texts(name)] for name in ("names", "sources")},
+        np.concatenate([header.marks(np.arange(header.rows), read_rows) for header in headers]),
         grid=first.details["grid"],
         distortions=first.details["distortions"],
         provenance=provenance,

@@ -1,0 +1,108 @@
+"""The size of a pixel, as TIFF files state it, and label TIFFs that keep it."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from etils import epy
+
+from jaxenv.core.types import Json
+
+with epy.lazy_imports():  # stepping and training need no image library
+    import tifffile
+
+_CENTIMETERS = {"inch": 2.54, "m": 100, "cm": 1, "mm": 0.1, "um": 1e-4, "nm": 1e-7, "pm": 1e-10}
+_SPELLINGS = dict.fromkeys(("micron", "microns", "µm", "μm", r"\u00b5m", "micrometer"), "um")
+_SPELLINGS |= {"in": "inch", "inches": "inch", "pixel": "", "pixels": ""}
+_TIFF_UNITS = {2: "inch", 3: "cm", 4: "mm", 5: "um"}
+
+
+class Calibration(NamedTuple):
+    """A pixel's width, height and depth in `unit`, and the seconds between frames. 0 is unknown."""
+
+    x: float = 0
+    y: float = 0
+    z: float = 0
+    unit: str = ""
+    seconds: float = 0
+
+    def spacing(self, dims: int) -> tuple[float, ...]:
+        """A size for each axis of space, in the order of an array's; 1 where nothing is known."""
+        return (self.z or self.x or 1, self.y or 1, self.x or 1)[-dims:]
+
+
+def tiff_calibration(
+    file: tifffile.TiffFile, page: tifffile.TiffPage, shaped: Json, position: int
+) -> Calibration:
+    """From OME's XML, or else from the resolution tags and the notes of ImageJ or tifffile."""
+    if file.is_ome and (found := _from_ome(file.ome_metadata or "", position)).x:
+        return found
+    notes = file.imagej_metadata or shaped
+    tagged = _TIFF_UNITS.get(page.resolutionunit, "") if "XResolution" in page.tags else ""
+    unit = _unit(notes.get("unit", "")) or tagged
+    x, y = (_in(unit, 1 / dots, tagged) if dots > 0 else 0 for dots in page.resolution)
+    z = _in(unit, _number(notes.get("spacing")), _unit(notes.get("zunit", "")))
+    if not unit and (x, y) == (1, 1) and not z:
+        x = y = 0
+    seconds = _number(notes.get("finterval")) if notes.get("tunit", "sec") in ("sec", "s") else 0
+    return Calibration(x, y, z, unit, seconds)
+
+
+def label_tiff(series: Sequence[tuple[np.ndarray, str, Calibration]], software: str) -> bytes:
+    """A file of labels, each with its axes. It is ImageJ's kind wherever that can hold them."""
+    dtype = np.uint16 if max(labels.max() for labels, *_ in series) < 2**16 else np.uint32
+    imagej = dtype == np.uint16 and len(series) == 1 and "P" not in series[0][1]
+    with tifffile.TiffWriter(stream := io.BytesIO(), imagej=imagej) as file:
+        for labels, axes, size in series:
+            # Only ImageJ reads the unit in its notes; other programs read the tags.
+            in_tags = size.unit in _CENTIMETERS and (not imagej or size.unit in ("inch", "cm"))
+            tagged = ("inch" if size.unit == "inch" else "cm") if in_tags else size.unit
+            notes: Mapping[str, str | float] = {
+                "axes": axes,
+                "unit": size.unit.encode("unicode_escape").decode(),
+                "spacing": size.z * ("Z" in axes),
+                "finterval": size.seconds * ("T" in axes),
+            }
+            file.write(
+                labels.astype(dtype),
+                photometric="minisblack",
+                compression="zlib",
+                resolution=tuple(
+                    1 / _in(tagged, side, size.unit) for side in size.spacing(2)[::-1]
+                ),  # type: ignore[arg-type]
+                resolutionunit={"inch": 2, "cm": 3}[tagged] if in_tags else 1,
+                software=software,
+                metadata={name: value for name, value in notes.items() if value},
+            )
+    return stream.getvalue()
+
+
+def _from_ome(xml: str, position: int) -> Calibration:
+    found = tifffile.xml2dict(xml)["OME"].get("Image", {})
+    found = found[min(position, len(found) - 1)] if isinstance(found, list) else found
+    pixels = found.get("Pixels", {})
+    units = [_unit(pixels.get(f"PhysicalSize{axis}Unit", "um")) for axis in "XYZ"]
+    x, y, z = (
+        _in(units[0], _number(pixels.get(f"PhysicalSize{axis}")), unit)
+        for axis, unit in zip("XYZ", units, strict=True)
+    )
+    seconds = _number(pixels.get("TimeIncrement")) * (pixels.get("TimeIncrementUnit", "s") == "s")
+    return Calibration(x, y or x, z, units[0], seconds)
+
+
+def _unit(name: object) -> str:
+    return _SPELLINGS.get(str(name).lower(), str(name))
+
+
+def _in(unit: str, length: float, given: str) -> float:
+    """A length in another unit; as it is, unless both units are known."""
+    if unit == given or not {unit, given} <= _CENTIMETERS.keys():
+        return length
+    return length * _CENTIMETERS[given] / _CENTIMETERS[unit]
+
+
+def _number(value: object) -> float:
+    return abs(float(value)) if isinstance(value, int | float) and np.isfinite(value) else 0

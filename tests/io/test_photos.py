@@ -1,0 +1,162 @@
+"""Photos as cameras and phones save them."""
+
+import struct
+
+import imagecodecs
+import numpy as np
+import pillow_heif
+import pytest
+import tifffile
+import toys
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image, ImageCms
+
+from jaxenv.coding.build.photos import find_masks, read_mask
+from jaxenv.core import InputError, InputWarning
+from jaxenv.io import images
+
+RAMP = np.broadcast_to(np.linspace(0, 1, 40), (24, 40))
+
+
+def near(path, expected, tolerance=1, **options):
+    assert (
+        np.abs(images.read_rgb(path, **options) - np.asarray(expected, float)).mean() <= tolerance
+    )
+
+
+def swapped_profile():
+    """sRGB with its red and blue primaries exchanged."""
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    profile = profile.replace(b"rXYZ", b"????").replace(b"bXYZ", b"rXYZ").replace(b"????", b"bXYZ")
+    return profile.replace("sRGB".encode("utf-16-be"), "Mine".encode("utf-16-be"))
+
+
+@pytest.mark.parametrize(
+    ("mode", "suffix"),
+    [
+        ("RGB", "JPG"),
+        ("RGB", "webp"),
+        ("RGB", "bmp"),
+        ("L", "png"),
+        ("P", "png"),
+        ("RGBA", "png"),
+        ("LA", "png"),
+        ("CMYK", "jpeg"),
+        ("CMYK", "TIFF"),
+        ("I;16", "png"),
+        ("I;16", "tif"),
+    ],
+)
+def test_pictures_read_alike_however_they_are_saved(tmp_path, mode, suffix):
+    gray = np.linspace(0, 255, 40 * 30).reshape(40, 30).astype(np.uint8)
+    deep = Image.fromarray(gray.astype(np.uint16) * 257)
+    (deep if mode == "I;16" else Image.fromarray(gray).convert(mode)).save(tmp_path / f"a.{suffix}")
+    (path,) = images.find_images([tmp_path]).values()
+    assert np.abs(images.read_rgb(path) - gray[..., None].astype(int)).max() <= 6
+
+
+def test_exif_rotation_is_applied(tmp_path):
+    exif, picture = Image.Exif(), toys.photo(20, 30)
+    exif[274] = 6
+    Image.fromarray(picture).save(tmp_path / "a.png", exif=exif)
+    np.testing.assert_array_equal(images.read_rgb(tmp_path / "a.png"), np.rot90(picture, -1))
+    deep = picture.astype(np.uint16) * 257
+    tifffile.imwrite(tmp_path / "a.tif", deep, extratags=[(274, "H", 1, 6)])
+    np.testing.assert_array_equal(images.read_rgb(tmp_path / "a.tif"), np.rot90(picture, -1))
+
+
+@pytest.mark.parametrize("name", ["a.HEIC", "a.jpg"])
+def test_heic_is_read_upright_without_changing_pillow(tmp_path, name):
+    exif, picture = Image.Exif(), toys.photo(70, 100)
+    exif[274] = 6
+    heif = pillow_heif.from_pillow(Image.fromarray(picture))
+    heif.save(tmp_path / name, quality=-1, chroma=444, exif=exif.tobytes())
+    near(images.find_images([tmp_path])[name], np.rot90(picture, -1))
+    assert "HEIF" not in Image.OPEN
+
+
+def test_heic_in_display_p3(tmp_path):
+    """This is sRGB's pure red."""
+    heif = pillow_heif.from_pillow(Image.new("RGB", (64, 64), (234, 51, 35)))
+    heif.save(tmp_path / "a.heic", quality=-1, color_primaries=12, transfer_characteristics=13)
+    near(tmp_path / "a.heic", (255, 0, 0), 5)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("xmp", [b"", b'<x:xmpmeta hdrgm:Version="1.0"/>'])
+def test_a_jpeg_with_a_gain_map_is_its_main_picture(tmp_path, xmp):
+    main, gains = Image.new("RGB", (64, 48), (200, 90, 30)), Image.new("L", (16, 12), 128)
+    main.save(tmp_path / "a.jpg", "MPO", save_all=True, append_images=[gains], xmp=xmp)
+    near(tmp_path / "a.jpg", main, 2)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp", "heic"])
+def test_a_color_profile_is_applied(tmp_path, suffix):
+    image = Image.new("RGB", (64, 64), (200, 90, 30))
+    image.info["icc_profile"] = profile = swapped_profile()
+    image = pillow_heif.from_pillow(image) if suffix == "heic" else image
+    image.save(tmp_path / f"a.{suffix}", icc_profile=profile)
+    near(tmp_path / f"a.{suffix}", (30, 90, 200), 3)
+
+
+def test_a_broken_profile_and_further_pages_are_said(tmp_path):
+    image = Image.new("RGB", (8, 8), (200, 90, 30))
+    image.save(
+        tmp_path / "a.tif",
+        icc_profile=struct.pack("9i", *range(9)),
+        save_all=True,
+        append_images=[image],
+    )
+    with pytest.warns(InputWarning) as said:
+        near(tmp_path / "a.tif", image, 0)
+    assert "first of its 2 frames" in str(said[0].message) and "profile" in str(said[1].message)
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14])
+@pytest.mark.parametrize(
+    ("name", "channels"), [("a.png", 1), ("a.png", 3), ("a.tif", 1), ("a.tif", 3)]
+)
+def test_shallow_data_in_a_16_bit_file_reaches_white(tmp_path, bits, name, channels):
+    values = np.rint(np.dstack([RAMP] * channels) * (2**bits - 1)).astype(np.uint16).squeeze()
+    imagecodecs.imwrite(tmp_path / name, values.copy(order="C"))
+    with pytest.warns(InputWarning, match=f"{name}: its values fit {bits} bits.*--bit-depth"):
+        near(tmp_path / name, 255 * RAMP[..., None])
+    near(tmp_path / name, 255 * RAMP[..., None] / 2 ** (16 - bits), bit_depth=16)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_a_miniswhite_photo(tmp_path, dtype):
+    values = ((1 - RAMP) * np.iinfo(dtype).max).astype(dtype)
+    tifffile.imwrite(tmp_path / "a.tif", values, photometric="miniswhite")
+    near(tmp_path / "a.tif", 255 * RAMP[..., None])
+
+
+@pytest.mark.parametrize("on", [np.uint8(1), np.uint16(1), np.uint16(255), np.uint16(65535)])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_mask_is_full_at_any_depth(tmp_path, on, channels):
+    imagecodecs.imwrite(tmp_path / "a.png", (np.dstack([RAMP > 0.5] * channels) * on).squeeze())
+    np.testing.assert_array_equal(read_mask(tmp_path / "a.png", RAMP.shape), 255 * (RAMP > 0.5))
+
+
+def test_two_masks_for_one_photo_are_refused(tmp_path):
+    for name in ("a.png", "a.npy"):
+        (tmp_path / name).touch()
+    with pytest.raises(InputError, match="both claim"):
+        find_masks(tmp_path, ["a.jpg"])
+
+
+def test_other_files_are_counted_and_linked_folders_are_searched_once(tmp_path):
+    photos = toys.write_photos(tmp_path / "photos", 1)
+    for name in ("a.MOV", "b.mov", "c.dng", ".DS_Store"):
+        (photos / name).touch()
+    (photos / "more").symlink_to(toys.write_photos(tmp_path / "elsewhere", 1))
+    (photos / "loop").symlink_to(photos)
+    with pytest.warns(InputWarning, match=r"other kinds: 2 \.mov, 1 \.dng$"):
+        assert list(images.find_images([photos])) == ["0.png", "more/0.png"]
+
+
+@given(st.sets(st.lists(st.sampled_from([".jpg", ".png"]), min_size=1, max_size=4).map("".join)))
+def test_no_two_photos_share_an_output(endings):
+    names = [f"x{ending}" for ending in endings]
+    assert len(set(images.output_stems(names).values())) == len(names)
