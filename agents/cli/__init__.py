@@ -51,7 +51,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is not None:
         return _main(list(arguments), is_ours=False)
     sys.unraisablehook = _unless_left_over  # the process is ours
-    logging.getLogger("asyncio").setLevel(logging.CRITICAL)  # it repeats a failed checkpoint
+    for name in ("asyncio", "absl"):  # their threads repeat a failed checkpoint, some of them late
+        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.CRITICAL)
     return _main(sys.argv[1:], is_ours=True)
 
 

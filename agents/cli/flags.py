@@ -28,6 +28,9 @@ The flags below are those of {env} with --agent {agent}, with a CPU's defaults;
 Example: jaxenv train coding --total-steps 200000 -o runs/first"""
 
 
+# As a primitive, or the parser would read the annotations of an environment that is a dataclass.
+_AS_IT_IS = tyro.constructors.PrimitiveConstructorSpec(1, "", list, lambda _: True, lambda _: [""])
+_Opaque = Annotated[object, tyro.conf.Suppress, _AS_IT_IS]
 _HIDDEN = {"setting": False}
 _SIZES = ("total_steps", "num_envs", "batch_size", "capacity", "learning_starts", "precision")
 
@@ -232,7 +235,7 @@ def _flags_of(settings: PyTree) -> PyTree:
     """A copy of a config, of a subclass that hides from the parser whatever is not a flag."""
     fields = [field for field in dataclasses.fields(settings) if field.init]
     hidden = [
-        (field.name, tyro.conf.Suppress[object], dataclasses.field(default=None, metadata=_HIDDEN))
+        (field.name, _Opaque, dataclasses.field(default=None, metadata=_HIDDEN))
         for field in fields
         if not field.metadata.get("setting", True) or not field.metadata.get("flag", True)
     ]

@@ -15,13 +15,12 @@ from agents.tables import print_table
 from agents.training.checkpoints import Checkpoints
 from agents.training.folder import RunFolder
 from jaxenv import coding, coloring
-from jaxenv.coding.grid import MIN_QP
 from jaxenv.core.errors import check_choice, naming
 from jaxenv.io import datafile, figures
 from jaxenv.io.files import as_path, check_output, reaching
 
 _BLOCK_BYTES = 2**28
-_QPS = (22, 30, 38, 45, 51)
+_QPS_SHOWN = 5
 
 
 @command("inspect")
@@ -103,6 +102,7 @@ def _inspect_dataset(header: datafile.Header) -> None:
     print(f"format version: {header.version}\nfingerprint: {header.fingerprint}")
     for name, value in part.provenance.items():
         print(f"{name.replace('_', ' ')}: {json.dumps(value, ensure_ascii=False)}")
-    if means:
-        shown = {f"QP {qp}": {k: float(v[qp - MIN_QP]) for k, v in means.items()} for qp in _QPS}
-        print_table("Mean of all CTUs", shown)
+    if isinstance(part, coding.Dataset):
+        rows = np.linspace(0, len(part.qps) - 1, _QPS_SHOWN).round().astype(int)
+        shown = {f"QP {part.qps[i]}": {k: float(v[i]) for k, v in means.items()} for i in rows}
+        print_table("Mean of all blocks", shown)

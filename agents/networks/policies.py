@@ -130,11 +130,14 @@ class _Layers(nn.Module):
         return jnp.concatenate(parts, axis=-1)
 
     def _embed_coding(self, batch: coding.Observation) -> jax.Array:
-        features = _squashed(batch.features)
+        features = batch.features if isinstance(batch, coding.Cues) else _squashed(batch.features)
         if batch.pixels is None:
             return features
         # A dense layer on 4x4 patches is a stride-4 convolution with a much cheaper gradient.
-        patches = batch.pixels.reshape(-1, 16, 4, 16, 8).swapaxes(2, 3).reshape(-1, 16, 16, 32)
+        side = batch.pixels.shape[1] // 4
+        patches = (
+            batch.pixels.reshape(-1, side, 4, side, 8).swapaxes(2, 3).reshape(-1, side, side, 32)
+        )
         hidden = nn.relu(Dense(16, dtype=self.net.dtype)(patches.astype(self.net.dtype) / 64 - 2))
         hidden = nn.relu(Conv(16, 2, 2)(hidden))
         hidden = nn.relu(Conv(16, 2, 2)(hidden))

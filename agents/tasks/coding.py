@@ -23,7 +23,7 @@ from agents.training import Agent, Learner
 from agents.training.sweeps import Kind
 from jaxenv import coding
 from jaxenv.coding.dataset import read_rows
-from jaxenv.coding.grid import MIN_QP, NUM_ACTIONS
+from jaxenv.coding.grid import CTU, PAPER_QPS
 from jaxenv.coding.plots import episode_frames
 from jaxenv.core import InputError, sharding
 from jaxenv.core.types import Json, PyTree
@@ -56,11 +56,15 @@ class CodingTask(DatasetTask):
     """Show the agent how much each CTU matters to the classifier."""
     features_only: bool = False
     """Hide the pixels."""
+    cues_only: bool = False
+    """Show only the dataset's cues, which are alike for every model."""
     legacy_flags: bool = False
     """Reproduce the published environment's slip in features 0, 2 and 3."""
     # Kept with the run, so that `encode` makes its masks as the training data's were made.
     guide_model: str | None = field(default=None, metadata=NOT_A_FLAG)
     guide_input: tuple[int, int] | None = field(default=None, metadata=NOT_A_FLAG)
+    block: int = field(default=CTU, metadata=NOT_A_FLAG)
+    qps: tuple[int, ...] = field(default=PAPER_QPS, metadata=NOT_A_FLAG)
 
     @property
     def ranges(self) -> dict[str, tuple[float, float]]:
@@ -69,11 +73,15 @@ class CodingTask(DatasetTask):
         return {name: pair for name, pair in bounds.items() if pair}
 
     def anchored(self) -> Self:
-        """Also note which classifier made the data."""
-        made = self._read(self.data, np.arange(1)).provenance
-        size = made.get("model_input") and tuple(made["model_input"])
+        """Also note which model made the data, and its blocks and QPs."""
+        first = self._read(self.data, np.arange(1))
+        made = first.provenance
         return dataclasses.replace(
-            super().anchored(), guide_model=made.get("model"), guide_input=size
+            super().anchored(),
+            guide_model=made.get("model"),
+            guide_input=made.get("model_input") and tuple(made["model_input"]),
+            block=first.block,
+            qps=first.qps,
         )
 
     def learners(self) -> dict[str, Learner]:
@@ -125,14 +133,13 @@ class CodingTask(DatasetTask):
     def training_params(self) -> coding.Params:
         """The parameters over the training pictures. Unusable test data fails here, early."""
         params = super().training_params()
-        if (
-            self.test_data
-            and (table := self.params(self.test_data).distortion) != params.distortion
-        ):
+        test = self.params(self.test_data) if self.test_data else params
+        if test.distortion != params.distortion:
             raise InputError(
-                f"{self.test_data} pays for {table!r} distortion, but the training data for "
-                f"{params.distortion!r}; choose one that both have with --distortion"
+                f"{self.test_data} pays for {test.distortion!r} distortion, but the training data "
+                f"for {params.distortion!r}; choose one that both have with --distortion"
             )
+        _check_alike(test, params.block, params.qps)
         return params
 
     def evaluate(self, learner: Learner, policies: list[PyTree], folder: Path | None) -> Report:
@@ -145,11 +152,12 @@ class CodingTask(DatasetTask):
         def scored(positions: np.ndarray) -> np.ndarray:
             dataset, episodes = self._read(data, rows[positions]), self._episodes(positions)
             params = self.params(dataset)
+            _check_alike(params, self.block, self.qps)
             played = [_play(learner, policy, params, episodes) for policy in policies]
             optimal = _optimal(params, episodes)
             shape = (_RANDOM_TRIES, coding.max_steps(params))
             random = np.stack(
-                [np.random.RandomState(i).randint(NUM_ACTIONS, size=shape) for i in positions], 1
+                [np.random.RandomState(i).randint(len(self.qps), size=shape) for i in positions], 1
             )
             tries = np.stack([*random, np.full(optimal.shape, constant), *played, optimal])
             totals = jax.device_get(_replay(params, episodes, tries.astype(np.int32)))
@@ -161,7 +169,7 @@ class CodingTask(DatasetTask):
             )
 
         random, fixed, *each, best = mean_rows(_in_blocks(scored, np.arange(len(rows))), columns)
-        constant_row = f"constant QP {MIN_QP + constant}"
+        constant_row = f"constant QP {self.qps[constant]}"
         table = {"random": random, constant_row: fixed, **seed_rows("agent", each), best_row: best}
         low, agent, high = (table[row]["return"] for row in (constant_row, "agent", best_row))
         share = (agent - low) / (high - low) if high - low > 1e-6 else None
@@ -172,7 +180,7 @@ class CodingTask(DatasetTask):
             notes.append(
                 f"The agent closed {share:.1%} of the gap from the constant QP to the {best_row}."
             )
-        single = {"pictures": len(rows), "constant_qp": MIN_QP + constant, "gap_closed": share}
+        single = {"pictures": len(rows), "constant_qp": self.qps[constant], "gap_closed": share}
         return Report(f"Mean of {len(rows)} unseen pictures", table, single, tuple(notes), each)
 
     def _best_constant(self) -> int:
@@ -181,8 +189,9 @@ class CodingTask(DatasetTask):
 
         def returns(part: np.ndarray) -> np.ndarray:
             params = self.params(self._read(data, part), features_only=True)
-            shape = (NUM_ACTIONS, len(part), coding.max_steps(params))
-            actions = np.broadcast_to(np.arange(NUM_ACTIONS, dtype=np.int32)[:, None, None], shape)
+            _check_alike(params, self.block, self.qps)
+            shape = (len(self.qps), len(part), coding.max_steps(params))
+            actions = np.broadcast_to(np.arange(shape[0], dtype=np.int32)[:, None, None], shape)
             return np.asarray(_replay(params, self._episodes(part), actions)["return"]).T
 
         spaced = rows[:: -(-len(rows) // _MOST_PICTURES_TUNED_ON)]
@@ -213,6 +222,14 @@ class CodingTask(DatasetTask):
         if isinstance(data, str):
             return coding.load(data, rows)
         return (data or coding.sample_dataset()).subset(rows)
+
+
+def _check_alike(params: coding.Params, block: int, qps: tuple[int, ...]) -> None:
+    if (params.block, params.qps) != (block, qps):
+        raise InputError(
+            f"the policy is for blocks of {block} and QPs {list(qps)}, but this data has blocks "
+            f"of {params.block} and QPs {list(params.qps)}"
+        )
 
 
 def _in_blocks(work: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) -> np.ndarray:

@@ -1,10 +1,11 @@
-"""HEVC semantic coding: pick a QP for each 64x64 block of a picture that a classifier will read.
+"""HEVC semantic coding: pick a QP for each block of a picture that a vision model will read.
 
 After Li, Shi and Chen, "Task-driven Semantic Coding via Reinforcement Learning" (2021).
 """
 
 from jaxenv.coding.dataset import Dataset, load, sample_dataset
 from jaxenv.coding.env import (
+    Cues,
     Observation,
     State,
     action_rewards,
@@ -26,6 +27,7 @@ version = "v0"
 task_name = "coding"
 
 __all__ = [
+    "Cues",
     "Dataset",
     "Observation",
     "Params",

@@ -1,18 +1,28 @@
-"""Real HEVC through the x265 that PyAV bundles: one intra picture, one QP or one for each CTU."""
+"""Real HEVC through the x265 that PyAV bundles: one intra picture, with a QP for each block.
+
+Needs the build extra.
+"""
 
 from __future__ import annotations
 
+import itertools
 from fractions import Fraction
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from jaxenv.coding.grid import CTU, MAX_QP, MIN_QP, grid_of
-from jaxenv.core.errors import InputError, import_extra
+from jaxenv.coding import heic
+from jaxenv.coding.grid import CTU, MAX_QP, check_block, grid_of
+from jaxenv.core.errors import InputError, check_choice, first_line, import_extra
+from jaxenv.io import images
 
 if TYPE_CHECKING:
     from av import Packet, VideoFrame
+
+__all__ = ["decode", "encode", "original_size"]
+
+Format = Literal["hevc", "heic"]
 
 # ipratio=1: otherwise an intra picture is coded about 3 QP finer than asked.
 # One thread: callers run a picture on each core, and the bytes do not depend on the machine.
@@ -24,7 +34,10 @@ _COMMON = (
 # With keyint=1 alone x265 declares Main Intra, a range extension that much hardware refuses.
 _ONE_PICTURE = "keyint=1:total-frames=1"
 # Regions of interest need adaptive quantization, which constant QP turns off.
-_QP_MAP = f"crf={MIN_QP}:qcomp=1:aq-mode=1:aq-strength=0.0001:cutree=0:qg-size=64"
+_QP_MAP = "qcomp=1:aq-mode=1:aq-strength=0.0001:cutree=0"
+# A NAL unit of a type that the standard leaves to applications, and that decoders skip.
+_SIZE_NOTE = b"\x70\x01J"
+_SIZE_DIGITS = 3  # of seven bits each, so that no byte is zero and none needs escaping
 
 
 def require_x265() -> ModuleType:
@@ -38,22 +51,47 @@ def require_x265() -> ModuleType:
     return av
 
 
-def encode(picture: np.ndarray, qp: int | np.ndarray) -> bytes:
-    """Code a picture as a standard HEVC stream, at its own size.
+def encode(
+    picture: np.ndarray,
+    qp: int | np.ndarray,
+    block: int = CTU,
+    *,
+    original: tuple[int, int] | None = None,
+    format: Format = "hevc",
+) -> bytes:
+    """Code a picture at its own size, as the bytes of a standard file.
 
     Args:
-        picture: uint8 (height, width, 3), RGB. Odd sizes are coded 4:4:4, as 4:2:0 has none.
-        qp: one QP, or int (rows, columns) with one for each 64x64 CTU; 22 to 51.
+        picture: uint8 (height, width, 3), sRGB.
+        qp: one QP, or int (rows, columns) with one for each block; 0 to 51.
+        block: the side of a block: 64, 32 or 16.
+        original: the (height, width) that the picture was shrunk from, to store with it.
+        format: "hevc" is a raw stream, in which odd sizes are 4:4:4, as 4:2:0 has none. "heic"
+            opens in viewers, is always 4:2:0, and takes about 300 bytes more.
     """
+    check_choice("format", format, ("hevc", "heic"))
+    if picture.dtype != np.uint8 or picture.shape[2:] != (3,) or not picture.size:
+        raise InputError(f"a picture must be uint8 (height, width, 3), not {picture.shape}")
+    check_block(block)
+    (height, width), qp = picture.shape[:2], np.asarray(qp)
+    if qp.dtype.kind not in "iu" or qp.min() < 0 or qp.max() > MAX_QP:
+        raise InputError(f"QPs must be whole numbers from 0 to {MAX_QP}")
+    if qp.ndim and qp.shape != (grid := grid_of(height, width, block)):
+        raise InputError(f"a {width}x{height} picture needs a QP map of {grid}, not {qp.shape}")
+    original = None if original in (None, (height, width)) else original
+    if original and not all(0 < side < 128**_SIZE_DIGITS for side in original):
+        raise InputError(f"original must be (height, width), each under {128**_SIZE_DIGITS:,}")
+    if format == "heic":
+        even = np.pad(picture, ((0, height % 2), (0, width % 2), (0, 0)), mode="edge")
+        units = nal_units(_stream(even, qp, block))
+        return heic.wrap(units, even.shape[:2], (height, width), original)
+    digits = [128 | side >> 7 * k & 127 for side in original or () for k in range(_SIZE_DIGITS)]
+    note = b"\0\0\1" + _SIZE_NOTE + bytes([*digits, 128]) if original else b""
+    return _stream(picture, qp, block) + note
+
+
+def _stream(picture: np.ndarray, qp: np.ndarray, block: int) -> bytes:
     height, width = picture.shape[:2]
-    qp = np.asarray(qp)
-    if qp.dtype.kind not in "iu" or qp.min() < MIN_QP or qp.max() > MAX_QP:
-        raise InputError(f"QPs must be whole numbers from {MIN_QP} to {MAX_QP}")
-    if qp.ndim and qp.shape != grid_of(height, width):
-        raise InputError(
-            f"a {width}x{height} picture needs a QP map of shape {grid_of(height, width)}, "
-            f"not {qp.shape}"
-        )
     # x265 takes nothing smaller than a CTU, so pad and let the stream's header crop it again.
     # That replaces the crop of x265's own padding to multiples of 8, so it is done here too.
     is_thin = min(height, width) < CTU
@@ -61,7 +99,9 @@ def encode(picture: np.ndarray, qp: int | np.ndarray) -> bytes:
     padded = np.pad(picture, ((0, below), (0, right), (0, 0)), mode="edge")
     frame = _to_frame(padded, "yuv444p" if height % 2 or width % 2 else "yuv420p")
     if qp.ndim:
-        packets = _run_encoder([_add_regions(frame, qp)], f"{_QP_MAP}:{_ONE_PICTURE}")
+        base = int(np.median(qp))  # the entropy coder starts from tables that suit this QP
+        control = f"crf={base}:qg-size={block}:{_QP_MAP}:{_ONE_PICTURE}"
+        packets = _run_encoder([_add_regions(frame, qp.astype(int) - base, block)], control)
     else:
         packets = _run_encoder([frame], f"qp={qp}:{_ONE_PICTURE}")
     if below or right:
@@ -72,12 +112,58 @@ def encode(picture: np.ndarray, qp: int | np.ndarray) -> bytes:
     return b"".join(bytes(packet) for packet in packets)
 
 
-def decode(stream: bytes) -> np.ndarray:
-    """Decode a one-picture HEVC stream to uint8 (height, width, 3), RGB."""
+def original_size(stream: bytes) -> tuple[int, int] | None:
+    """The (height, width) that a file's picture was shrunk from; None if it was not."""
+    if heic.is_container(stream):
+        return heic.original_size(stream)
+    note = nal_units(stream)[-1]
+    if not note.startswith(_SIZE_NOTE) or len(note) != len(_SIZE_NOTE) + 2 * _SIZE_DIGITS + 1:
+        return None
+    digits = np.frombuffer(note[len(_SIZE_NOTE) : -1], np.uint8).reshape(2, -1) & 127
+    height, width = (digits @ 128 ** np.arange(_SIZE_DIGITS)).tolist()
+    return height, width
+
+
+def nal_units(stream: bytes) -> list[bytes]:
+    """A stream's units, without their start codes."""
+    return [unit.rstrip(b"\0") for unit in stream.split(b"\0\0\1")[1:]] or [b""]
+
+
+def decode(stream: bytes, *, restore: bool = True) -> np.ndarray:
+    """Decode the bytes of a `.hevc` or `.heic` file of one picture, to uint8 (height, width, 3).
+
+    Args:
+        stream: the bytes.
+        restore: enlarge a shrunk picture to its original size, where that is stored.
+    """
+    picture = _decode_heic(stream) if heic.is_container(stream) else _decode_hevc(stream)
+    if not restore or (original := original_size(stream)) is None:
+        return picture
+    if original[0] * original[1] > images.MAX_PIXELS or not min(original):
+        raise InputError(f"its original size, {original}, is not 1 to {images.MAX_PIXELS:,} pixels")
+    return images.resize(picture, original)
+
+
+def _decode_heic(content: bytes) -> np.ndarray:
+    try:
+        return np.asarray(
+            import_extra("pillow_heif", "build").open_heif(content).to_pillow().convert("RGB")
+        )
+    except (ValueError, EOFError, SyntaxError, RuntimeError, OSError) as error:
+        raise InputError(f"not a whole HEIC file ({first_line(error)})") from error
+
+
+def _decode_hevc(stream: bytes) -> np.ndarray:
     av = import_extra("av", "build")
     decoder = av.CodecContext.create("hevc", "r")
-    decoder.thread_count = 1
-    (frame,) = decoder.decode(av.Packet(stream)) + decoder.decode(None)
+    decoder.thread_count, decoder.options = 1, {"err_detect": "explode"}
+    try:
+        frames = decoder.decode(av.Packet(stream)) + decoder.decode(None)
+    except av.FFmpegError as error:
+        raise InputError(f"not a whole HEVC stream ({first_line(error)})") from error
+    if len(frames) != 1:
+        raise InputError(f"not an HEVC stream of one picture; it holds {len(frames)}")
+    (frame,) = frames
     # FFmpeg's fast path to RGB darkens every pixel by about one level.
     flags = av.video.reformatter.Interpolation
     exact = flags.BILINEAR | flags.ACCURATE_RND | flags.FULL_CHR_H_INT
@@ -119,24 +205,28 @@ def _run_encoder(frames: list[VideoFrame], rate_control: str) -> list[Packet]:
     return packets + encoder.encode(None)
 
 
-def _add_regions(frame: VideoFrame, qp_map: np.ndarray) -> VideoFrame:
-    """Attach a QP offset to each CTU, as one region for each run of equal QPs in a row."""
+def _add_regions(frame: VideoFrame, offsets: np.ndarray, block: int) -> VideoFrame:
+    """Attach a QP offset to each block, as one region for each run of equal ones in a row."""
     av = require_x265()
     # A graph for each row: FFmpeg's setup time grows faster than a graph's length.
-    for row, qps in enumerate(qp_map):
+    for row, steps in enumerate(offsets):
+        starts = np.flatnonzero(np.diff(steps, prepend=steps[0] - 1))
+        runs = [(a, b) for a, b in itertools.pairwise([*starts, len(steps)]) if steps[a]]
+        if not runs:
+            continue
         graph = av.filter.Graph()
         graph.threads = 1
         source = graph.add_buffer(
             width=frame.width, height=frame.height, format=frame.format, time_base=Fraction(1, 25)
         )
-        starts = np.flatnonzero(np.diff(qps, prepend=-1))
         regions = [
             graph.add(
                 "addroi",
-                f"x={start * CTU}:y={row * CTU}:w={min(end * CTU, frame.width) - start * CTU}"
-                f":h={min(CTU, frame.height - row * CTU)}:qoffset={qps[start] - MIN_QP}/51",
+                f"x={start * block}:y={row * block}"
+                f":w={min(end * block, frame.width) - start * block}"
+                f":h={min(block, frame.height - row * block)}:qoffset={steps[start]}/51",
             )
-            for start, end in zip(starts, [*starts[1:], len(qps)], strict=True)
+            for start, end in runs
         ]
         graph.link_nodes(source, *regions, graph.add("buffersink")).configure()
         graph.push(frame)

@@ -13,7 +13,15 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxenv.coding.grid import CTU, NUM_ACTIONS, grid_of, to_tiles
+from jaxenv.coding.grid import (
+    CTU,
+    PAPER_QPS,
+    check_block,
+    checked_qps,
+    grid_of,
+    grid_text,
+    to_tiles,
+)
 from jaxenv.core.errors import InputError, check_choice, naming
 from jaxenv.core.memory import aligned_empty
 from jaxenv.core.sources import marks_of
@@ -33,14 +41,18 @@ class Dataset:
     """Pictures with their rate and distortion tables. Make one with `from_arrays` or `load`.
 
     Attributes:
-        pixels: uint8 (pictures, CTUs, 64, 64, 2); luma and mask, CTUs in raster order.
-        bpp: float32 (pictures, 30, CTUs); bits per pixel at QP 22 to 51.
-        distortions: tables shaped like `bpp`, by name. The first is the default.
-        grid: rows and columns of CTUs.
+        pixels: uint8 (pictures, blocks, side, side, 2); luma and mask, blocks in raster order.
+            The side is 64, 32 or 16.
+        bpp: float32 (pictures, QPs, blocks); bits per pixel.
+        distortions: tables shaped like `bpp`, by name; they may be negative. The first is the
+            default.
+        grid: rows and columns of blocks.
         names: one for each picture.
         sources: the photo that each picture came from; `split` keeps each on one side.
-        sensitivity: float32 (pictures, CTUs), or None; task distortion for each bit at QP 43.
+        sensitivity: float32 (pictures, blocks), or None; task distortion for each bit at QP 43.
         provenance: how the dataset was made.
+        qps: the rising QPs that the tables hold; by default 22 to 51.
+        cues: float32 (pictures, blocks, cues), or None; what `cues_only` shows of each block.
     """
 
     pixels: np.ndarray
@@ -51,10 +63,15 @@ class Dataset:
     sources: tuple[str, ...]
     sensitivity: np.ndarray | None = None
     provenance: Json = field(default_factory=dict)
+    qps: tuple[int, ...] = PAPER_QPS
+    cues: np.ndarray | None = None
 
     def __post_init__(self) -> None:
-        count, ctus = len(self.names), self.grid[0] * self.grid[1]
-        shape = (count, ctus, CTU, CTU, 2)
+        object.__setattr__(self, "qps", checked_qps(self.qps))
+        count, blocks = len(self.names), self.grid[0] * self.grid[1]
+        side = self.block if self.pixels.ndim == 5 else CTU
+        check_block(side)
+        shape = (count, blocks, side, side, 2)
         if self.pixels.shape != shape or self.pixels.dtype != np.uint8:
             raise InputError(
                 f"pixels must be uint8 {shape}, not {self.pixels.dtype} {self.pixels.shape}"
@@ -63,29 +80,39 @@ class Dataset:
             raise InputError(f"{len(self.sources)} sources were given for {count} pictures")
         if not self.distortions:
             raise InputError("a dataset needs a distortion table")
-        self._check_table("bpp", self.bpp, (count, NUM_ACTIONS, ctus))
+        self._check_table("bpp", self.bpp, (count, len(self.qps), blocks))
         for name, table in self.distortions.items():
-            self._check_table(f"distortion {name!r}", table, (count, NUM_ACTIONS, ctus))
+            self._check_table(f"distortion {name!r}", table, self.bpp.shape, signed=True)
         if self.sensitivity is not None:
-            self._check_table("sensitivity", self.sensitivity, (count, ctus))
+            self._check_table("sensitivity", self.sensitivity, (count, blocks))
+        if self.cues is not None:
+            self._check_table("cues", self.cues, (count, blocks, self.cues.shape[-1]), signed=True)
         self.pixels.flags.writeable = False  # Params may share this memory
 
-    def _check_table(self, name: str, table: np.ndarray, shape: tuple[int, ...]) -> None:
+    def _check_table(
+        self, name: str, table: np.ndarray, shape: tuple[int, ...], signed: bool = False
+    ) -> None:
         if table.shape != shape:
             raise InputError(f"{name} must have shape {shape}, not {table.shape}")
-        if table.size and not 0 <= table.min() <= table.max() < np.inf:
-            bad = np.argwhere(~(np.isfinite(table) & (table >= 0)))
+        lowest = np.finfo(np.float32).min if signed else 0
+        if table.size and not lowest <= table.min() <= table.max() < np.inf:
+            bad = np.argwhere(~(np.isfinite(table) & (table >= lowest)))
             raise InputError(
-                f"{name} must be finite and not negative, but holds {table[tuple(bad[0])]} "
-                f"for picture {self.names[bad[0][0]]}"
+                f"{name} must be finite{' and not negative' * (not signed)}, but holds "
+                f"{table[tuple(bad[0])]} for picture {self.names[bad[0][0]]}"
             )
+
+    @property
+    def block(self) -> int:
+        """The side of a block, in pixels."""
+        return self.pixels.shape[2]
 
     def __len__(self) -> int:
         return len(self.names)
 
     def __repr__(self) -> str:
         return (
-            f"coding.Dataset({len(self)} pictures, {self.grid[0]}x{self.grid[1]} CTUs, "
+            f"coding.Dataset({len(self)} pictures, {grid_text(self.grid, self.block)}, "
             f"distortions {', '.join(self.distortions)}, {self.pixels.nbytes / 1e6:,.0f} MB)"
         )
 
@@ -99,57 +126,66 @@ class Dataset:
         *,
         names: Sequence[str] | None = None,
         sources: Sequence[str] | None = None,
+        block: int = CTU,
+        qps: Sequence[int] = PAPER_QPS,
+        cues: ArrayLike | None = None,
     ) -> Dataset:
         """Make a dataset from your own measurements.
 
         Args:
-            luma: (pictures, height, width), sides in whole CTUs; integers in 0..255 or floats
+            luma: (pictures, height, width), sides in whole blocks; integers in 0..255 or floats
                 in 0..1.
-            masks: shaped like `luma`; or (pictures, 30, height, width), one for each QP, which
+            masks: shaped like `luma`; or (pictures, QPs, height, width), one for each QP, which
                 gives the paper's distortion, named "cam".
-            bpp: (pictures, 30, CTUs), bits per pixel of each CTU at QP 22 to 51.
+            bpp: (pictures, QPs, blocks), bits per pixel of each block.
             distortion: a table shaped like `bpp`, named "custom"; or a dict of such tables.
             names: one for each picture; by default its position.
             sources: pictures with the same source stay together in `split`.
+            block: the side of a block: 64, 32 or 16.
+            qps: the rising QPs of the tables, from 0 to 51.
+            cues: (pictures, blocks, cues), numbers of about unit size for `cues_only` to show.
         """
-        luma, masks = as_bytes("luma", luma), as_bytes("masks", masks)
-        if luma.ndim != 3 or not luma.size or luma.shape[1] % CTU or luma.shape[2] % CTU:
+        check_block(block)
+        luma, masks, qps = as_bytes("luma", luma), as_bytes("masks", masks), checked_qps(qps)
+        if luma.ndim != 3 or not luma.size or luma.shape[1] % block or luma.shape[2] % block:
             raise InputError(
                 f"luma must have shape (pictures, height, width), with sides that are multiples "
-                f"of {CTU}, not {luma.shape}"
+                f"of {block}, not {luma.shape}"
             )
-        per_qp = (len(luma), NUM_ACTIONS, *luma.shape[1:])
+        per_qp = (len(luma), len(qps), *luma.shape[1:])
         if masks.shape not in (luma.shape, per_qp):
             raise InputError(f"masks must have shape {luma.shape} or {per_qp}, not {masks.shape}")
         if not isinstance(distortion, Mapping):
             distortion = {} if distortion is None else {"custom": distortion}
         tables = {name: _as_floats(f"distortion {name!r}", t) for name, t in distortion.items()}
         if masks.shape == per_qp:
-            tables.setdefault("cam", np.stack([cam_distortion(stack) for stack in masks]))
+            tables.setdefault("cam", np.stack([cam_distortion(stack, block) for stack in masks]))
             masks = masks[:, 0]
         if not tables:
-            raise InputError("give a distortion table, or a mask for each of the 30 QPs")
+            raise InputError(f"give a distortion table, or a mask for each of the {len(qps)} QPs")
         names = tuple(map(str, range(len(luma)) if names is None else names))
         if len(names) != len(luma):
             raise InputError(f"{len(names)} names were given for {len(luma)} pictures")
-        grid = grid_of(*luma.shape[1:])
-        pixels = empty_pixels(len(luma), grid)
+        grid = grid_of(luma.shape[1], luma.shape[2], block)
+        pixels = empty_pixels(len(luma), grid, block)
         for index in range(len(luma)):
-            pixels[index] = pixel_tiles(luma[index], masks[index])
+            pixels[index] = pixel_tiles(luma[index], masks[index], block)
         sources = names if sources is None else tuple(map(str, sources))
-        bpp = _as_floats("bpp", bpp)
-        return cls(pixels, bpp, tables, grid, names, sources, provenance={"made_by": "arrays"})
+        bpp, cues = _as_floats("bpp", bpp), None if cues is None else _as_floats("cues", cues)
+        return cls(
+            pixels, bpp, tables, grid, names, sources, None, {"made_by": "arrays"}, qps, cues
+        )
 
     @functools.cached_property
     def mask_means(self) -> np.ndarray:
-        """float32 (pictures, CTUs): each CTU's mean mask, from 0 to 1."""
+        """float32 (pictures, blocks): each block's mean mask, from 0 to 1."""
         sums = self.pixels[..., 1].sum((2, 3), dtype=np.uint32)
-        return (sums / (255 * CTU * CTU)).astype(np.float32)
+        return (sums / (255 * self.block**2)).astype(np.float32)
 
     def subset(self, indices: Indices) -> Dataset:
         """A copy of the pictures at a list of positions, a slice or a boolean mask."""
         rows = datafile.row_indices(indices, len(self))
-        pixels = empty_pixels(len(rows), self.grid)
+        pixels = empty_pixels(len(rows), self.grid, self.block)
         np.take(self.pixels, rows, axis=0, out=pixels, mode="clip")
         return Dataset(
             pixels,
@@ -160,6 +196,8 @@ class Dataset:
             tuple(self.sources[row] for row in rows),
             None if self.sensitivity is None else self.sensitivity[rows],
             self.provenance,
+            self.qps,
+            None if self.cues is None else self.cues[rows],
         )
 
     def split(self, test_fraction: float = 0.25, seed: int = 0) -> tuple[Dataset, Dataset]:
@@ -176,6 +214,7 @@ class Dataset:
             {"names": self.names, "sources": self.sources},
             self.marks(),
             grid=self.grid,
+            qps=self.qps,
             distortions=list(self.distortions),
             provenance=dict(self.provenance),
         )
@@ -190,6 +229,7 @@ class Dataset:
 
     def _arrays(self) -> dict[str, list[np.ndarray]]:
         arrays = {"pixels": self.pixels, "bpp": self.bpp, "sensitivity": self.sensitivity}
+        arrays["cues"] = self.cues
         arrays |= {_TABLE_PREFIX + name: table for name, table in self.distortions.items()}
         return {name: [array] for name, array in arrays.items() if array is not None}
 
@@ -214,6 +254,8 @@ def read_rows(header: Header, rows: np.ndarray) -> Dataset:
             sources,
             arrays.get("sensitivity"),
             details["provenance"],
+            details.get("qps", PAPER_QPS),
+            arrays.get("cues"),
         )
 
 
@@ -239,15 +281,18 @@ def concatenate(count: int, parts: Iterable[Dataset], provenance: Json) -> Datas
     columns: list[PyTree] = []
     filled = 0
     for part in parts:
-        layout = (part.grid, tuple(part.distortions), part.sensitivity is not None)
+        optional = part.sensitivity is None, np.shape(part.cues)[2:]
+        layout = (part.grid, tuple(part.distortions), part.qps, part.block, optional)
         if not columns:
-            pixels, first = empty_pixels(count, part.grid), layout
+            pixels, first = empty_pixels(count, part.grid, part.block), layout
         if layout != first:
             raise InputError(f"{part.names[0]} differs from the rest in its grid or its tables")
         pixels[filled : filled + len(part)] = part.pixels
         filled += len(part)
-        columns.append((part.bpp, part.distortions, part.names, part.sources, part.sensitivity))
-    bpp, tables, names, sources, sensitivity = zip(*columns, strict=True)
+        columns.append(
+            (part.bpp, part.distortions, part.names, part.sources, part.sensitivity, part.cues)
+        )
+    bpp, tables, names, sources, sensitivity, cues = zip(*columns, strict=True)
     return Dataset(
         pixels[:filled],
         np.concatenate(bpp),
@@ -255,26 +300,28 @@ def concatenate(count: int, parts: Iterable[Dataset], provenance: Json) -> Datas
         first[0],
         tuple(name for group in names for name in group),
         tuple(source for group in sources for source in group),
-        np.concatenate(sensitivity) if first[2] else None,
+        None if sensitivity[0] is None else np.concatenate(sensitivity),
         provenance,
+        first[2],
+        None if cues[0] is None else np.concatenate(cues),
     )
 
 
-def empty_pixels(count: int, grid: tuple[int, int]) -> np.ndarray:
+def empty_pixels(count: int, grid: tuple[int, int], block: int = CTU) -> np.ndarray:
     """Room for the tiles of `count` pictures."""
-    return aligned_empty((count, grid[0] * grid[1], CTU, CTU, 2), np.uint8)
+    return aligned_empty((count, grid[0] * grid[1], block, block, 2), np.uint8)
 
 
-def pixel_tiles(luma: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """Two uint8 (height, width) planes as uint8 (CTUs, 64, 64, 2)."""
-    return to_tiles(np.stack([luma, mask], axis=-1))
+def pixel_tiles(luma: np.ndarray, mask: np.ndarray, block: int = CTU) -> np.ndarray:
+    """Two uint8 (height, width) planes as uint8 (blocks, side, side, 2)."""
+    return to_tiles(np.stack([luma, mask], axis=-1), block)
 
 
-def cam_distortion(masks: np.ndarray) -> np.ndarray:
-    """The paper's distortion, float32 (30, CTUs), from uint8 (30, height, width) masks."""
+def cam_distortion(masks: np.ndarray, block: int = CTU) -> np.ndarray:
+    """The paper's distortion, float32 (QPs, blocks), from uint8 (QPs, height, width) masks."""
     reference = masks[0].astype(np.int16)
-    counts = [to_tiles(reference - mask > _CAM_DROP).sum((1, 2)) for mask in masks]
-    return (np.stack(counts) / 16).astype(np.float32)
+    shares = [to_tiles(reference - mask > _CAM_DROP, block).mean((1, 2)) for mask in masks]
+    return (np.stack(shares) * CTU**2 / 16).astype(np.float32)
 
 
 def _as_numbers(name: str, values: ArrayLike) -> np.ndarray:

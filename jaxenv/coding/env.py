@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -9,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxenv.coding.grid import CTU, NUM_ACTIONS
 from jaxenv.coding.params import Params
 from jaxenv.core.checks import checked_integers, checked_weight, is_traced
 from jaxenv.core.errors import InputError
@@ -20,15 +20,21 @@ _FIXED_FEATURES = 11
 
 
 class Observation(NamedTuple):
-    """One CTU as the agent sees it. All zeros after the last.
+    """One block as the agent sees it. All zeros after the last.
 
     Attributes:
-        pixels: uint8 (64, 64, 2), luma and mask; None with `features_only`.
+        pixels: uint8 (side, side, 2), luma and mask; None with `features_only`.
         features: float32 (15,), and more in the modes that add some.
     """
 
     pixels: PyTree
     features: PyTree
+
+
+class Cues(Observation):
+    """With `cues_only`: no pixels, and as features the cues, then any weight's or budget's."""
+
+    __slots__ = ()
 
 
 class State(NamedTuple):
@@ -80,13 +86,13 @@ def reset(
 
 
 def step(state: State, action: ArrayLike, params: Params) -> tuple[State, TimeStep[Observation]]:
-    """Code the current CTU at QP `22 + action`.
+    """Code the current block at `params.qps[action]`, which by default is QP `22 + action`.
 
-    The reward, float32 (), is `saved - distortion_weight * distortion`. An action outside 0..29
+    The reward, float32 (), is `saved - distortion_weight * distortion`. An action out of range
     raises `ValueError`, or gives a NaN reward if it is traced. After the last CTU a step changes
     nothing and pays 0.
     """
-    return _step(state, checked_integers("action", action, NUM_ACTIONS), params)
+    return _step(state, checked_integers("action", action, len(params.qps)), params)
 
 
 def observe(state: State, params: Params) -> Observation:
@@ -95,7 +101,7 @@ def observe(state: State, params: Params) -> Observation:
     playing = state.position < count
     pixels, fixed = params.data.seen(state.index, state.position)
     left = jnp.where(state.position % params.grid[1] > 0, state.recent[-1], 0)
-    values = [state.recent[0], left, state.position, count]
+    values = [] if params.cues_only else [state.recent[0], left, state.position, count]
     if params.observe_sensitivity:
         values.append(fixed[_FIXED_FEATURES])
     if state.weight is not None:
@@ -104,13 +110,14 @@ def observe(state: State, params: Params) -> Observation:
         unspent = count - state.spent / state.budget  # in CTUs' even shares of the budget
         per_ctu = unspent / jnp.maximum(count - state.position, 1)
         values += [jnp.log(state.budget), unspent / count, per_ctu]
-    features = jnp.concatenate([fixed[:_FIXED_FEATURES], jnp.array(values, jnp.float32)])
-    return Observation(pixels, jnp.where(playing, features, 0))
+    fixed = fixed[: params.num_cues or _FIXED_FEATURES]
+    features = jnp.concatenate([fixed, jnp.array(values, jnp.float32)])
+    return (Cues if params.cues_only else Observation)(pixels, jnp.where(playing, features, 0))
 
 
 def action_rewards(state: State, params: Params) -> jax.Array:
-    """float32 (30,): what each action would pay in this state."""
-    actions = jnp.arange(NUM_ACTIONS, dtype=jnp.int32)
+    """float32 (QPs,): what each action would pay in this state."""
+    actions = jnp.arange(len(params.qps), dtype=jnp.int32)
     return jax.vmap(lambda action: _step(state, action, params)[1].reward)(actions)
 
 
@@ -118,25 +125,29 @@ def flatten(observation: Observation) -> jax.Array:
     """The paper's flat observation, float32 (..., 8207): pixels in C order, then features."""
     if observation.pixels is None:
         return observation.features
-    pixels = observation.pixels.reshape(*observation.features.shape[:-1], CTU * CTU * 2)
+    pixels = observation.pixels.reshape(
+        *observation.features.shape[:-1], math.prod(observation.pixels.shape[-3:])
+    )
     return jnp.concatenate([pixels.astype(jnp.float32), observation.features], axis=-1)
 
 
 def observation_space(params: Params) -> Observation:
     """An `Observation` of spaces."""
-    count = _FIXED_FEATURES + 4 + params.observe_sensitivity
+    count = params.num_cues or _FIXED_FEATURES + 4 + params.observe_sensitivity
     count += (params.weight_range is not None) + 3 * (params.budget_range is not None)
-    pixels = None if params.features_only else Box(0, 255, (CTU, CTU, 2), np.uint8)
-    return Observation(pixels, Box(-np.inf, np.inf, (count,)))
+    pixels = (
+        None if params.features_only else Box(0, 255, (params.block, params.block, 2), np.uint8)
+    )
+    return (Cues if params.cues_only else Observation)(pixels, Box(-np.inf, np.inf, (count,)))
 
 
 def action_space(params: Params) -> Discrete:
-    """Thirty actions, for QP 22 to 51."""
-    return Discrete(NUM_ACTIONS)
+    """An action for each of `params.qps`: by default thirty, for QP 22 to 51."""
+    return Discrete(len(params.qps))
 
 
 def max_steps(params: Params) -> int:
-    """The number of CTUs, which is the length of every episode."""
+    """The number of blocks, which is the length of every episode."""
     return params.grid[0] * params.grid[1]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import zipfile
 from pathlib import Path
 
@@ -69,11 +70,11 @@ def import_arrays(path: PathLike) -> Dataset:
         raise InputError(f"{path}: cannot read it: {first_line(error)}") from error
     with naming(path):
         for name in arrays:
-            check_choice("array", name, ("luma", "masks", "bpp", "distortion", "names", "sources"))
+            check_choice("array", name, inspect.signature(Dataset.from_arrays).parameters)
         for name in ("luma", "masks", "bpp"):
             if name not in arrays:
                 raise InputError(f"it has no array named {name!r}")
-        dataset = Dataset.from_arrays(**arrays)
+        dataset = Dataset.from_arrays(**{k: v if v.ndim else v.item() for k, v in arrays.items()})
     return dataclasses.replace(dataset, provenance={"made_by": "arrays", "file": Path(path).name})
 
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxenv.coding.dataset import KIND, Dataset, read_rows
+from jaxenv.coding.grid import grid_text
 from jaxenv.coding.tables import LaneTables, Tables, laid_out
 from jaxenv.core import platform
 from jaxenv.core.checks import Numbers, checked_weight, is_traced
@@ -43,6 +44,8 @@ class Params(EnvParams):
         budget_range: (low, high) in bits per pixel; draw a target size for each episode and add
             three features. Bits then earn nothing, and cost only beyond the target.
         overshoot_weight: the price of overshooting by one CTU's share of the budget.
+        cues_only: show the dataset's cues in place of the pixels and the paper's features. A
+            build makes them alike for every model, so one policy can serve all.
         indices: use only the pictures at these positions.
     """
 
@@ -54,6 +57,10 @@ class Params(EnvParams):
     budget_range: jax.Array | None
     distortion: str
     grid: tuple[int, int]
+    block: int
+    qps: tuple[int, ...]
+    cues_only: bool
+    num_cues: int
     legacy_flags: bool
     features_only: bool
     observe_sensitivity: bool
@@ -72,6 +79,7 @@ class Params(EnvParams):
         weight_range: Numbers | None = None,
         budget_range: Numbers | None = None,
         overshoot_weight: Numbers = 1.0,
+        cues_only: bool = False,
         indices: datafile.Indices = None,
     ) -> None:
         if isinstance(dataset, Dataset):
@@ -88,10 +96,13 @@ class Params(EnvParams):
         check_choice("distortion table", distortion, first.distortions)
         if observe_sensitivity and first.sensitivity is None:
             raise InputError("observe_sensitivity needs a dataset built with a classifier")
-        tiles = platform.tuning().tiles
+        if cues_only and (first.cues is None or observe_sensitivity):
+            raise InputError("cues_only needs a dataset with cues, and no observe_sensitivity")
+        tiles, features_only = platform.tuning().tiles, features_only or cues_only
 
         def tables(part: Dataset) -> Tables | LaneTables:
-            features = _fixed_features(part, legacy_flags)
+            cues = part.cues if cues_only else None
+            features = _fixed_features(part, legacy_flags) if cues is None else cues
             if observe_sensitivity and part.sensitivity is not None:
                 sensitivity = np.log(part.sensitivity + np.float32(_SENSITIVITY_FLOOR))
                 features = np.concatenate([features, sensitivity[..., None]], axis=-1)
@@ -111,7 +122,11 @@ class Params(EnvParams):
             marks = functools.partial(header.marks, rows, read_rows)
             source = Source(len(rows), read, lambda: header.fingerprint_of(rows), marks)
         elif features_only:  # the dataset itself is let go, with its pixels
-            hashed = first.bpp, first.distortions[distortion], first.mask_means
+            hashed = (
+                first.bpp,
+                first.distortions[distortion],
+                first.cues if cues_only else first.mask_means,
+            )
             source = Source.of(tables(first), lambda: hash_of(hashed), first.marks().copy)
         else:
             source = Source.of(tables(first), first.fingerprint, first.marks)
@@ -120,6 +135,10 @@ class Params(EnvParams):
             source=source,
             distortion=distortion,
             grid=first.grid,
+            block=first.block,
+            qps=first.qps,
+            cues_only=bool(cues_only),
+            num_cues=np.shape(first.cues)[-1] if cues_only else 0,
             legacy_flags=bool(legacy_flags),
             features_only=bool(features_only),
             observe_sensitivity=bool(observe_sensitivity),
@@ -137,7 +156,7 @@ class Params(EnvParams):
             del weights["overshoot_weight"]
         shown = ", ".join(f"{k}={v!s}" for k, v in weights.items() if v is not None)
         return (
-            f"coding.Params({len(self)} pictures, {self.grid[0]}x{self.grid[1]} CTUs, "
+            f"coding.Params({len(self)} pictures, {grid_text(self.grid, self.block)}, "
             f"distortion={self.distortion!r}, {shown})"
         )
 

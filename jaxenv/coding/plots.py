@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxenv.coding.dataset import Dataset
-from jaxenv.coding.grid import CTU, MAX_QP, MIN_QP, NUM_ACTIONS, from_tiles
+from jaxenv.coding.grid import from_tiles
 from jaxenv.core.checks import Numbers, checked_integers
 from jaxenv.io import datafile, figures
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _MOST_LABELED_COLUMNS = 12
 _MOST_FRAMES = 81
+_FRAME_SIDE = 384
 
 
 def render(
@@ -36,7 +37,7 @@ def render(
     indices = datafile.row_indices(index, len(dataset))
     shape = (*np.shape(index), dataset.grid[0] * dataset.grid[1])
     maps = {
-        title: MIN_QP + np.asarray(checked_integers("actions", chosen, NUM_ACTIONS, shape))
+        title: np.take(dataset.qps, checked_integers("actions", chosen, len(dataset.qps), shape))
         for title, chosen in (actions if isinstance(actions, Mapping) else {"QP": actions}).items()
     }
     figure, axes = figures.panels(len(indices), 2 + len(maps), pictures=True)
@@ -45,9 +46,11 @@ def render(
         axes[row, 0].imshow(luma, cmap="gray", vmin=0, vmax=255)
         axes[row, 0].set_title(dataset.names[picture][-32:], parse_math=False, fontsize=10)
         axes[row, 1].imshow(mask, cmap="magma", vmin=0, vmax=255)
-        axes[row, 1].set_title("mask (CAM)", fontsize=10)
+        axes[row, 1].set_title("mask", fontsize=10)
         for axis, (title, qps) in zip(axes[row, 2:], maps.items(), strict=True):
-            shown = _draw_map(axis, qps.reshape(-1, *dataset.grid)[row])
+            shown = _draw_map(
+                axis, qps.reshape(-1, *dataset.grid)[row], dataset.qps[0], dataset.qps[-1]
+            )
             axis.set_title(title, parse_math=False, fontsize=10)
     figure.colorbar(shown, ax=axes, label="QP", shrink=0.8 / len(indices))
     return figure
@@ -55,18 +58,20 @@ def render(
 
 def episode_frames(dataset: Dataset, index: int, actions: np.ndarray) -> Iterator[np.ndarray]:
     """Small uint8 RGB frames of a picture whose CTUs darken, step by step, with their QPs."""
-    skip = 2 * -(-max(dataset.grid) // _MOST_LABELED_COLUMNS)
+    skip = -(-max(dataset.grid) * dataset.block // _FRAME_SIDE)
     luma = from_tiles(dataset.pixels[index], dataset.grid)[::skip, ::skip, :1]
-    rows, columns = (np.arange(side) * skip // CTU for side in luma.shape[:2])
+    rows, columns = (np.arange(side) * skip // dataset.block for side in luma.shape[:2])
     ctu = np.add.outer(rows * dataset.grid[1], columns)[..., None]
-    coded = (luma * (1 - actions[ctu] / NUM_ACTIONS * np.array([0.9, 0.8, 0.4]))).astype(np.uint8)
+    coded = (luma * (1 - actions[ctu] / len(dataset.qps) * np.array([0.9, 0.8, 0.4]))).astype(
+        np.uint8
+    )
     for done in np.linspace(0, len(actions), min(len(actions), _MOST_FRAMES) + 1):
         yield np.where(ctu < done, coded, luma)
 
 
-def _draw_map(axis: Axes, qps: np.ndarray) -> AxesImage:
+def _draw_map(axis: Axes, qps: np.ndarray, lowest: int, highest: int) -> AxesImage:
     if max(qps.shape) <= _MOST_LABELED_COLUMNS:
         for (row, column), qp in np.ndenumerate(qps):
-            color = "white" if qp > 36 else "black"
+            color = "white" if 2 * qp > lowest + highest else "black"
             axis.text(column, row, str(qp), ha="center", va="center", fontsize=7, color=color)
-    return axis.imshow(qps, cmap="viridis_r", vmin=MIN_QP, vmax=MAX_QP)
+    return axis.imshow(qps, cmap="viridis_r", vmin=lowest, vmax=highest)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,39 +11,38 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxenv.coding.grid import CTU, NUM_ACTIONS
 from jaxenv.core import platform
 from jaxenv.core.memory import aligned_empty
 from jaxenv.core.types import PyTree
 
 _LANES = 128
-_FEATURES = slice(2 * NUM_ACTIONS, 2 * NUM_ACTIONS + 12)
 
 
 class Tables(NamedTuple):
     """For a CPU or GPU. Arrays with leading axes (pictures, CTUs)."""
 
-    pixels: jax.Array | None  # uint8 (64, 64, 2), or the same bytes as uint32 (2048,)
-    features: jax.Array  # float32 (11,): features 0 to 10; then the log sensitivity, if observed
-    bpp: jax.Array  # float32 (30,)
-    distortion: jax.Array  # float32 (30,)
+    pixels: jax.Array | None  # uint8 (side, side, 2), or the same bytes as flat uint32
+    features: jax.Array  # float32 (11,): features 0 to 10, and any log sensitivity; or the cues
+    bpp: jax.Array  # float32 (QPs,)
+    distortion: jax.Array  # float32 (QPs,)
 
     def picture(self, index: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """One picture's bits per pixel and distortion, each float32 (CTUs, 30)."""
+        """One picture's bits per pixel and distortion, each float32 (blocks, QPs)."""
         return self.bpp[index], self.distortion[index]
 
     def seen(self, index: jax.Array, position: jax.Array) -> tuple[jax.Array | None, jax.Array]:
-        """A CTU's uint8 (64, 64, 2) pixels, all zero after the last, and its fixed features."""
+        """A block's uint8 (side, side, 2) pixels, zero after the last, and its fixed features."""
         pixels = None
         if self.pixels is not None:
             pixels = jnp.where(position < self.bpp.shape[1], _at(self.pixels, index, position), 0)
-            pixels = jax.lax.bitcast_convert_type(pixels, jnp.uint8).reshape(CTU, CTU, 2)
+            pixels = jax.lax.bitcast_convert_type(pixels, jnp.uint8)
+            pixels = pixels.reshape(-1, math.isqrt(pixels.size // 2), 2)
         return pixels, _at(self.features, index, position)
 
     def costs(
         self, index: jax.Array, position: jax.Array, action: jax.Array
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """A CTU's bits per pixel at QP 22 and with this action, and its distortion; float32 ()."""
+        """float32 (): bits per pixel at the finest QP, and this action's bits and distortion."""
         finest, bpp = (_at(self.bpp, index, position, column) for column in (0, action))
         return finest, bpp, _at(self.distortion, index, position, action)
 
@@ -56,38 +56,42 @@ class LaneTables:
     enough numbers to make a multiple of 8 rows.
     """
 
-    pixels: jax.Array | None  # uint8 (64, 128): in each row its luma, then its mask
-    numbers: jax.Array  # float32 (128,): bpp, distortion, the features, then zeros
+    pixels: jax.Array | None  # uint8 (rows, 128): for each row of pixels its luma, then its mask
+    numbers: jax.Array  # float32, a multiple of 128: bpp, distortion, the features, then zeros
     ctus: int = field(metadata={"static": True})
+    actions: int = field(metadata={"static": True})
+    features: int = field(metadata={"static": True})
 
     @property
     def bpp(self) -> jax.Array:
         """A copy, as `Tables` holds it."""
-        return self.numbers[:, : self.ctus, :NUM_ACTIONS]
+        return self.numbers[:, : self.ctus, : self.actions]
 
     @property
     def distortion(self) -> jax.Array:
         """A copy, as `Tables` holds it."""
-        return self.numbers[:, : self.ctus, NUM_ACTIONS : 2 * NUM_ACTIONS]
+        return self.numbers[:, : self.ctus, self.actions : 2 * self.actions]
 
     def picture(self, index: jax.Array) -> tuple[jax.Array, jax.Array]:
         """As for `Tables`."""
         rows = self.numbers[index, : self.ctus]
-        return rows[:, :NUM_ACTIONS], rows[:, NUM_ACTIONS : 2 * NUM_ACTIONS]
+        return rows[:, : self.actions], rows[:, self.actions : 2 * self.actions]
 
     def seen(self, index: jax.Array, position: jax.Array) -> tuple[jax.Array | None, jax.Array]:
-        """As for `Tables`, but always with room for the sensitivity."""
+        """As for `Tables`."""
 
         def read(
             tables: LaneTables, index: jax.Array, position: jax.Array
         ) -> tuple[jax.Array | None, jax.Array]:
-            features = _at(tables.numbers, index, position)[_FEATURES]
+            features = _at(tables.numbers, index, position)[2 * self.actions :][: self.features]
             # Waiting for the features leaves no gap in which to copy their table ahead.
             features, index = jax.lax.optimization_barrier((features, index))
             return None if tables.pixels is None else _at(tables.pixels, index, position), features
 
         planes, features = platform.read_in_place(read, self, index, position)
-        return None if planes is None else planes.reshape(CTU, 2, CTU).swapaxes(1, 2), features
+        if planes is not None:
+            planes = planes.reshape(-1, 2, math.isqrt(planes.size // 2)).swapaxes(1, 2)
+        return planes, features
 
     def costs(
         self, index: jax.Array, position: jax.Array, action: jax.Array
@@ -95,8 +99,8 @@ class LaneTables:
         """As for `Tables`."""
 
         def read(numbers: jax.Array, action: jax.Array, *place: jax.Array) -> PyTree:
-            row, lanes = _at(numbers, *place), jnp.arange(_LANES, dtype=jnp.int32)
-            wanted = 0, action, NUM_ACTIONS + action
+            row, lanes = _at(numbers, *place), jnp.arange(numbers.shape[-1], dtype=jnp.int32)
+            wanted = 0, action, self.actions + action
             return tuple(jnp.where(lanes == lane, row, 0).sum() for lane in wanted)
 
         return platform.read_in_place(read, self.numbers, jnp.maximum(action, 0), index, position)
@@ -118,13 +122,14 @@ def laid_out(
         arrays = pixels, features, *(table.astype(np.float32, order="C") for table in costs)
         return Tables(*arrays)
     numbers = np.concatenate([*costs, features], axis=-1, dtype=np.float32)
-    numbers = np.pad(numbers, ((0, 0), (0, 8 - ctus % 8), (0, _LANES - numbers.shape[-1])))
+    numbers = np.pad(numbers, ((0, 0), (0, 8 - ctus % 8), (0, -numbers.shape[-1] % _LANES)))
     planes = None
     if pixels is not None:
-        planes = aligned_empty((count, ctus + 1, CTU, _LANES), np.uint8)
-        planes[:, :-1, :, :CTU], planes[:, :-1, :, CTU:] = np.moveaxis(pixels, -1, 0)
-        planes[:, -1] = 0
-    arrays = planes, numbers, ctus
+        side = pixels.shape[2]
+        planes = aligned_empty((count, ctus + 1, side, 2, side), np.uint8)
+        planes[:, :-1], planes[:, -1] = pixels.swapaxes(3, 4), 0
+        planes = planes.reshape(count, ctus + 1, -1, _LANES)
+    arrays = planes, numbers, ctus, bpp.shape[1], features.shape[-1]
     return LaneTables(*arrays)
 
 

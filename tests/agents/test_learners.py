@@ -131,7 +131,7 @@ def test_the_pixel_agent_learns_to_find_the_foreground_in_3d():
         coloring.Params(test, **options),
     )
     first = agent.play(jax.device_get(policy), KEY, params, index=0)[1].action[0]
-    assert np.mean(first == test.labels[0]) > 0.9
+    assert np.mean(first == (test.labels[0] > 0)) > 0.9
 
 
 def tiles():

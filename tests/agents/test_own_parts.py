@@ -123,7 +123,8 @@ def test_an_own_pixel_network_goes_from_fit_to_segment_and_evaluate():
     params = coloring.Params(train, steps=1, ring_radii=2, score_all=True)
     agent = PixelA2C(coloring, network=nn.Dense, total_steps=400, learning_rate=0.1)
     result = fit(agent, params, progress=False)
-    np.testing.assert_array_equal(segment(test.images[0], result, min_pixels=1) > 0, test.labels[0])
+    found = segment(test.images[0], result, min_pixels=1)
+    np.testing.assert_array_equal(found > 0, test.labels[0] > 0)
     report = runs.evaluate(result, test_data=test)
     assert report.table["agent"]["aji"] > 0.2 and "tuned on these images" in report.notes[0]
 

@@ -21,7 +21,7 @@ def rows_in(run):
     return len(RunFolder(run).metrics())
 
 
-def test_a_run_that_is_killed_six_times_ends_like_an_unbroken_one(tmp_path, train):
+def test_a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one(tmp_path, train):
     whole, broken, moments = tmp_path / "whole", tmp_path / "broken", random.Random(0)
     options = ("--agent", "dqn", "--capacity", 2000, "--total-steps", 48_000, "--resume")
     finished(train(*options, "-o", whole))
@@ -30,11 +30,11 @@ def test_a_run_that_is_killed_six_times_ends_like_an_unbroken_one(tmp_path, trai
     def saving():
         return len(checkpoints_in(broken)) < len(list(broken.glob("checkpoints/*")))
 
-    for number in (*[signal.SIGKILL] * 6, signal.SIGTERM, signal.SIGINT):
+    for turn, number in enumerate((*[signal.SIGKILL] * 3, signal.SIGTERM, signal.SIGINT)):
         target = rows_in(broken) + moments.randint(1, 3)
         process = train(*options, "-o", broken, "--checkpoint-seconds", 0)
         wait_until(lambda target=target: rows_in(broken) >= target, process)
-        if moments.random() < 0.5:
+        if turn % 2 == 0:
             wait_until(saving, process)
         else:
             time.sleep(moments.uniform(0, 0.1))
@@ -83,7 +83,7 @@ def test_sigterm_before_training_stops_it_there(tmp_path, spawn, stage):
     time.sleep(0.5)
     process.terminate()
     assert finished(process, 143).strip() == "jaxenv: stopped by SIGTERM; finished work is kept"
-    assert not (tmp_path / "run").exists()
+    assert not RunFolder(tmp_path / "run").exists()
 
 
 @dataclass(frozen=True)

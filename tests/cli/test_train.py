@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -108,11 +109,11 @@ def test_coloring_from_training_to_label_files(tmp_path, cli, refused):
     (tmp_path / "cells").unlink()
     Image.fromarray(toys.photo(45, 70)).save(tmp_path / "slide.png")
     segment = ("segment", "--run", run, "-o", tmp_path, "--tile", 32, "--min-pixels", 1)
-    count = int(cli(*segment, tmp_path / "slide.png").split()[-2])
+    count = int(re.findall(r"(\d+) instances?", cli(*segment, tmp_path / "slide.png"))[0])
     labels = tifffile.imread(tmp_path / "slide_labels.tif")
     assert (labels.shape, labels.dtype, labels.max()) == ((45, 70), np.uint16, count) and count
     assert Image.open(tmp_path / "slide_overlay.png").size == (70, 45)
-    tifffile.imwrite(tmp_path / "stack.tif", np.zeros((5, 8, 8), np.uint8))
+    tifffile.imwrite(tmp_path / "stack.tif", np.zeros((5, 8, 8), "u1"), metadata={"axes": "ZYX"})
     assert "trained in 2D, but this is 3D" in refused(*segment, tmp_path / "stack.tif")
 
 

@@ -67,7 +67,10 @@ def test_exif_rotation_is_applied(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a.HEIC", "a.jpg"])
-def test_heic_is_read_upright_without_changing_pillow(tmp_path, name):
+def test_heic_is_read_upright_without_changing_pillow(tmp_path, name, monkeypatch):
+    Image.init()
+    monkeypatch.delitem(Image.OPEN, "HEIF", raising=False)  # imageio registers it
+    monkeypatch.setattr(Image, "ID", [kind for kind in Image.ID if kind != "HEIF"])
     exif, picture = Image.Exif(), toys.photo(70, 100)
     exif[274] = 6
     heif = pillow_heif.from_pillow(Image.fromarray(picture))

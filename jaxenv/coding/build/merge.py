@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxenv.coding.dataset import KIND, Dataset, concatenate, load, read_rows
+from jaxenv.coding.grid import PAPER_QPS
 from jaxenv.core.errors import InputError, naming
 from jaxenv.core.types import Json
 from jaxenv.io import datafile
@@ -36,6 +37,7 @@ def merge_files(paths: Sequence[PathLike], output: PathLike) -> int:
         {name: [line for h in headers for line in h.texts(name)] for name in ("names", "sources")},
         np.concatenate([header.marks(np.arange(header.rows), read_rows) for header in headers]),
         grid=first.details["grid"],
+        qps=first.details.get("qps", PAPER_QPS),
         distortions=first.details["distortions"],
         provenance=provenance,
     )
@@ -75,4 +77,5 @@ def _part(header: Header) -> tuple[int, int]:
 def _layout(header: Header) -> tuple[object, ...]:
     arrays = {name: (array.shape[1:], array.dtype) for name, array in header.arrays.items()}
     with naming(header.path):
-        return header.details["grid"], header.details["distortions"], arrays
+        qps = tuple(header.details.get("qps", PAPER_QPS))
+        return header.details["grid"], header.details["distortions"], qps, arrays
