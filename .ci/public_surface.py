@@ -14,6 +14,7 @@ RELEASE = "caba3bd"
 # A base class that was never public may go, as long as its members stay.
 ALLOWED = (griffe.BreakageKind.CLASS_REMOVED_BASE,)
 NEVER_CALLED = ("agents.runs.Run.__init__",)  # its arguments were private; `load` makes one
+CORRECTED = ("segment(min_pixels): Parameter default was changed",)  # to the run's own value
 
 
 def loaded(folder: str) -> griffe.ModulesCollection:
@@ -40,7 +41,9 @@ def breaks(old: griffe.ModulesCollection, new: griffe.ModulesCollection) -> Iter
         before.members = {name: old[module].members[name] for name in old[module].exports or ()}
         for breakage in griffe.find_breaking_changes(before, new[module]):
             if breakage.kind not in ALLOWED and breakage.obj.path not in NEVER_CALLED:
-                yield breakage.explain(griffe.ExplanationStyle.ONE_LINE)
+                line = re.sub(r"\x1b\[\d+m", "", breakage.explain(griffe.ExplanationStyle.ONE_LINE))
+                if not any(known in line for known in CORRECTED):
+                    yield line
 
 
 if __name__ == "__main__":

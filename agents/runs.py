@@ -23,6 +23,7 @@ from agents.training.result import best_member, result_of
 from agents.training.trees import check_fits, named, with_named
 from jaxenv.core import InputError
 from jaxenv.core.errors import check_choice, naming
+from jaxenv.core.imports import find
 from jaxenv.core.sources import hash_of
 from jaxenv.core.types import AnyEnv, HasDefaultParams, Json, PyTree
 from jaxenv.io.files import PathLike
@@ -145,7 +146,7 @@ def load(
             check_choice("setting", "network", vars(learner))
         seeds = _seeds(stored)
     if network is not None:
-        learner = dataclasses.replace(learner, network=own.find(network))  # type: ignore[call-arg]
+        learner = dataclasses.replace(learner, network=find(network))  # type: ignore[call-arg]
 
     def result() -> Result:
         policies, scores = store.policies(), stored_scores(store)

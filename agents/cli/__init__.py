@@ -29,8 +29,9 @@ _COMMANDS = {
     "merge": ("coding.merge", "join coding datasets that were built in parts"),
     "inspect": ("inspect.inspect", "describe a dataset file or a run folder"),
     "report": ("inspect.report", "compare runs in a table and a figure"),
-    "encode": ("encode.encode", "write HEVC files with an agent's QP for each CTU"),
-    "compare": ("encode.compare", "measure the bits that an agent saves at equal accuracy"),
+    "encode": ("encode.encode", "write HEVC or HEIC files with the QPs that a model needs"),
+    "decode": ("encode.decode", "turn such files into PNGs of the original size"),
+    "compare": ("compare.compare", "measure the bits that an agent saves at equal accuracy"),
     "segment": ("coloring.segment", "label the instances in images with a trained agent"),
     "record": ("record.record", "record episodes of a Gymnasium environment"),
 }

@@ -13,7 +13,7 @@ from jaxenv import coding
 from jaxenv.coding.build import build_dataset, merge_files
 from jaxenv.coding.build.classifier import DEFAULT_MODEL
 from jaxenv.coding.build.folder import clear_cache
-from jaxenv.coding.grid import PAPER_SIZE
+from jaxenv.coding.grid import CTU, PAPER_QPS, PAPER_SIZE
 from jaxenv.coding.legacy import import_arrays
 from jaxenv.core import InputError
 from jaxenv.io.files import as_path, check_output
@@ -26,13 +26,16 @@ def build(
     model: str = DEFAULT_MODEL,
     masks: Path | None = None,
     size: tuple[int, int] = (PAPER_SIZE, PAPER_SIZE),
+    block: int = CTU,
+    qps: tuple[int, ...] = PAPER_QPS,
+    views: int = 1,
     bit_depth: int | None = None,
     group_by_folder: bool = False,
     part: tuple[int, int] = (1, 1),
     workers: int | None = None,
     overwrite: bool = False,
 ) -> None:
-    """Code each photo at 30 QPs with x265, and measure what a classifier loses.
+    """Code each photo at every QP with x265, and measure what a vision model loses.
 
     Run it again after an interruption, and it goes on where it stopped.
 
@@ -41,9 +44,12 @@ def build(
     Args:
         photos: A folder of photos, searched with its subfolders.
         output: The dataset file to write.
-        model: resnet18, resnet50, a timm ResNet's hub name, or a folder that holds one.
-        masks: A folder with an importance mask for each photo, used instead of the classifier.
-        size: Height and width to resize to, in multiples of 64.
+        model: resnet18, resnet50, a timm or transformers hub name or folder, or module:Name.
+        masks: A folder with an importance mask for each photo, used instead of the model.
+        size: Height and width to resize to, in multiples of the block.
+        block: The side of the blocks that get a QP each: 64, 32 or 16.
+        qps: The rising QPs to choose from, from 0 to 51.
+        views: Pictures to make of each photo: itself, then random crops, every other one mirrored.
         bit_depth: How many bits of a 16-bit photo are in use; by default the fewest that hold it.
         group_by_folder: Keep each subfolder's photos on one side of a train/test split.
         part: Build only part I of N, counted from 1, to join later with `jaxenv merge`.
@@ -58,6 +64,9 @@ def build(
             model=model,
             masks=masks,
             size=size,
+            block=block,
+            qps=qps,
+            views=views,
             bit_depth=bit_depth,
             group_by_folder=group_by_folder,
             part=part,

@@ -1,26 +1,25 @@
-"""`jaxenv encode` and `jaxenv compare`."""
+"""`jaxenv encode` and `jaxenv decode`."""
 
 from __future__ import annotations
 
-import json
+import io
 from pathlib import Path
+from typing import Literal
 
+from PIL import Image
 from tyro.conf import Positional
 
 from agents import hevc, runs
 from agents.cli.batches import each_picture
 from agents.cli.common import Output, command, warn
-from agents.hevc.comparison import ANCHOR
 from agents.hevc.encoder import check_target
-from agents.hevc.rate_curves import BPP_RANGE
-from agents.tables import print_table
-from agents.training.progress import progress_bar
+from agents.hevc.sizes import check_size
+from jaxenv.coding import bitstream
 from jaxenv.coding.build.photos import find_masks, find_photos, read_mask
-from jaxenv.coding.grid import PAPER_SIZE
-from jaxenv.core import InputError
-from jaxenv.core.types import Json
-from jaxenv.io import figures, images
-from jaxenv.io.files import check_output, write_text
+from jaxenv.coding.grid import check_block
+from jaxenv.core.errors import InputError, naming
+from jaxenv.io import images
+from jaxenv.io.files import reaching, real
 
 _TOLERANCE = 0.1
 
@@ -32,6 +31,11 @@ def encode(
     run: Path | None = None,
     quality: float | None = None,
     bpp: float | None = None,
+    scale: Literal["auto"] | float | None = None,
+    max_side: int | None = None,
+    block: int | None = None,
+    format: Literal["hevc", "heic"] = "hevc",
+    rule: bool = False,
     qp_maps: bool = False,
     model: str | None = None,
     masks: Path | None = None,
@@ -41,19 +45,26 @@ def encode(
     network: str | None = None,
     agent: str | None = None,
 ) -> None:
-    """Write a standard .hevc file for each photo, at its own size, with the agent's QPs.
+    """Write a standard .hevc or .heic file for each photo, with the QPs that a model needs.
 
-    Example: jaxenv encode photo.jpg --quality 40 -o coded/
+    Example: jaxenv encode photo.jpg --scale auto --quality 40 -o coded/
 
     Args:
         photos: Photos, or folders of them.
         output: The folder to write to.
         run: A run folder of `jaxenv train coding`; by default the shipped policy.
         quality: From 0 to 100; by default 50.
-        bpp: Aim for this many bits per pixel instead.
+        bpp: Aim for this many bits for each pixel of the original instead.
+        scale: auto picks the size from the model and the target; or a factor up to 1.
+        max_side: Shrink a photo until no side is longer.
+        block: The side of the blocks that get a QP each: 64, 32 or 16. By default 32 with --scale
+            or --max-side, and otherwise 64.
+        format: hevc is a raw stream; heic opens in viewers, and takes about 300 bytes more.
+        rule: Choose the QPs by the best rule that learns nothing, in the agent's place.
         qp_maps: Also write each photo's QPs, one a line, in raster order.
-        model: The classifier that makes the masks; by default the one that made the run's data.
-        masks: A folder with an importance mask for each photo, used instead of the classifier.
+        model: What will read the pictures: a timm or transformers hub name or folder, or
+            module:Name; by default the one that made the run's data.
+        masks: A folder with an importance mask for each photo, used instead of the model.
         bit_depth: How many bits of a 16-bit photo are in use; by default the fewest that hold it.
         workers: Photos to work on at once; by default one for each core.
         overwrite: Replace results that exist.
@@ -61,105 +72,76 @@ def encode(
         agent: The same for your own agent.
     """
     check_target(quality, bpp)
-    found = find_photos(photos)
+    check_size(scale, max_side)
+    check_block(block or 64)
+    # Results in a folder among the photos are passed over; beside them, they may be photos.
+    is_apart = not any(real(path).is_relative_to(real(output)) for path in photos)
+    found = find_photos(
+        photos,
+        lambda path: (
+            is_apart and path.suffix == ".heic" and real(path).is_relative_to(real(output))
+        ),
+    )
     mask_of = (
         {found[name]: path for name, path in find_masks(masks, list(found)).items()}
         if masks
         else {}
     )
-    encoder = hevc.Encoder(run and runs.load(run, network=network, agent=agent), model)
+    trained = run and runs.load(run, network=network, agent=agent)
+    encoder = hevc.Encoder(trained, model, rule=hevc.Rule() if rule else None)
 
     def code(path: Path) -> tuple[list[bytes], str]:
         picture = images.read_rgb(path, bit_depth=bit_depth)
         mask = read_mask(mask_of[path], picture.shape[:2]) if masks else None
-        encoded = encoder.encode(picture, quality, bpp=bpp, mask=mask)
+        encoded = encoder.encode(
+            picture,
+            quality,
+            bpp=bpp,
+            mask=mask,
+            scale=scale,
+            max_side=max_side,
+            block=block,
+            format=format,
+        )
         if bpp and abs(encoded.bpp / bpp - 1) > _TOLERANCE:
-            warn(f"{path}: QPs 22 to 51 come no nearer to {bpp} bpp than {encoded.bpp:.4f}")
+            warn(f"{path}: its QPs come no nearer to {bpp} bpp than {encoded.bpp:.4f}")
         qps = ["".join(f"{qp}\n" for qp in encoded.qps.flat).encode()] * qp_maps
         return [encoded.stream, *qps], f"{len(encoded.stream):,} bytes, {encoded.bpp:.4f} bpp"
 
-    each_picture(code, found, output, (".hevc", ".qp.txt")[: 1 + qp_maps], overwrite, workers)
+    each_picture(code, found, output, (f".{format}", ".qp.txt")[: 1 + qp_maps], overwrite, workers)
 
 
-@command("compare")
-def compare(
-    photos: Positional[list[Path]],
-    output: Output = Path("results/compare"),
-    run: Path | None = None,
-    labels: Path | None = None,
-    label_column: str | None = None,
-    judge: tuple[str, ...] = (),
-    model: str | None = None,
-    data: Path | None = None,
-    size: tuple[int, int] = (PAPER_SIZE, PAPER_SIZE),
-    bit_depth: int | None = None,
-    bpp_range: tuple[float, float] = BPP_RANGE,
+@command("decode")
+def decode(
+    files: Positional[list[Path]],
+    output: Output,
+    coded_size: bool = False,
     workers: int | None = None,
     overwrite: bool = False,
-    network: str | None = None,
-    agent: str | None = None,
 ) -> None:
-    """Encode, decode and classify photos, and report the bits saved against one QP everywhere.
+    """Write a PNG for each .hevc or .heic file, at the size of its original.
 
-    Example: jaxenv compare photos/ --labels labels.csv --judge resnet18 resnet50
+    Example: jaxenv decode coded/ -o decoded/
 
     Args:
-        photos: Photos, or folders of them.
-        output: The folder for curves.png and comparison.json.
-        run: A run folder of `jaxenv train coding`; by default the shipped policy.
-        labels: A CSV file of file names and class indices, for top-1 accuracy.
-        label_column: Its column of class indices: a heading, or a number from 1.
-        judge: The classifiers that read the decoded pictures; by default the one that makes masks.
-        model: The classifier that makes the masks; by default the one that made the run's data.
-        data: A dataset built from these photos, which saves measuring the optimum's tables again.
-        size: Height and width to resize to, in multiples of 64.
-        bit_depth: How many bits of a 16-bit photo are in use; by default the fewest that hold it.
-        bpp_range: The sizes, at one QP everywhere, that BD-rates cover.
-        workers: Photos to work on at once; by default one for each core.
+        files: Coded files, or folders of them.
+        output: The folder to write to.
+        coded_size: Leave a shrunk picture small.
+        workers: Files to work on at once; by default one for each core.
         overwrite: Replace results that exist.
-        network: module:Name of your own network, if the run used one.
-        agent: The same for your own agent.
     """
-    for name in ("curves.png", "comparison.json"):
-        check_output(output / name, overwrite)
-    with progress_bar("comparing") as report:
-        result = hevc.compare(
-            photos,
-            hevc.Encoder(run and runs.load(run, network=network, agent=agent), model),
-            labels=labels,
-            label_column=label_column,
-            judges=judge,
-            data=data,
-            size=size,
-            bit_depth=bit_depth,
-            bpp_range=bpp_range,
-            workers=workers,
-            progress=report,
-            warn=warn,
-        )
-    summary: Json = {"format_version": 1, "photos": result.photos, "judges": {}}
-    summary["bpp"] = {method: sizes.mean(0).tolist() for method, sizes in result.bpp.items()}
-    for name in result.scores:
-        summary["judges"][name] = _report(result, name)
-    figures.save(result.plot(), output / "curves.png")
-    write_text(output / "comparison.json", json.dumps(summary, indent=2) + "\n")
-    print(f"Compared {len(result.photos)} photos; saved in {output}")
 
+    def picture(path: Path) -> tuple[list[bytes], str]:
+        try:
+            with reaching(path):
+                content = path.read_bytes()
+            with naming(path):
+                decoded = bitstream.decode(content, restore=not coded_size, check=True)
+        except InputError as error:
+            raise images.UnreadableImageError(str(error)) from error
+        Image.fromarray(decoded).save(file := io.BytesIO(), "PNG", compress_level=1)
+        return [file.getvalue()], f"{decoded.shape[1]}x{decoded.shape[0]}"
 
-def _report(result: hevc.Comparison, judge: str) -> Json:
-    """Print one judge's table, and return its curves and BD-rates."""
-    rows: dict[str, Json] = {method: {} for method in result.bpp if method != ANCHOR}
-    stored: Json = {}
-    for score, methods in result.scores[judge].items():
-        stored[score] = {method: {"curve": v.mean(0).tolist()} for method, v in methods.items()}
-        for method, row in rows.items():
-            try:
-                rate, low, high = stored[score][method]["bd_rate"] = result.bd_rate(
-                    judge, score, method
-                )
-                row[score] = f"{rate:+.1%} ({low:+.0%} to {high:+.0%})"
-            except InputError as error:
-                warn(f"no BD-rate for {method} by {score}: {error}")
-                row[score] = None
-    print_table(f"BD-rate against one QP everywhere, with 95% intervals; judge {judge}", rows)
-    return stored
+    bitstream.require_x265()
+    found = images.find_images(files, (".hevc", ".h265", ".265", ".heic", ".heif"))
+    each_picture(picture, found, output, (".png",), overwrite, workers)

@@ -17,6 +17,7 @@ from agents.tasks.base import DatasetTask, Task
 from agents.training import Learner, config
 from agents.training.folder import RunFolder
 from jaxenv.core.errors import InputError, check_choice, check_positive, check_seed, first_line
+from jaxenv.core.imports import find
 from jaxenv.core.types import Json, PyTree
 
 _DESCRIPTION = """\
@@ -171,7 +172,7 @@ def parse(arguments: list[str]) -> Parsed:
     for part, named in parts.items():
         if named and part not in vars(learner):
             raise InputError(f"--agent {name} takes no --{part}")
-    learner = dataclasses.replace(learner, **{k: own.find(v) for k, v in parts.items() if v})
+    learner = dataclasses.replace(learner, **{k: find(v) for k, v in parts.items() if v})
     return Parsed(options, task, learner, default, frozenset(given), init)
 
 

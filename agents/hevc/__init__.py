@@ -3,8 +3,10 @@
 Needs the build extra.
 """
 
-from agents.hevc.comparison import Comparison, compare
+from agents.hevc.comparison import compare
 from agents.hevc.encoder import Encoded, Encoder
-from agents.hevc.rate_curves import bd_rate
+from agents.hevc.rate_curves import Delta, bd_delta, bd_rate
+from agents.hevc.results import Comparison
+from agents.hevc.rules import Rule
 
-__all__ = ["Comparison", "Encoded", "Encoder", "bd_rate", "compare"]
+__all__ = ["Comparison", "Delta", "Encoded", "Encoder", "Rule", "bd_delta", "bd_rate", "compare"]

@@ -1,112 +1,54 @@
-"""Really encoding, decoding and classifying photos, with four ways to choose the QPs."""
+"""Really encoding and decoding photos in several ways, and scoring what models then see."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import json
+import math
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
+from agents.hevc.boxes import read_boxes
 from agents.hevc.encoder import Encoder
 from agents.hevc.labels import read_labels
-from agents.hevc.rate_curves import BPP_RANGE, bd_rate
+from agents.hevc.methods import ANCHOR, METHODS, Photo
+from agents.hevc.rate_curves import BPP_RANGE
+from agents.hevc.results import Comparison
 from jaxenv import coding
-from jaxenv.coding import bitstream
-from jaxenv.coding.build import Classifier
-from jaxenv.coding.build.measure import estimate, measure
-from jaxenv.coding.build.photos import find_photos
-from jaxenv.coding.grid import CTU, MAX_QP, MIN_QP, PAPER_SIZE
+from jaxenv.coding.build import LABELED_MAP, Classifier, Score, TaskModel, load_model
+from jaxenv.coding.build.measure import luma_of
+from jaxenv.coding.build.photos import find_masks, find_photos, read_mask
+from jaxenv.coding.build.scores import weighted_mean
+from jaxenv.coding.build.survey import Survey
+from jaxenv.coding.build.task_model import as_model
+from jaxenv.coding.grid import CTU, PAPER_SIZE, to_tiles
 from jaxenv.core import InputError
-from jaxenv.core.errors import check_positive
-from jaxenv.io import figures, images
+from jaxenv.core.errors import check_choice, check_positive
+from jaxenv.core.sources import marks_of
+from jaxenv.core.types import Json, PyTree
+from jaxenv.io import images
 from jaxenv.io.files import PathLike
-from jaxenv.io.workers import Progress
+from jaxenv.io.workers import Progress, in_parallel
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-ANCHOR = "one QP"
-_CONSTANT_QPS = (26, 32, 37, 41, 44, 47, 49, 51)
-_RULE_QPS = (32, 39, 44, 48, 51, 54, 58)
-_RULE_SLOPE = 12  # the plain rule: QP = base - 12 * the CTU's mean CAM
-_LEVELS = (0.0, 0.15, 0.3, 0.45, 0.6, 0.8, 1.0)
-_PRICE_SPAN = 1000  # the optimum's weights span this factor where the run has no weight range
-_MOST_PLOTTED_BPP = 0.5
-_RESAMPLES = 1000
-
-
-@dataclass(frozen=True, repr=False)
-class Comparison:
-    """Measurements of each photo.
-
-    Attributes:
-        photos: the names of those that could be read.
-        bpp: for each method, float (photos, points) real sizes.
-        scores: by judge, then "kl", "agreement" or "top1", then method: float (photos, points).
-        bpp_range: the sizes, at one QP everywhere, that BD-rates cover.
-    """
-
-    photos: tuple[str, ...]
-    bpp: dict[str, np.ndarray]
-    scores: dict[str, dict[str, dict[str, np.ndarray]]]
-    bpp_range: tuple[float, float] = BPP_RANGE
-
-    def __repr__(self) -> str:
-        return f"Comparison({len(self.photos)} photos, judged by {', '.join(self.scores)})"
-
-    def bd_rate(self, judge: str, score: str, method: str) -> tuple[float, float, float]:
-        """A method's BD-rate against one QP everywhere, and a 95% bootstrap interval over photos.
-
-        Resamples whose curves do not overlap are left out.
-        """
-
-        def on(rows: slice | np.ndarray) -> float:
-            curves = []
-            for name in (ANCHOR, method):
-                mean = self.scores[judge][score][name][rows].mean(0)
-                loss = np.log(mean + 1e-12) if score == "kl" else -mean
-                curves.append((self.bpp[name][rows].mean(0), loss))
-            return bd_rate(curves[0], curves[1], self.bpp_range)
-
-        count, resampled = len(self.photos), [on(slice(None))]
-        for rows in np.random.RandomState(0).randint(count, size=(_RESAMPLES, count)):
-            try:
-                resampled.append(on(rows))
-            except InputError:
-                continue
-        low, high = np.percentile(resampled, (2.5, 97.5))
-        return resampled[0], float(low), float(high)
-
-    def plot(self) -> Figure:
-        """A row for each judge, with a panel for each score against bits per pixel."""
-        titles = {"kl": "KL divergence", "agreement": "same class", "top1": "top-1 accuracy"}
-        columns = len(next(iter(self.scores.values())))
-        figure, axes = figures.panels(len(self.scores), columns, (4.2, 3.3))
-        for row, (judge, scores) in zip(axes, self.scores.items(), strict=True):
-            for axis, (score, methods) in zip(row, scores.items(), strict=True):
-                for method, values in methods.items():
-                    axis.plot(self.bpp[method].mean(0), values.mean(0), marker=".", label=method)
-                axis.axvspan(*self.bpp_range, color="gray", alpha=0.1)
-                axis.set(xscale="log", xlabel="bits per pixel", ylabel=titles[score])
-                axis.set_yscale("log" if score == "kl" else "linear")
-                ticks = [0.02, 0.05, 0.1, 0.2, _MOST_PLOTTED_BPP]
-                axis.set_xticks(ticks, map(str, ticks))
-                axis.tick_params("x", which="minor", labelbottom=False)
-                axis.set_xlim(right=max(_MOST_PLOTTED_BPP, self.bpp_range[1]))
-                axis.set_title(judge, parse_math=False, fontsize=10)
-        axes[0, 0].legend()
-        return figure
+Photos = Sequence[PathLike] | PathLike
+_Curves = Mapping[str, tuple[str, Json]]  # by label: a method's name and its settings
 
 
 def compare(
-    photos: Sequence[PathLike] | PathLike,
+    photos: Photos,
     encoder: Encoder | None = None,
     *,
     labels: PathLike | None = None,
     label_column: str | None = None,
-    judges: Sequence[PathLike] = (),
+    judges: Sequence[TaskModel | PathLike] = (),
+    masks: PathLike | None = None,
+    methods: Sequence[str] = (),
+    tune_on: Photos | None = None,
+    settings: Mapping[str, Json] | None = None,
     data: PathLike | None = None,
     size: tuple[int, int] = (PAPER_SIZE, PAPER_SIZE),
     bit_depth: int | None = None,
@@ -115,87 +57,170 @@ def compare(
     progress: Progress | None = None,
     warn: Callable[[str], None] = warnings.warn,
 ) -> Comparison:
-    """Measure one QP everywhere, a plain rule from CAM to QP, the agent and the table's optimum.
+    """Measure the agent beside one QP, a plain shrink, AVIF, rules that learn nothing, and more.
 
     Args:
         photos: files or folders.
-        encoder: the agent; by default the shipped one.
-        labels: a CSV file of file names and class indices, for top-1 accuracy.
-        label_column: its column of class indices: a heading, or a number from 1.
-        judges: the classifiers that read the decoded pictures; by default the encoder's own.
+        encoder: the agent and its model; by default the shipped policy and ResNet-18.
+        labels: a CSV file of file names and class indices; or for a detector, a folder of YOLO
+            files or COCO's JSON.
+        label_column: the CSV's column of class indices: a heading, or a number from 1.
+        judges: the models that read the decoded pictures; by default the encoder's own.
+        masks: a folder with an importance mask for each photo, to guide in the model's place.
+        methods: which to measure beside one QP; by default all.
+        tune_on: other photos, on which each method's settings are tuned first, one at a time.
+        settings: by method, settings to start from, such as an earlier `Comparison`'s.
         data: a dataset built from these photos, which saves measuring the optimum's tables again.
         size: (height, width) to resize to, in multiples of 64.
         bit_depth: how many bits of a 16-bit photo are in use; by default the fewest that hold it.
-        bpp_range: the sizes that BD-rates cover.
+        bpp_range: the sizes, at one QP everywhere, that BD-rates cover.
         workers: how many photos to work on at once; by default one for each core.
         progress: called with the photos done and their total.
-        warn: called with a message for each unreadable photo, which is skipped.
+        warn: called for each unreadable photo, which is skipped, and for photos seen before.
     """
     check_positive(size=min(size), bpp_range=min(bpp_range[0], bpp_range[1] - bpp_range[0]))
     if size[0] % CTU or size[1] % CTU:
         raise InputError(f"size must be two multiples of {CTU}, not {size}")
-    paths = find_photos(photos if isinstance(photos, list | tuple) else [photos])  # type: ignore[list-item]
+    chosen = _chosen(methods, settings or {})
+    paths, others = _found(photos), _found(tune_on) if tune_on else {}
+    mask_paths = find_masks(masks, [*paths, *others]) if masks else {}
     encoder = encoder or Encoder()
-    readers = [Classifier(judge) for judge in judges] or [encoder.classifier]
-    classes = min(reader.num_classes for reader in readers)
-    truth = read_labels(labels, paths, classes, label_column) if labels else {}
-    built = coding.load(data) if data else None
+    readers = {model.name: model for model in map(load_model, judges or [encoder.model])}
+    if len(readers) < len(judges) or not all(reader.scores for reader in readers.values()):
+        raise InputError("each judge needs a name of its own, and at least one score")
+    if not methods and not masks and not isinstance(encoder.model, Classifier):
+        del chosen["CAM rule"]
+    truths = {k: _truth(v, paths, labels, label_column) for k, v in readers.items() if labels}
+    if labels and not any(truths.values()):
+        raise InputError(f"{labels}: none of these judges has a score that takes labels")
+    built, known = coding.load(data) if data else None, encoder.run.result.seen
 
-    def one(name: str) -> dict[str, list[list[float]]]:
-        picture = images.resize(images.read_rgb(paths[name], bit_depth=bit_depth), size)
-        seen = estimate(picture, encoder.classifier)
-        tables = _tables_in(built, name, seen) if built else measure(picture, encoder.classifier)
-        maps = _qp_maps(encoder, seen, tables)
-        originals = [_log_softmax(reader.logits(picture)) for reader in readers]
+    def opened(name: str, path: Path) -> tuple[Photo, int]:
+        photo = images.read_rgb(path, bit_depth=bit_depth)
+        picture = images.resize(photo, size)
+        guide = read_mask(mask_paths[name], size) if masks else encoder.model
+        trained = luma_of(images.resize(photo, encoder.task.picture_size))
+        mark = int(marks_of(to_tiles(trained, encoder.task.block)[None])[0])
+        return Photo(name, picture, guide, Survey(picture, as_model(guide)), encoder, built), mark
 
-        def point(qps: int | np.ndarray) -> list[float]:
-            stream = bitstream.encode(picture, qps)
-            decoded, values = bitstream.decode(stream), [8 * len(stream) / (size[0] * size[1])]
-            for reader, original in zip(readers, originals, strict=True):
-                coded = _log_softmax(reader.logits(decoded))
-                values.append(np.exp(original) @ (original - coded))
-                values += [coded.argmax() == original.argmax(), coded.argmax() == truth.get(name)]
-            return values
+    used = set() if known is None else set(known.tolist())
+    if others:
+        read = images.each_readable(lambda name: opened(name, others[name]), list(others), warn)
+        training, marks = zip(*(pair for _, pair in read), strict=True)
+        tuner = next(iter(readers.values())) if masks else encoder.model
+        chosen = _tuned(chosen, training, tuner, bpp_range, workers, progress)
+        used.update(marks)
+    curves, repeated = {method: (method, each) for method, each in chosen.items()}, []
 
-        return {method: [point(qps) for qps in each] for method, each in maps.items()}
+    def one(name: str) -> Json:
+        photo, mark = opened(name, paths[name])
+        repeated.extend([name] * (mark in used))
+        return _measured(photo, curves, readers, {k: v[name] for k, v in truths.items() if v})
 
     results = dict(images.each_readable(one, list(paths), warn, progress, workers))
-    methods = next(iter(results.values()))
-    stacks = {m: np.array([result[m] for result in results.values()], float) for m in methods}
-    kinds = ("kl", "agreement", "top1")[: 2 + bool(labels)]
-    scores = {
-        reader.name: {
-            kind: {method: stack[..., 1 + 3 * i + k] for method, stack in stacks.items()}
-            for k, kind in enumerate(kinds)
-        }
-        for i, reader in enumerate(readers)
+    if repeated:
+        warn(f"{len(repeated)} photos were also trained or tuned on, such as {min(repeated)}")
+    return _gathered(results, readers, bpp_range, chosen)
+
+
+def _found(photos: Photos) -> dict[str, Path]:
+    return find_photos(photos if isinstance(photos, list | tuple) else [photos])  # type: ignore[list-item]
+
+
+def _chosen(methods: Sequence[str], settings: Mapping[str, Json]) -> dict[str, Json]:
+    """Each method to measure, with its settings."""
+    for method in (*methods, *settings):
+        check_choice("method", method, METHODS)
+        for name in settings.get(method, {}):
+            check_choice(f"setting of {method}:", name, METHODS[method].choices)
+    wanted = (name for name in METHODS if not methods or name in (ANCHOR, *methods))
+    return {name: METHODS[name].defaults() | dict(settings.get(name, {})) for name in wanted}
+
+
+def _truth(
+    judge: TaskModel, photos: Mapping[str, Path], labels: PathLike, column: str | None
+) -> Mapping[str, PyTree]:
+    if LABELED_MAP in judge.scores:
+        if not (classes := getattr(judge, "classes", ())):
+            raise InputError(f"{judge.name} needs `classes`, their names, to be scored on labels")
+        return read_boxes(labels, photos, classes)
+    if not any(score.needs_labels for score in judge.scores):
+        return {}
+    count = np.size(judge.predict(np.zeros((*judge.input_size, 3), np.uint8)))
+    return read_labels(labels, photos, count, column)
+
+
+def _measured(
+    photo: Photo, curves: _Curves, judges: Mapping[str, TaskModel], truths: Mapping[str, PyTree]
+) -> Json:
+    """By label, at each point of that curve: the size, and the records by judge and score."""
+    originals = {
+        name: photo.survey.original() if judge is photo.guide else judge.predict(photo.picture)
+        for name, judge in judges.items()
     }
-    return Comparison(tuple(results), {m: s[..., 0] for m, s in stacks.items()}, scores, bpp_range)
 
+    def point(count: int, decoded: np.ndarray) -> tuple[float, dict[tuple[str, str], PyTree]]:
+        records = {}
+        for name, judge in judges.items():
+            output = judge.predict(decoded)
+            for score in judge.scores:
+                if name in truths or not score.needs_labels:
+                    wanted = truths[name] if score.needs_labels else originals[name]
+                    records[name, score.name] = score.record(output, wanted)
+        return 8 * count / (photo.picture.size // 3), records
 
-def _qp_maps(encoder: Encoder, seen: coding.Dataset, tables: coding.Dataset) -> dict[str, list]:
-    """Each method's QPs at each point of its curve. Only the optimum sees the tables."""
-    task, ratio = encoder.task, seen.mask_means.reshape(seen.grid)
-    rule = [np.clip(np.rint(qp - _RULE_SLOPE * ratio), MIN_QP, MAX_QP) for qp in _RULE_QPS]
-    middle = task.distortion_weight * np.array([_PRICE_SPAN**-0.5, _PRICE_SPAN**0.5])
-    low, high = task.weight_range or middle
-    params = coding.Params(tables, distortion=task.distortion, features_only=True)
-    priced = (params.replace(distortion_weight=low * (high / low) ** level) for level in _LEVELS)
     return {
-        ANCHOR: list(_CONSTANT_QPS),
-        "CAM rule": [qps.astype(int) for qps in rule],
-        "agent": list(map(encoder.planner(seen), _LEVELS)),
-        "optimum": [MIN_QP + np.reshape(coding.optimal_actions(p, 0), seen.grid) for p in priced],
+        label: [point(*file) for file in METHODS[method].code(photo, **settings)]
+        for label, (method, settings) in curves.items()
     }
 
 
-def _tables_in(dataset: coding.Dataset, name: str, seen: coding.Dataset) -> coding.Dataset:
-    if name in dataset.names:
-        tables = dataset.subset([dataset.names.index(name)])
-        if np.array_equal(tables.pixels[..., 0], seen.pixels[..., 0]):
-            return tables
-    raise InputError(f"the dataset does not hold {name} at this size; build it from these photos")
+def _gathered(
+    results: Mapping[str, Json],
+    judges: Mapping[str, TaskModel],
+    bpp_range: tuple[float, float],
+    settings: Mapping[str, Json],
+) -> Comparison:
+    kinds: dict[str, Score] = {s.name: s for judge in judges.values() for s in judge.scores}
+    bpp: dict[str, np.ndarray] = {}
+    scores: Json = {name: {} for name in judges}
+    for label, first in next(iter(results.values())).items():
+        points = [point for result in results.values() for point in result[label]]
+        bpp[label] = np.reshape([size for size, _ in points], (len(results), -1))
+        for judge, score in first[0][1]:
+            kind = float if kinds[score].total is weighted_mean else object
+            records = np.fromiter((records[judge, score] for _, records in points), kind)
+            scores[judge].setdefault(score, {})[label] = records.reshape(bpp[label].shape)
+    return Comparison(tuple(results), bpp, scores, bpp_range, kinds, settings)
 
 
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    return logits.astype(float) - np.logaddexp.reduce(logits.astype(float))
+def _tuned(
+    chosen: Mapping[str, Json],
+    photos: Sequence[Photo],
+    judge: TaskModel,
+    bpp_range: tuple[float, float],
+    workers: int | None,
+    progress: Progress | None,
+) -> dict[str, Json]:
+    """Each method's best settings by the judge's first score, one setting after another."""
+    best, judges = dict(chosen), {judge.name: judge}
+    results: dict[str, Json] = {photo.name: {} for photo in photos}
+
+    def rate(method: str, settings: Json) -> float:
+        curves = {ANCHOR: (ANCHOR, {}), json.dumps([method, settings]): (method, settings)}
+        new = {label: v for label, v in curves.items() if label not in results[photos[0].name]}
+        measured = in_parallel(lambda p: _measured(p, new, judges, {}), photos, progress, workers)
+        for photo, points in zip(photos, measured, strict=True):
+            results[photo.name] |= points
+        with contextlib.suppress(InputError):
+            so_far = _gathered(results, judges, bpp_range, {})
+            delta = so_far.delta(judge.name, judge.scores[0].name, [*curves][-1])
+            # A curve gains nothing by leaving out the sizes where it is weak.
+            return delta.rate * delta.overlap if delta.rate < 0 else delta.rate
+        return math.inf
+
+    for method in best:
+        for name, values in METHODS[method].choices.items():
+            tries = [best[method] | {name: value} for value in (best[method][name], *values)]
+            best[method] = min(tries, key=functools.partial(rate, method))
+    return best

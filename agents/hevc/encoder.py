@@ -1,8 +1,10 @@
-"""From a photo to a bitstream, with the agent's QP for each CTU."""
+"""From a photo to a file, at the size and with the QPs that its model needs."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,33 +13,45 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from agents import runs
+from agents.hevc import sizes
+from agents.hevc.rules import Rule
 from agents.tasks.coding import CodingTask
 from agents.training import Agent
 from jaxenv import coding
 from jaxenv.coding import bitstream
-from jaxenv.coding.build import Classifier
+from jaxenv.coding.build import TaskModel, load_model
 from jaxenv.coding.build.classifier import DEFAULT_MODEL
-from jaxenv.coding.build.measure import estimate
+from jaxenv.coding.build.loading import is_code
+from jaxenv.coding.build.measure import estimate, estimate_cues
 from jaxenv.coding.build.photos import as_mask
-from jaxenv.coding.grid import MAX_QP, MIN_QP
+from jaxenv.coding.build.rates import rate_table
+from jaxenv.coding.build.survey import Survey
+from jaxenv.coding.build.task_model import USUAL_INPUT, Guide, as_model
+from jaxenv.coding.grid import CTU, MAX_QP, MIN_QP, check_block, scale_between
 from jaxenv.core import InputError
-from jaxenv.core.errors import check_positive
+from jaxenv.core.errors import check_choice, check_positive, remark
 from jaxenv.core.types import PyTree
 from jaxenv.io import images
 from jaxenv.io.files import PathLike
 
 DEFAULT_QUALITY = 50.0
+FINE_BLOCK = 32
+_FINEST_QP = 12  # below it, bytes buy nothing that a model sees
+_QPS_PER_LEVEL = MAX_QP - MIN_QP
+_LARGE = 4  # in sides of the model's input
 _MOST_TRIES = 12
 _CLOSE_ENOUGH = 0.02
+
+Planner = Callable[[float], np.ndarray]
 
 
 class Encoded(NamedTuple):
     """A coded picture.
 
     Attributes:
-        stream: the bytes of a standard `.hevc` file.
-        qps: int (rows, columns), each CTU's QP.
-        bpp: the stream's real size, in bits per pixel.
+        stream: the bytes of a standard `.hevc` or `.heic` file.
+        qps: int (rows, columns), each block's QP.
+        bpp: the file's real size, in bits for each pixel of the original.
     """
 
     stream: bytes
@@ -45,7 +59,7 @@ class Encoded(NamedTuple):
     bpp: float
 
     def __repr__(self) -> str:
-        return f"Encoded({len(self.stream):,} bytes, {self.bpp:.4f} bpp, {self.qps.size} CTUs)"
+        return f"Encoded({len(self.stream):,} bytes, {self.bpp:.4f} bpp, {self.qps.size} blocks)"
 
 
 class Encoder:
@@ -53,21 +67,30 @@ class Encoder:
 
     Args:
         run: a `Result` or `Run` on coding, or its folder; by default the shipped policy.
-        model: the classifier that makes the masks; by default the one that made the run's data.
+        model: what will read the pictures, as for `load_model`; by default the one that made the
+            run's data.
+        rule: a `Rule` that chooses the QPs in the agent's place.
     """
 
-    def __init__(self, run: runs.Trained | None = None, model: PathLike | None = None) -> None:
+    def __init__(
+        self,
+        run: runs.Trained | None = None,
+        model: TaskModel | PathLike | None = None,
+        *,
+        rule: Rule | None = None,
+    ) -> None:
         bitstream.require_x265()
-        self._run = runs.opened(runs.shipped() if run is None else run, "coding")
-        assert isinstance(self._run.task, CodingTask)
-        self.task = self._run.task
-        self._model = model or self.task.guide_model or DEFAULT_MODEL
-        # Data that names no input size was made at the config's `input_size`.
-        self._input = None if model else self.task.guide_input or "trained"
-        self._policy = jax.device_put(self._run.policy)
+        if run is not None and rule is not None:
+            raise InputError("give a run or a rule, not both")
+        self.run = runs.opened(runs.shipped() if run is None else run, "coding")
+        assert isinstance(self.run.task, CodingTask)
+        self.task, self.rule = self.run.task, rule
+        self._named, self._loading = model, threading.Lock()
+        self._model: TaskModel | None = None
+        self._policy = jax.device_put(self.run.policy)
 
     def __repr__(self) -> str:
-        return f"Encoder({self._run!r})"
+        return f"Encoder({self.rule or self.run!r})"
 
     def encode(
         self,
@@ -76,57 +99,164 @@ class Encoder:
         *,
         bpp: float | None = None,
         mask: ArrayLike | None = None,
+        scale: sizes.Scale = None,
+        max_side: int | None = None,
+        block: int | None = None,
+        format: bitstream.Format = "hevc",
     ) -> Encoded:
-        """Code a photo at its own size.
+        """Code a photo. Without `scale` or `max_side` it keeps its size.
 
         Args:
             photo: a path, or uint8 (height, width, 3).
             quality: from 0 to 100, by default 50. It spans the run's `weight_range` or
                 `budget_range`; a run with neither has its QPs shifted, and 50 leaves them alone.
             bpp: aim for this size instead, by a search over real encodes. The nearest is returned.
-            mask: an importance mask (height, width) to use in place of the classifier's.
+            mask: an importance mask (height, width) to use in place of the model.
+            scale: "auto" picks the size from the model and the target; or a factor up to 1. The
+                file keeps the original size, for `bitstream.decode`.
+            max_side: shrink it until no side is longer.
+            block: the side of the blocks that get a QP each. For a policy on cues, as the shipped
+                one, it is 32 with `scale` or `max_side` and otherwise 64. Others keep their own.
+            format: "hevc" for a raw stream, or "heic", which viewers open.
         """
         check_target(quality, bpp)
+        check_choice("format", format, bitstream.FORMATS)
         picture = photo if isinstance(photo, np.ndarray) else images.read_rgb(photo)
         if picture.dtype != np.uint8 or picture.shape[2:] != (3,) or not picture.size:
             raise InputError(f"a photo must be uint8 (height, width, 3), not {picture.shape}")
-        if mask is not None and self.task.observe_sensitivity:
-            raise InputError(f"{self._run.label} needs a classifier; train on masks to give masks")
-        guide = self.classifier if mask is None else as_mask("mask", mask, picture.shape[:2])
-        qps_at = self.planner(estimate(picture, guide))
-
-        def at(level: float) -> Encoded:
-            qps = qps_at(level)
-            stream = bitstream.encode(picture, qps)
-            return Encoded(stream, qps, 8 * len(stream) / (picture.size // 3))
-
+        guide = self.model if mask is None else as_mask("mask", mask, picture.shape[:2])
+        read = as_model(guide).input_size
+        if not (scale or max_side) and scale_between(read, picture.shape[:2]) > _LARGE:
+            remark(
+                f"the model reads only {read[1]}x{read[0]} pixels of a large photo; --scale auto "
+                '(scale="auto") saves most of its bytes, and --scale 1 keeps its size'
+            )
+        at = self.coder(picture, guide, scale=scale, max_side=max_side, block=block, format=format)
         if bpp is None:
             return at((DEFAULT_QUALITY if quality is None else quality) / 100)
         return _search(at, bpp)
 
-    @functools.cached_property
-    def classifier(self) -> Classifier:
-        """What makes the masks."""
-        return Classifier(self._model, self._input)
+    @property
+    def model(self) -> TaskModel:
+        """What the pictures are coded for. It is loaded at its first use."""
+        stored = self.task.guide_model or DEFAULT_MODEL
+        if self._named is None and is_code(stored):
+            raise InputError(
+                f"{self.run.label} was trained for your own model, which a folder cannot run; pass "
+                f"--model {stored}, or give Encoder model="
+            )
+        with self._loading:
+            if self._model is None and self._named is None:
+                # Data that names no input size was made at the config's `input_size`.
+                self._model = load_model(stored, self.task.guide_input or "trained")
+            elif self._model is None and self._named is not None:
+                self._model = load_model(self._named)
+        assert self._model is not None
+        return self._model
 
-    def planner(self, picture: coding.Dataset) -> Callable[[float], np.ndarray]:
+    @property
+    def classifier(self) -> TaskModel:
+        """Another name for `model`."""
+        return self.model
+
+    @classifier.setter
+    def classifier(self, model: TaskModel) -> None:
+        self._named = self._model = model
+
+    def coder(
+        self,
+        picture: np.ndarray,
+        guide: Guide,
+        survey: Survey | None = None,
+        *,
+        scale: sizes.Scale = None,
+        max_side: int | None = None,
+        block: int | None = None,
+        format: bitstream.Format = "hevc",
+    ) -> Callable[[float], Encoded]:
+        """A picture's files by level, which is quality / 100. The model reads it only once.
+
+        Args:
+            picture: uint8 (height, width, 3).
+            guide: a model, or a uint8 mask.
+            survey: one that was made of these two before.
+            scale: as for `encode`.
+            max_side: likewise.
+            block: likewise.
+            format: likewise.
+        """
+        sizes.check_size(scale, max_side)
+        shape, model = picture.shape[:2], as_model(guide)
+        side = self._block(block, is_scaled=bool(scale or max_side))
+        seen = survey or Survey(picture, model)
+        if isinstance(guide, np.ndarray) and self.task.observe_sensitivity:
+            raise InputError(f"{self.run.label} needs a classifier; train on masks to give masks")
+
+        @functools.cache
+        def planned(size: tuple[int, int]) -> tuple[np.ndarray, Planner]:
+            small = images.resize(picture, size)
+            return small, self._planner(small, guide, seen, side)
+
+        def at(level: float) -> Encoded:
+            factor = scale or 1.0
+            if factor == "auto":
+                factor = sizes.auto_scale(shape, model.input_size, level) * self._trained_scale()
+            small, qps_at = planned(sizes.shrunk(shape, factor, max_side))
+            qps = qps_at(level)
+            stream = bitstream.encode(small, qps, side, original=shape, format=format)
+            return Encoded(stream, qps, 8 * len(stream) / (shape[0] * shape[1]))
+
+        return at
+
+    def planner(self, picture: coding.Dataset) -> Planner:
         """QPs (rows, columns) by level: 0 to 1 spans the policy's range, and -1 to 2 all sizes."""
+        return _whole(self._played(picture), 0, self.task.qps[0], self.task.qps[-1])
+
+    def _planner(self, picture: np.ndarray, guide: Guide, survey: Survey, block: int) -> Planner:
+        shape, task = picture.shape[:2], self.task
+        if not (self.rule or task.cues_only):
+            return self.planner(estimate(picture, guide, block, task.qps))
+        scale = scale_between(survey.view.shape[:2], shape)
+        if self.rule:
+            planned = self.rule.planner(survey, shape, block)
+        else:
+            seen = estimate_cues(survey, shape, block, task.qps)
+            if task.budget_range:  # its features count the bits that are spent
+                seen = dataclasses.replace(seen, bpp=rate_table(picture, task.qps, block)[None])
+            planned = self._played(seen)
+            scale /= self._trained_scale()
+        # Twice the side makes the same detail's coefficients twice as large, which is 6 QPs.
+        return _whole(planned, 6 * np.log2(scale), MIN_QP if block == CTU else _FINEST_QP, MAX_QP)
+
+    def _played(self, picture: coding.Dataset) -> Planner:
         task = self.task
-        params = task.params(picture, distortion="none")
-        # Shifting only some CTUs by one more QP lets the size change smoothly.
-        dither = np.arange(picture.bpp.shape[-1]) * (5**0.5 - 1) / 2 % 1
+        params = task.params(picture, distortion=next(iter(picture.distortions)))
 
         @functools.cache
         def actions(level: float) -> np.ndarray:
             options = {k: np.float32(b[0] * (b[1] / b[0]) ** level) for k, b in task.ranges.items()}
-            return np.asarray(_play(self._run.agent, self._policy, params, options))
+            return np.asarray(_play(self.run.agent, self._policy, params, options))
 
         def qps(level: float) -> np.ndarray:
             own = min(max(level, 0), 1) if task.ranges else 0.5
-            shift = np.floor((own - level) * (MAX_QP - MIN_QP) + dither).astype(int)
-            return np.clip(MIN_QP + actions(own) + shift, MIN_QP, MAX_QP).reshape(picture.grid)
+            chosen = np.take(task.qps, actions(own)).reshape(picture.grid)
+            return chosen + (own - level) * _QPS_PER_LEVEL
 
         return qps
+
+    def _block(self, asked: int | None, is_scaled: bool) -> int:
+        if asked is not None:
+            check_block(asked)
+        if self.rule or self.task.cues_only:
+            return asked or (min(self.task.block, FINE_BLOCK) if is_scaled else CTU)
+        if asked not in (None, self.task.block):
+            raise InputError(f"{self.run.label} knows only blocks of {self.task.block}")
+        return self.task.block
+
+    def _trained_scale(self) -> float:
+        """The side of the training pictures, over that of their model's input."""
+        trained = self.task.picture_size
+        return 1.0 if self.rule else scale_between(self.task.guide_input or USUAL_INPUT, trained)
 
 
 def check_target(quality: float | None, bpp: float | None) -> None:
@@ -139,19 +269,26 @@ def check_target(quality: float | None, bpp: float | None) -> None:
         check_positive(bpp=bpp)
 
 
+def _whole(planned: Planner, offset: float, lowest: int, highest: int) -> Planner:
+    def qps(level: float) -> np.ndarray:
+        wanted = planned(level) + offset
+        # Rounding only some blocks up lets the size change smoothly.
+        dither = np.arange(wanted.size).reshape(wanted.shape) * (5**0.5 - 1) / 2 % 1
+        return np.clip(np.floor(wanted + dither), lowest, highest).astype(int)
+
+    return qps
+
+
 def _search(at: Callable[[float], Encoded], bpp: float) -> Encoded:
     low, high, tries = -1.0, 2.0, []
     for _ in range(_MOST_TRIES):
         level = (low + high) / 2
         tries.append(at(level))
         error = tries[-1].bpp / bpp - 1
-        if (
-            abs(error) <= _CLOSE_ENOUGH
-            or (tries[-1].qps == (MAX_QP if error > 0 else MIN_QP)).all()
-        ):
+        if abs(error) <= _CLOSE_ENOUGH:
             break
         low, high = (low, level) if error > 0 else (level, high)
-    return min(tries, key=lambda encoded: abs(encoded.bpp - bpp))
+    return min(tries, key=lambda encoded: (abs(encoded.bpp - bpp), -encoded.qps.mean()))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -66,13 +66,23 @@ def bd_delta(
     if overlap < _LEAST_OVERLAP:
         raise InputError(
             f"the curves do not overlap enough: they share {overlap:.0%} of the quality between "
-            f"{bpp_range[0]} and {bpp_range[1]} bpp"
+            f"{bpp_range[0]:.3g} and {bpp_range[1]:.3g} bpp"
         )
     losses = np.linspace(low, high, 200)
     sizes = np.interp(losses, anchor_loss, anchor_size)
     change = np.interp(losses, test_loss, test_size) - sizes
     covered = float(np.exp(sizes[-1])), float(np.exp(sizes[0]))
     return Delta(float(np.expm1(change.mean())), covered, float(overlap))
+
+
+def matching_sizes(
+    anchor: Sequence[ArrayLike], other: Sequence[ArrayLike], sizes: tuple[float, float]
+) -> tuple[float, float]:
+    """The sizes at which another curve has the losses that the anchor has at these."""
+    anchor_loss, anchor_size = _frontier(*anchor)
+    losses = np.interp(np.log(sizes), anchor_size[::-1], anchor_loss[::-1])
+    low, high = np.exp(np.interp(losses, *_frontier(*other)))
+    return float(low), float(high)
 
 
 def _frontier(sizes: ArrayLike, losses: ArrayLike) -> tuple[np.ndarray, np.ndarray]:

@@ -101,12 +101,21 @@ class _Layers(nn.Module):
         else:
             hidden = self._dense(self._embed_coding(batch) if is_coding else self._embed(batch))
         head = functools.partial(Dense, kernel_init=_orthogonal(self.net.output_scale))
-        if is_coding and self.net.architecture == "small" and self.net.outputs > _QP_KNOTS:
+        if isinstance(batch, coding.Cues) and self.net.outputs > 1:
+            outputs = self._peak(batch.features, hidden)
+        elif is_coding and self.net.architecture == "small" and self.net.outputs > _QP_KNOTS:
             # Neighboring QPs pay nearly the same, so they share what is learned about them.
             outputs = product(head(_QP_KNOTS)(hidden), _smooth_basis(_QP_KNOTS, self.net.outputs))
         else:
             outputs = head(self.net.outputs)(hidden)
         return _dueling(head(1)(hidden), outputs) if self.net.dueling else outputs
+
+    def _peak(self, cues: jax.Array, hidden: jax.Array) -> jax.Array:
+        """A parabola over the QPs. Cues are logs, so its linear part holds far from the data."""
+        head = functools.partial(Dense, 1, kernel_init=_orthogonal(self.net.output_scale))
+        peak, sharpness = head()(cues) + nn.tanh(head()(hidden)), nn.softplus(head()(hidden))
+        places = jnp.linspace(-2, 2, self.net.outputs, dtype=jnp.float32)
+        return -sharpness * (places - peak) ** 2
 
     def _dense(self, hidden: jax.Array) -> jax.Array:
         for width in self.net.hidden:

@@ -23,7 +23,7 @@ from agents.training import Agent, Learner
 from agents.training.sweeps import Kind
 from jaxenv import coding
 from jaxenv.coding.dataset import read_rows
-from jaxenv.coding.grid import CTU, PAPER_QPS
+from jaxenv.coding.grid import CTU, PAPER_QPS, PAPER_SIZE, grid_of
 from jaxenv.coding.plots import episode_frames
 from jaxenv.core import InputError, sharding
 from jaxenv.core.types import Json, PyTree
@@ -43,7 +43,7 @@ class CodingTask(DatasetTask):
     preset: Literal["default", "paper"] = "default"
     """paper is DQN with the paper's network and settings."""
     distortion: str | None = None
-    """Which table to pay for: cam (the paper's), task, masked_error or squared_error."""
+    """The table to pay for: cam (the paper's), task, calibrated, masked_error or squared_error."""
     distortion_weight: float = 0.1
     """The price of one unit of distortion."""
     weight_range: tuple[float, float] | None = None
@@ -63,6 +63,7 @@ class CodingTask(DatasetTask):
     # Kept with the run, so that `encode` makes its masks as the training data's were made.
     guide_model: str | None = field(default=None, metadata=NOT_A_FLAG)
     guide_input: tuple[int, int] | None = field(default=None, metadata=NOT_A_FLAG)
+    grid: tuple[int, int] | None = field(default=None, metadata=NOT_A_FLAG)
     block: int = field(default=CTU, metadata=NOT_A_FLAG)
     qps: tuple[int, ...] = field(default=PAPER_QPS, metadata=NOT_A_FLAG)
 
@@ -72,6 +73,12 @@ class CodingTask(DatasetTask):
         bounds = {"weight": self.weight_range, "budget": self.budget_range}
         return {name: pair for name, pair in bounds.items() if pair}
 
+    @property
+    def picture_size(self) -> tuple[int, int]:
+        """The (height, width) of the training pictures; the paper's, where a run does not say."""
+        rows, columns = self.grid or grid_of(PAPER_SIZE, PAPER_SIZE)
+        return rows * self.block, columns * self.block
+
     def anchored(self) -> Self:
         """Also note which model made the data, and its blocks and QPs."""
         first = self._read(self.data, np.arange(1))
@@ -80,6 +87,7 @@ class CodingTask(DatasetTask):
             super().anchored(),
             guide_model=made.get("model"),
             guide_input=made.get("model_input") and tuple(made["model_input"]),
+            grid=first.grid,
             block=first.block,
             qps=first.qps,
         )

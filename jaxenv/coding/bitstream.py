@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from jaxenv.coding import heic
-from jaxenv.coding.grid import CTU, MAX_QP, check_block, grid_of
+from jaxenv.coding.grid import BLOCKS, CTU, MAX_QP, check_block, grid_of
 from jaxenv.core.errors import InputError, check_choice, first_line, import_extra
 from jaxenv.io import images
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 __all__ = ["decode", "encode", "original_size"]
 
 Format = Literal["hevc", "heic"]
+FORMATS = ("hevc", "heic")
 
 # ipratio=1: otherwise an intra picture is coded about 3 QP finer than asked.
 # One thread: callers run a picture on each core, and the bytes do not depend on the machine.
@@ -35,6 +36,10 @@ _COMMON = (
 _ONE_PICTURE = "keyint=1:total-frames=1"
 # Regions of interest need adaptive quantization, which constant QP turns off.
 _QP_MAP = "qcomp=1:aq-mode=1:aq-strength=0.0001:cutree=0"
+# Models read texture and color, which x265 smooths away unless it is told to keep them.
+_FOR_MODELS = (
+    ":psy-rd=1.5:cbqpoffs=-2:crqpoffs=-2:rd=5:tu-intra-depth=3:vui-timing-info=0:vui-hrd-info=0"
+)
 # A NAL unit of a type that the standard leaves to applications, and that decoders skip.
 _SIZE_NOTE = b"\x70\x01J"
 _SIZE_DIGITS = 3  # of seven bits each, so that no byte is zero and none needs escaping
@@ -64,12 +69,13 @@ def encode(
     Args:
         picture: uint8 (height, width, 3), sRGB.
         qp: one QP, or int (rows, columns) with one for each block; 0 to 51.
-        block: the side of a block: 64, 32 or 16.
+        block: the side of a block. 64 is the paper's setting. With 32 or 16, x265 also searches
+            longer, and keeps more texture and color.
         original: the (height, width) that the picture was shrunk from, to store with it.
         format: "hevc" is a raw stream, in which odd sizes are 4:4:4, as 4:2:0 has none. "heic"
             opens in viewers, is always 4:2:0, and takes about 300 bytes more.
     """
-    check_choice("format", format, ("hevc", "heic"))
+    check_choice("format", format, FORMATS)
     if picture.dtype != np.uint8 or picture.shape[2:] != (3,) or not picture.size:
         raise InputError(f"a picture must be uint8 (height, width, 3), not {picture.shape}")
     check_block(block)
@@ -98,12 +104,15 @@ def _stream(picture: np.ndarray, qp: np.ndarray, block: int) -> bytes:
     below, right = (max(CTU - side, -side % 8) * is_thin for side in (height, width))
     padded = np.pad(picture, ((0, below), (0, right), (0, 0)), mode="edge")
     frame = _to_frame(padded, "yuv444p" if height % 2 or width % 2 else "yuv420p")
+    common = _COMMON + _FOR_MODELS * (block < CTU)
+    if block == min(BLOCKS):  # or x265 joins four blocks at their mean QP wherever it likes
+        common += f":ctu={block}"
     if qp.ndim:
         base = int(np.median(qp))  # the entropy coder starts from tables that suit this QP
-        control = f"crf={base}:qg-size={block}:{_QP_MAP}:{_ONE_PICTURE}"
+        control = f"crf={base}:qg-size={block}:{_QP_MAP}:{_ONE_PICTURE}:{common}"
         packets = _run_encoder([_add_regions(frame, qp.astype(int) - base, block)], control)
     else:
-        packets = _run_encoder([frame], f"qp={qp}:{_ONE_PICTURE}")
+        packets = _run_encoder([frame], f"qp={qp}:{_ONE_PICTURE}:{common}")
     if below or right:
         crop = require_x265().bitstream.BitStreamFilterContext(
             f"hevc_metadata=crop_bottom={below}:crop_right={right}", "hevc"
@@ -129,14 +138,19 @@ def nal_units(stream: bytes) -> list[bytes]:
     return [unit.rstrip(b"\0") for unit in stream.split(b"\0\0\1")[1:]] or [b""]
 
 
-def decode(stream: bytes, *, restore: bool = True) -> np.ndarray:
+def decode(stream: bytes, *, restore: bool = True, check: bool = False) -> np.ndarray:
     """Decode the bytes of a `.hevc` or `.heic` file of one picture, to uint8 (height, width, 3).
 
     Args:
         stream: the bytes.
         restore: enlarge a shrunk picture to its original size, where that is stored.
+        check: refuse a raw stream that was cut off. That takes a second pass.
     """
-    picture = _decode_heic(stream) if heic.is_container(stream) else _decode_hevc(stream)
+    is_raw = not heic.is_container(stream)
+    picture = _decode_hevc(stream) if is_raw else _decode_heic(stream)
+    # A decoder reads on past the end without a word. Only then do further bytes change a thing.
+    if check and is_raw and not np.array_equal(picture, _decode_hevc(stream + b"\xaa" * 16)):
+        raise InputError("not a whole HEVC stream; it was cut off")
     if not restore or (original := original_size(stream)) is None:
         return picture
     if original[0] * original[1] > images.MAX_PIXELS or not min(original):
@@ -182,7 +196,7 @@ def tile_bits(tiles: np.ndarray, qp: int) -> np.ndarray:
     flat = np.full((CTU, CTU, 3), 128, np.uint8)
     frames = [_to_frame(tile, "yuv420p") for tile in (*tiles, flat)]
     sizes = np.array(
-        [packet.size for packet in _run_encoder(frames, f"qp={qp}:keyint=1")], np.float64
+        [packet.size for packet in _run_encoder(frames, f"qp={qp}:keyint=1:{_COMMON}")], np.float64
     )
     return 8 * np.maximum(sizes[:-1] - sizes[-1], 0)
 
@@ -192,12 +206,12 @@ def _to_frame(picture: np.ndarray, pixel_format: str) -> VideoFrame:
     return frame.reformat(format=pixel_format, threads=1)
 
 
-def _run_encoder(frames: list[VideoFrame], rate_control: str) -> list[Packet]:
+def _run_encoder(frames: list[VideoFrame], options: str) -> list[Packet]:
     encoder = require_x265().CodecContext.create("libx265", "w")
     encoder.width, encoder.height = frames[0].width, frames[0].height
     encoder.pix_fmt = frames[0].format.name
     encoder.time_base = Fraction(1, 25)
-    encoder.options = {"x265-params": f"{rate_control}:{_COMMON}"}
+    encoder.options = {"x265-params": options}
     packets = []
     for position, frame in enumerate(frames):
         frame.pts = position

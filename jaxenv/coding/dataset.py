@@ -86,7 +86,9 @@ class Dataset:
         if self.sensitivity is not None:
             self._check_table("sensitivity", self.sensitivity, (count, blocks))
         if self.cues is not None:
-            self._check_table("cues", self.cues, (count, blocks, self.cues.shape[-1]), signed=True)
+            self._check_table(
+                "cues", self.cues, (count, blocks, max(self.num_cues, 1)), signed=True
+            )
         self.pixels.flags.writeable = False  # Params may share this memory
 
     def _check_table(
@@ -106,6 +108,11 @@ class Dataset:
     def block(self) -> int:
         """The side of a block, in pixels."""
         return self.pixels.shape[2]
+
+    @property
+    def num_cues(self) -> int:
+        """How many cues each block has; 0 without any."""
+        return 0 if self.cues is None else self.cues.shape[-1]
 
     def __len__(self) -> int:
         return len(self.names)
@@ -281,7 +288,7 @@ def concatenate(count: int, parts: Iterable[Dataset], provenance: Json) -> Datas
     columns: list[PyTree] = []
     filled = 0
     for part in parts:
-        optional = part.sensitivity is None, np.shape(part.cues)[2:]
+        optional = part.sensitivity is None, part.num_cues
         layout = (part.grid, tuple(part.distortions), part.qps, part.block, optional)
         if not columns:
             pixels, first = empty_pixels(count, part.grid, part.block), layout

@@ -35,16 +35,34 @@ def from_tiles(tiles: np.ndarray, grid: tuple[int, int]) -> np.ndarray:
     return blocks.reshape(grid[0] * tiles.shape[1], grid[1] * tiles.shape[2], *tiles.shape[3:])
 
 
-def block_means(maps: np.ndarray, shape: tuple[int, int], block: int = CTU) -> np.ndarray:
-    """(..., rows, columns): block means of (..., h, w) maps that span a picture's `shape`."""
+def block_means(
+    maps: np.ndarray, shape: tuple[int, int], block: int = CTU, window: float = 0
+) -> np.ndarray:
+    """(..., rows, columns): block means of (..., h, w) maps that span a picture's `shape`.
+
+    A block narrower than `window` pixels takes the mean of that much around its center.
+    """
 
     def overlaps(cells: int, length: int) -> np.ndarray:
-        edges = np.append(np.arange(0, length, block), length)[:, None] * cells / length
+        edges = np.append(np.arange(0, length, block), length)[:, None]
+        margin = np.maximum(window - np.diff(edges, axis=0), 0) / 2
+        low, high = (edges[:-1] - margin) * cells / length, (edges[1:] + margin) * cells / length
         starts = np.arange(cells)
-        shared = np.maximum(np.minimum(edges[1:], starts + 1) - np.maximum(edges[:-1], starts), 0)
+        shared = np.maximum(np.minimum(high, starts + 1) - np.maximum(low, starts), 0)
         return (shared / shared.sum(1, keepdims=True)).astype(np.float32)
 
     return overlaps(maps.shape[-2], shape[0]) @ maps @ overlaps(maps.shape[-1], shape[1]).T
+
+
+def scaled(shape: tuple[int, int], factor: float) -> tuple[int, int]:
+    """A (height, width) times a factor, in even numbers, as 4:2:0 needs."""
+    height, width = (max(2 * round(side * factor / 2), 2) for side in shape)
+    return height, width
+
+
+def scale_between(shape: tuple[int, int], other: tuple[int, int]) -> float:
+    """The factor by which a shape's sides grow to give it the other's area."""
+    return (other[0] * other[1] / (shape[0] * shape[1])) ** 0.5
 
 
 def check_block(block: int) -> None:

@@ -138,7 +138,7 @@ class Params(EnvParams):
             block=first.block,
             qps=first.qps,
             cues_only=bool(cues_only),
-            num_cues=np.shape(first.cues)[-1] if cues_only else 0,
+            num_cues=first.num_cues if cues_only else 0,
             legacy_flags=bool(legacy_flags),
             features_only=bool(features_only),
             observe_sensitivity=bool(observe_sensitivity),

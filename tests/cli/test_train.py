@@ -13,6 +13,7 @@ from PIL import Image
 from agents import runs
 from agents.cli import _COMMANDS
 from jaxenv import coloring
+from jaxenv.coding.build import build_dataset
 
 TINY = ("--total-steps", 96, "--num-envs", 4, "--rollout-steps", 6, "--minibatches", 2)
 
@@ -161,12 +162,26 @@ def test_the_first_help_imports_nothing_heavy():
     assert "usage: jaxenv" in printed and printed.endswith("False\n")
 
 
-def test_the_shipped_policy_is_fine_tuned_with_its_own_settings(tmp_path, cli):
-    still = ("--learning-rate", 1e-12, "--total-steps", 1, "--num-envs", 2)
+def test_the_shipped_policy_is_fine_tuned_with_its_own_settings(tmp_path, cli, refused, tiny_model):
+    photos, qps = toys.write_photos(tmp_path / "photos", 4), runs.shipped().task.qps
+    build_dataset(photos, model=tiny_model, size=(64, 64), block=32, qps=qps).save(
+        tmp_path / "fine"
+    )
+    assert "distortion table" in refused("train", "coding", "--init-from", "shipped")
+    still = (
+        "--data",
+        tmp_path / "fine",
+        "--learning-rate",
+        1e-12,
+        "--total-steps",
+        1,
+        "--num-envs",
+        2,
+    )
     cli("train", "coding", "--init-from", "shipped", *still, "-o", tmp_path / "run")
     run, shipped = runs.load(tmp_path / "run"), runs.shipped()
     chex.assert_trees_all_close(run.policy, shipped.policy, atol=1e-6)
-    assert run.task.weight_range == shipped.task.weight_range and run.task.data is None
+    assert run.task.weight_range == shipped.task.weight_range and run.task.grid == (2, 2)
 
 
 def test_a_sweep_is_scored_and_reported_with_other_seeds_pooled(tmp_path, cli, data):

@@ -4,30 +4,18 @@ import shutil
 import av
 import numpy as np
 import pytest
+import skimage.data
 import toys
 from PIL import Image
 
 from jaxenv import coding
 from jaxenv.coding import bitstream
 from jaxenv.coding.build import Classifier, build_dataset, folder
-from jaxenv.coding.grid import to_tiles
+from jaxenv.coding.build.rates import rate_table
 from jaxenv.core import InputError
 from jaxenv.io import images
 
 SMALL = ("--size", 64, 128)
-
-
-def test_each_ctus_qp_reaches_the_bitstream():
-    picture = toys.photo(192, 256)
-    qps = np.random.RandomState(0).choice([22, 32, 42, 51], (3, 4))
-
-    def errors(qp):
-        decoded = bitstream.decode(bitstream.encode(picture, qp))
-        return np.log(to_tiles((decoded - picture.astype(float)) ** 2).mean((1, 2, 3)))
-
-    levels = np.unique(qps)
-    nearest = np.abs([errors(qps) - errors(qp) for qp in levels]).argmin(0)
-    np.testing.assert_array_equal(levels[nearest], qps.ravel())
 
 
 @pytest.mark.parametrize(
@@ -118,6 +106,33 @@ def test_parts_built_with_own_masks_merge(tmp_path, cli, refused):
     assert "part 2 of 2 is missing" in refused("merge", tmp_path / "1", "-o", tmp_path / "all")
     cli("merge", tmp_path / "2", tmp_path / "1", "-o", tmp_path / "all")
     np.testing.assert_allclose(coding.load(tmp_path / "all").mask_means, [[0, 1], [1, 1]])
+
+
+def test_small_blocks_own_qps_and_views_build_and_merge(tmp_path, cli, refused, tiny_model):
+    photos = toys.write_photos(tmp_path / "photos", 2)
+    build = ("build", "coding", photos, "--model", tiny_model, "--size", 64, 96, "--block", 16)
+    for part in (1, 2):
+        cli(
+            *build, "--qps", 12, 30, 45, "--views", 2, "--part", part, 2, "-o", tmp_path / str(part)
+        )
+    cli("merge", tmp_path / "1", tmp_path / "2", "-o", tmp_path / "all")
+    dataset = coding.load(tmp_path / "all")
+    assert (dataset.block, dataset.qps, dataset.cues.shape) == (16, (12, 30, 45), (4, 24, 11))
+    assert dataset.sources == ("0.png", "0.png", "1.png", "1.png") and len({*dataset.marks()}) == 4
+    picture = images.resize(toys.photo(), (64, 96))
+    assert dataset.bpp[0, 1].sum() * 16**2 / 8 == pytest.approx(
+        len(bitstream.encode(picture, 30, 16))
+    )
+    assert "QP 12" in cli("inspect", tmp_path / "all")
+    assert "rising" in refused(*build, "--qps", 30, 12, "-o", tmp_path / "bad")
+
+
+def test_the_rates_of_small_blocks_predict_a_mixed_map():
+    picture, qps = skimage.data.chelsea()[:256, 96:352], (20, 28, 36, 44)
+    sizes = [len(bitstream.encode(picture, qp, 32)) for qp in qps]
+    table, actions = rate_table(picture, qps, 32, sizes), np.arange(64) // 16
+    real = len(bitstream.encode(picture, np.take(qps, actions).reshape(8, 8), 32))
+    assert table[actions, range(64)].sum() * 32**2 / 8 == pytest.approx(real, rel=0.08)
 
 
 def test_bad_input_gets_one_line(tmp_path, refused, monkeypatch):

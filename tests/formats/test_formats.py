@@ -13,9 +13,10 @@ from agents import runs
 from agents.pqn import PQN
 from agents.training import fit
 from jaxenv import coding, coloring, sequences
+from jaxenv.coding import bitstream
 from jaxenv.core import InputError
 
-V1 = Path(__file__).parent / "v1"
+V1, V2 = (Path(__file__).parent / name for name in ("v1", "v2"))
 
 
 def test_a_coding_dataset():
@@ -87,3 +88,34 @@ def test_a_half_finished_folder_of_fit_goes_on_though_it_has_no_config(tmp_path)
         resumed = fit(agent, params, folder=folder, callback=new.append)
     assert [row["step"] for row in new] == [32, 40, 48] and len(resumed.metrics) == 6
     chex.assert_trees_all_close(resumed.policy, fit(agent, params).policy, atol=1e-5)
+
+
+def test_datasets_of_version_2():
+    stored, arrays = coding.load(V2 / "coding.safetensors"), toys.coding_arrays(4, (1, 1))
+    assert (stored.block, stored.grid, stored.qps) == (32, (2, 2), (10, 30, 50))
+    np.testing.assert_array_equal(stored.pixels[:, 3, ..., 0], arrays["luma"][:, 32:, 32:])
+    assert stored.cues.ravel().tolist() == [*range(16)] and stored.names[3] == "é"
+    assert stored.distortions["custom"].min() == -1
+    cells = coloring.load(V2 / "coloring.safetensors")
+    np.testing.assert_array_equal(cells.example(1)[1], toys.discs(16, 2, 8))
+
+
+def test_coded_pictures_keep_their_original_size():
+    for name in ("small.hevc", "small.heic"):
+        assert bitstream.decode((V2 / name).read_bytes()).shape == (130, 201, 3)
+
+
+@pytest.mark.parametrize("name", ["coding", "coloring"])
+def test_a_run_of_version_2_scores_as_it_did(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(V2, tmp_path / "v2"))
+    scores = json.loads(Path(f"runs/{name}/summary.json").read_text())["scores"]
+    assert runs.evaluate(f"runs/{name}").table["agent"] == pytest.approx(scores["agent"], rel=0.02)
+
+
+def test_a_half_finished_run_of_version_2_ends_like_the_whole_one(tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(shutil.copytree(V2, tmp_path / "v2"))
+    assert "unfinished" in cli("inspect", "unfinished")
+    cli("train", "coding", "-o", "unfinished", "--resume")
+    ours, whole = runs.load("unfinished"), runs.load("runs/coding")
+    chex.assert_trees_all_close(ours.policies, whole.policies, atol=1e-5)
+    assert [row["step"] for row in ours.metrics] == [row["step"] for row in whole.metrics]

@@ -1,7 +1,29 @@
-"""From photos to a coding dataset, with real x265 and a real classifier. Needs the build extra."""
+"""From photos to a coding dataset, with real x265 and a real model. Needs the build extra."""
 
 from jaxenv.coding.build.classifier import Classifier
+from jaxenv.coding.build.detections import LABELED_MAP, MAP, Detections
 from jaxenv.coding.build.folder import build_dataset
+from jaxenv.coding.build.loading import load_model
 from jaxenv.coding.build.merge import merge_datasets, merge_files
+from jaxenv.coding.build.scores import AGREEMENT, FEATURE_DISTANCE, KL, MIOU, TOP1, Score
+from jaxenv.coding.build.task_model import TaskModel
+from jaxenv.coding.build.torch_models import TorchModel
 
-__all__ = ["Classifier", "build_dataset", "merge_datasets", "merge_files"]
+__all__ = [
+    "AGREEMENT",
+    "FEATURE_DISTANCE",
+    "KL",
+    "LABELED_MAP",
+    "MAP",
+    "MIOU",
+    "TOP1",
+    "Classifier",
+    "Detections",
+    "Score",
+    "TaskModel",
+    "TorchModel",
+    "build_dataset",
+    "load_model",
+    "merge_datasets",
+    "merge_files",
+]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,11 +15,12 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from jaxenv.coding.build import resnet
-from jaxenv.core.errors import InputError, first_line, import_extra
+from jaxenv.coding.build.model_files import locate
+from jaxenv.coding.build.scores import AGREEMENT, KL, TOP1, Score
+from jaxenv.core.errors import InputError, first_line
 from jaxenv.core.types import Json
 from jaxenv.io.files import PathLike
 from jaxenv.io.images import resize
-from jaxenv.io.logs import quiet
 
 DEFAULT_MODEL = "timm/resnet18.a1_in1k"
 _SHORT_NAMES = {"resnet18": DEFAULT_MODEL, "resnet50": "timm/resnet50.a1_in1k"}
@@ -28,8 +29,8 @@ _TRAINING_ARGUMENTS = ("num_classes", "drop_rate", "drop_path_rate", "drop_block
 _USUAL_ARGUMENTS = (("global_pool", "avg"), ("output_stride", 32), ("in_chans", 3))
 _FILES = ("config.json", "model.safetensors")
 _PROBED_STAGE = 3  # the task distortion compares the features that this many stages give
-_PROBES = 6
-_TEMPERATURE = 1.5  # so that the runners-up count even where the classifier is sure
+_PROBES, _PIXEL_PROBES = 6, 3
+TEMPERATURE = 1.5  # so that the runners-up count even where the classifier is sure
 # A picture near a decision boundary has more curvature. Counting all of it starves the confident
 # pictures, whose class heavy compression still flips; this power of it saved the most bits.
 _CURVATURE_EXPONENT = 0.3
@@ -62,11 +63,13 @@ class Classifier:
             `test_input_size`; but the two models with a short name read 224x224.
     """
 
+    scores: Sequence[Score] = (KL, AGREEMENT, TOP1)
+
     def __init__(
         self, model: PathLike = DEFAULT_MODEL, input_size: Sequence[int] | str | None = None
     ) -> None:
-        self.name = str(model) if Path(model).is_dir() else _SHORT_NAMES.get(str(model), str(model))
-        config_path, weights_path = (_locate(self.name, file) for file in _FILES)
+        self.name = full_name(model)
+        config_path, weights_path = (locate(self.name, file) for file in _FILES)
         try:
             config = json.loads(config_path.read_text(encoding="utf-8-sig"))
             architecture, inputs = config["architecture"], config["pretrained_cfg"]
@@ -97,16 +100,47 @@ class Classifier:
         """float32 (classes,) for a uint8 (height, width, 3) picture."""
         return np.asarray(_logits(self._weights, self._input(picture)))
 
+    def predict(self, picture: np.ndarray) -> np.ndarray:
+        """The `logits`."""
+        return self.logits(picture)
+
+    def sensitivity(self, picture: np.ndarray) -> np.ndarray:
+        """float32 `input_size`: the KL divergence for each unit of squared error at each pixel."""
+        return np.asarray(_sensitivity(self._weights, self._input(picture)))
+
+    def distortion(self, output: np.ndarray, original: np.ndarray) -> float:
+        """The KL divergence between two results of `predict`."""
+        return KL.record(output, original)
+
     def read(self, picture: np.ndarray) -> Reading:
         """The class, map and features of an uncompressed uint8 (height, width, 3) picture."""
         return jax.device_get(_read(self._weights, self._input(picture)))
 
     def compare(self, picture: np.ndarray, reading: Reading) -> tuple[np.ndarray, np.ndarray]:
         """A coded picture's CAM (h, w) for the original's class, and its weighted error (H, W)."""
+        cam, error, _ = self.examine(picture, reading)
+        return cam, error
+
+    def examine(self, picture: np.ndarray, reading: Reading) -> tuple[np.ndarray, ...]:
+        """What `compare` gives, and then the logits, from one pass."""
         return jax.device_get(_compare(self._weights, self._input(picture), reading))
 
     def _input(self, picture: np.ndarray) -> np.ndarray:
         return resize(picture, self.input_size)[None]
+
+
+def full_name(model: PathLike) -> str:
+    """A folder or a hub name, for which a short name may stand."""
+    return str(model) if Path(model).is_dir() else _SHORT_NAMES.get(str(model), str(model))
+
+
+def runs_in_jax(config: Json) -> bool:
+    """Whether a model's `config.json` is that of a plain timm ResNet."""
+    try:
+        _check_arguments(config)
+    except ValueError:
+        return False
+    return config.get("architecture") in _ARCHITECTURES
 
 
 def _check_arguments(config: Json) -> None:
@@ -136,16 +170,29 @@ def _logits(weights: resnet.Weights, pictures: jax.Array) -> jax.Array:
     return _head(weights, _probed(weights, pictures))[0]
 
 
+def _fisher_probes(logits: jax.Array, count: int) -> jax.Array:
+    """(count, classes), with the softmax's Fisher matrix as their covariance.
+
+    So the mean square of their gradients estimates the curvature of the KL divergence.
+    """
+    chances = jax.nn.softmax(logits / TEMPERATURE)
+    signs = np.random.RandomState(0).choice(np.array([-1, 1], np.float32), (count, len(logits)))
+    probes = signs * jnp.sqrt(chances)
+    return probes - chances * probes.sum(1, keepdims=True)
+
+
+@jax.jit
+def _sensitivity(weights: resnet.Weights, pictures: jax.Array) -> jax.Array:
+    logits, pull_back = jax.vjp(lambda x: _logits(weights, x), pictures.astype(jnp.float32))
+    (gradients,) = jax.vmap(pull_back)(_fisher_probes(logits, _PIXEL_PROBES))
+    return (gradients**2).sum((1, -1)).mean(0) / 2
+
+
 @jax.jit
 def _read(weights: resnet.Weights, pictures: jax.Array) -> Reading:
     features = _probed(weights, pictures)
     logits, pull_back, last = jax.vjp(lambda f: _head(weights, f), features, has_aux=True)
-    # These probes have the softmax's Fisher matrix as their covariance, so the mean squared
-    # gradient estimates the curvature of the KL divergence at each position.
-    chances = jax.nn.softmax(logits / _TEMPERATURE)
-    signs = np.random.RandomState(0).choice(np.array([-1, 1], np.float32), (_PROBES, len(logits)))
-    probes = signs * jnp.sqrt(chances)
-    (gradients,) = jax.vmap(pull_back)(probes - chances * probes.sum(1, keepdims=True))
+    (gradients,) = jax.vmap(pull_back)(_fisher_probes(logits, _PROBES))
     curvature = (gradients**2).sum((1, -1)).mean(0) + 1e-30
     importance = (
         curvature / curvature.mean() * (curvature.sum() / _USUAL_CURVATURE) ** _CURVATURE_EXPONENT
@@ -157,34 +204,8 @@ def _read(weights: resnet.Weights, pictures: jax.Array) -> Reading:
 @jax.jit
 def _compare(
     weights: resnet.Weights, pictures: jax.Array, reading: Reading
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, ...]:
     features = _probed(weights, pictures)
     error = ((features[0] - reading.features) ** 2).mean(-1) * reading.importance
-    return _cam(weights, _head(weights, features)[1], reading.label), error
-
-
-def _locate(model: str, file: str) -> Path:
-    if Path(model).is_dir():
-        if not (Path(model) / file).is_file():
-            raise InputError(f"{model}: a model folder needs {' and '.join(_FILES)}")
-        return Path(model) / file
-    if model.count("/") != 1 or model.startswith((".", "/", "~")):
-        raise InputError(
-            f"model {model!r} is not a folder, a hub name such as {DEFAULT_MODEL}, or one of "
-            f"{', '.join(_SHORT_NAMES)}"
-        )
-    hub = import_extra("huggingface_hub", "build")
-    if isinstance(cached := _try(hub.try_to_load_from_cache, model, file), str):
-        return Path(cached)
-    return Path(_try(hub.hf_hub_download, model, file))
-
-
-def _try(fetch: Callable[[str, str], str], model: str, file: str) -> str:
-    try:
-        with quiet("huggingface_hub.utils._http", "huggingface_hub.file_download"):  # its retries
-            return fetch(model, file)
-    except Exception as error:  # the hub's errors and its HTTP client's share no base class
-        raise InputError(
-            f"cannot download {model} ({first_line(error)[:120]}); check the name and the "
-            f"connection, or give a folder with its {' and '.join(_FILES)}"
-        ) from error
+    logits, last = _head(weights, features)
+    return _cam(weights, last, reading.label), error, logits

@@ -41,6 +41,18 @@ class Detections(NamedTuple):
         return Detections(self.boxes[kept], self.classes[kept], self.confidences[kept])
 
 
+def objects_lost(found: Detections, original: Detections) -> float:
+    """How many of the original's sure objects are gone; one that moves or fades counts in part."""
+    true = original.above(CONFIDENT)
+    ours, theirs = found.boxes[:, None], true.boxes[None]
+    ends = np.minimum(ours[..., :2] + ours[..., 2:], theirs[..., :2] + theirs[..., 2:])
+    shared = np.maximum(ends - np.maximum(ours[..., :2], theirs[..., :2]), 0).prod(-1)
+    iou = shared / np.maximum(ours[..., 2:].prod(-1) + theirs[..., 2:].prod(-1) - shared, 1e-12)
+    kept = np.clip(2 * iou - 1, 0, 1) * (found.classes[:, None] == true.classes)
+    kept *= np.minimum(found.confidences[:, None] / true.confidences, 1)
+    return float((1 - kept.max(0, initial=0)).sum())
+
+
 def mean_average_precision(pairs: Sequence[PyTree], weights: np.ndarray) -> np.ndarray:
     """COCO's AP at IoUs of 0.5 to 0.95, float (samples,). pycocotools matches the boxes.
 

@@ -8,34 +8,39 @@ import hashlib
 import json
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 import jaxenv
 from jaxenv.coding import bitstream
-from jaxenv.coding.build.classifier import DEFAULT_MODEL, Classifier
+from jaxenv.coding.build.classifier import DEFAULT_MODEL
+from jaxenv.coding.build.loading import load_model, stored_name
 from jaxenv.coding.build.measure import measure
 from jaxenv.coding.build.photos import find_masks, find_photos, read_mask
+from jaxenv.coding.build.task_model import TaskModel
 from jaxenv.coding.dataset import Dataset, concatenate, load
-from jaxenv.coding.grid import CTU, PAPER_SIZE
-from jaxenv.core.errors import InputError
+from jaxenv.coding.grid import CTU, PAPER_QPS, PAPER_SIZE, check_block, checked_qps
+from jaxenv.core.errors import InputError, check_positive
 from jaxenv.core.memory import check_memory
-from jaxenv.core.types import Json
 from jaxenv.io import images
 from jaxenv.io.files import PathLike, as_path, check_output
 from jaxenv.io.workers import Progress
 
 MAX_SIDE = 4096
+_SMALLEST_CROP = 0.6
 _CACHED = re.compile(r"(photo-[0-9a-f]{32}|\.partial-[0-9a-f]{12})\.safetensors")
 
 
 def build_dataset(
     photos: PathLike,
     *,
-    model: PathLike = DEFAULT_MODEL,
+    model: TaskModel | PathLike = DEFAULT_MODEL,
     masks: PathLike | None = None,
     size: tuple[int, int] = (PAPER_SIZE, PAPER_SIZE),
+    block: int = CTU,
+    qps: Sequence[int] = PAPER_QPS,
+    views: int = 1,
     bit_depth: int | None = None,
     group_by_folder: bool = False,
     part: tuple[int, int] = (1, 1),
@@ -44,13 +49,16 @@ def build_dataset(
     progress: Progress | None = None,
     warn: Callable[[str], None] = warnings.warn,
 ) -> Dataset:
-    """Resize each photo, code it at all 30 QPs, and measure its rates and distortions.
+    """Resize each photo, code it at every QP, and measure its rates and distortions.
 
     Args:
         photos: a folder, searched with its subfolders.
-        model: the classifier, as for `Classifier`.
-        masks: a folder with an importance mask for each photo, used instead of the classifier.
-        size: (height, width), multiples of 64.
+        model: what will read the pictures, as for `load_model`.
+        masks: a folder with an importance mask for each photo, used instead of the model.
+        size: (height, width), multiples of the block.
+        block: the side of the blocks that get a QP each: 64, 32 or 16.
+        qps: the rising QPs to choose from, from 0 to 51.
+        views: pictures to make of each photo: itself, then random crops, every other one mirrored.
         bit_depth: how many bits of a 16-bit photo are in use; by default the fewest that hold it.
         group_by_folder: photos in one subfolder share a source, so `split` keeps them together.
         part: (i, n) builds only the i-th of n shares, from 1; see `merge_datasets`.
@@ -59,37 +67,67 @@ def build_dataset(
         progress: called with the photos done and their total.
         warn: called with a message for each unreadable photo, which is skipped.
     """
-    if len(size) != 2 or any(side % CTU or not CTU <= side <= MAX_SIDE for side in size):
-        raise InputError(f"size must be two multiples of {CTU}, up to {MAX_SIDE}, not {size}")
+    check_block(block)
+    check_positive(views=views)
+    qps = checked_qps(qps)
+    if len(size) != 2 or any(side % block or not block <= side <= MAX_SIDE for side in size):
+        raise InputError(f"size must be two multiples of {block}, up to {MAX_SIDE}, not {size}")
     paths = find_photos([photos])
     if not 1 <= part[0] <= part[1] <= len(paths):
         raise InputError(f"there is no part {part[0]} of {part[1]} of {len(paths)} photos")
     names = np.array_split(list(paths), part[1])[part[0] - 1].tolist()
-    check_memory("the dataset", len(names) * size[0] * size[1] * 2)
+    check_memory("the dataset", len(names) * views * size[0] * size[1] * 2)
     mask_paths = find_masks(masks, names) if masks else {}
     if cache is not None:
         check_output(as_path(cache) / "photo", overwrite=True)
     av = bitstream.require_x265()
-    classifier = None if masks else Classifier(model)
+    reader = None if masks else load_model(model)
     recipe = {
         "made_by": "build",
         "jaxenv": jaxenv.__version__,
         "pyav": av.__version__,
         "size": list(size),
-        "model": classifier and classifier.name,
-        "model_input": classifier and list(classifier.input_size),
-        "model_sha256": classifier and classifier.fingerprint,
+        "model": reader and stored_name(reader),
+        "model_input": reader and list(reader.input_size),
+        "model_sha256": getattr(reader, "fingerprint", None),
     }
+    # Results are filed by content, so an edited photo or model or a changed setting is never stale.
+    settings = json.dumps([recipe, block, qps]).encode()
+    if reader and cache and not recipe["model_sha256"]:
+        noise = np.random.RandomState(0).randint(256, size=(*size, 3), dtype=np.uint8)
+        settings += measure(noise, reader, block, (qps[0], qps[-1])).fingerprint().encode()
 
-    def one(name: str) -> Dataset:
-        picture = images.resize(images.read_rgb(paths[name], bit_depth=bit_depth), size)
-        guide = classifier or read_mask(mask_paths[name], size)
+    def measured(picture: np.ndarray, mask: np.ndarray | None) -> Dataset:
+        guide = reader or mask
+        assert guide is not None
+        if cache is None:
+            return measure(picture, guide, block, qps)
+        digest = hashlib.sha256(
+            settings + picture.tobytes() + np.asarray(mask if masks else 0).tobytes()
+        )
+        path = as_path(cache) / f"photo-{digest.hexdigest()[:32]}.safetensors"
+        with contextlib.suppress(InputError):
+            return load(path)
+        dataset = measure(picture, guide, block, qps)
+        dataset.save(path)
+        return dataset
+
+    def one(name: str) -> list[Dataset]:
+        photo, parts = images.read_rgb(paths[name], bit_depth=bit_depth), []
         source = name.partition("/")[0] if group_by_folder else name
-        measured = _measure_once(picture, guide, recipe, cache)
-        return dataclasses.replace(measured, names=(name,), sources=(source,))
+        for view in range(views):
+            picture, mask = images.resize(_view(photo, name, view), size), None
+            if masks:
+                whole = read_mask(mask_paths[name], photo.shape[:2] if view else size)
+                mask = images.resize(_view(whole, name, view), size, "bilinear")
+            called = f"{name} (view {view + 1})" if view else name
+            parts.append(
+                dataclasses.replace(measured(picture, mask), names=(called,), sources=(source,))
+            )
+        return parts
 
     built = images.each_readable(one, names, warn, progress, workers)
-    dataset = concatenate(len(names), (part for _, part in built), {})
+    dataset = concatenate(len(names) * views, (each for _, parts in built for each in parts), {})
     kept = set(dataset.names)
     skipped = [name for name in names if name not in kept]
     return dataclasses.replace(dataset, provenance=recipe | {"part": [*part], "skipped": skipped})
@@ -104,18 +142,12 @@ def clear_cache(cache: PathLike) -> None:
         as_path(cache).rmdir()
 
 
-def _measure_once(
-    picture: np.ndarray, guide: Classifier | np.ndarray, recipe: Json, cache: PathLike | None
-) -> Dataset:
-    """Results are filed by content, so an edited photo or a changed setting is never stale."""
-    if cache is None:
-        return measure(picture, guide)
-    digest = hashlib.sha256(json.dumps(recipe).encode() + picture.tobytes())
-    if isinstance(guide, np.ndarray):
-        digest.update(guide.tobytes())
-    path = as_path(cache) / f"photo-{digest.hexdigest()[:32]}.safetensors"
-    with contextlib.suppress(InputError):
-        return load(path)
-    dataset = measure(picture, guide)
-    dataset.save(path)
-    return dataset
+def _view(photo: np.ndarray, name: str, view: int) -> np.ndarray:
+    """The photo itself, or a crop that depends only on its name and the view's number."""
+    if not view:
+        return photo
+    random = np.random.RandomState([view, *name.encode(errors="surrogatepass")])
+    sides = np.ceil(random.uniform(_SMALLEST_CROP, 1, 2) * photo.shape[:2]).astype(int)
+    top, left = random.randint(photo.shape[:2] - sides + 1)
+    crop = photo[top : top + sides[0], left : left + sides[1]]
+    return np.ascontiguousarray(crop[:, ::-1] if view % 2 else crop)

@@ -1,0 +1,198 @@
+"""PyTorch models as task models: timm's, transformers' or a user's own. Needs the torch extra."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from jaxenv.coding.build import torch_heads
+from jaxenv.coding.build.model_files import locate, read_config
+from jaxenv.coding.build.scores import Score
+from jaxenv.coding.grid import PAPER_SIZE
+from jaxenv.core.errors import InputError, check_choice, first_line, import_extra
+from jaxenv.core.types import Json, PyTree
+from jaxenv.io.images import resize
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Kind = Literal["classifier", "detector", "segmenter", "features"]
+_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_AUTO_CLASSES: dict[str, Kind] = {
+    "ForImageClassification": "classifier",
+    "ForObjectDetection": "detector",
+    "ForSemanticSegmentation": "segmenter",
+}
+_PROBES = 3
+
+
+class TorchModel:
+    """A `TaskModel` from a differentiable function, such as a PyTorch module in eval mode.
+
+    Pictures are resized whole, without cropping.
+
+    Args:
+        forward: from normalized float32 (1, 3, height, width) to a batch of one output.
+        kind: what that is. A "classifier" gives logits (1, classes), a "segmenter" logits
+            (1, classes, h, w), and "features" any shape. A "detector" gives chances
+            (1, objects, classes) and boxes (1, objects, 4), as center and size in shares.
+        input_size: (height, width).
+        name: what tables call it.
+        mean: of each channel, for pixels from 0 to 1; by default ImageNet's.
+        std: likewise.
+        classes: their names, which labels need.
+        device: where `forward` takes its input.
+    """
+
+    def __init__(
+        self,
+        forward: Callable[[Tensor], PyTree],
+        kind: Kind,
+        input_size: Sequence[int],
+        *,
+        name: str = "model",
+        mean: Sequence[float] = _IMAGENET_MEAN,
+        std: Sequence[float] = _IMAGENET_STD,
+        classes: Sequence[str] = (),
+        device: str = "cpu",
+    ) -> None:
+        check_choice("kind of model", kind, torch_heads.HEADS)
+        self._torch, self._forward = import_extra("torch", "torch"), forward
+        self._head, self._device = torch_heads.HEADS[kind], device
+        self._mean, self._std = (255 * np.array(values, np.float32) for values in (mean, std))
+        self.name, self.kind, self.classes = name, kind, tuple(classes)
+        self.input_size = int(input_size[0]), int(input_size[1])
+        self.scores: Sequence[Score] = self._head.scores
+        self.fingerprint: str | None = None  # of the weights, where they were loaded by name
+
+    def __repr__(self) -> str:
+        return f"TorchModel({self.name!r}, {self.kind})"
+
+    def predict(self, picture: np.ndarray) -> PyTree:
+        """Logits (classes,), `Detections`, int (h, w) classes, or features."""
+        with self._torch.no_grad():
+            return self._head.output(self._forward(self._input(picture)))
+
+    def sensitivity(self, picture: np.ndarray) -> np.ndarray:
+        """float32 `input_size`, from the gradients of a few random sums of the outputs."""
+        pixels, random, squares = (
+            self._input(picture).requires_grad_(),
+            np.random.RandomState(0),
+            [],
+        )
+        with self._torch.enable_grad():
+            terms = self._head.terms(self._forward(pixels))
+            for _ in range(_PROBES):
+                signs = terms.new_tensor(random.choice([-1, 1], tuple(terms.shape)))
+                (slopes,) = self._torch.autograd.grad(terms, pixels, signs, retain_graph=True)
+                squares.append(np.square(slopes[0].permute(1, 2, 0).cpu().numpy() / self._std))
+        return np.mean(squares, 0).sum(-1)
+
+    def distortion(self, output: PyTree, original: PyTree) -> float:
+        """How far one result of `predict` is from another."""
+        return self._head.distortion(output, original)
+
+    def _input(self, picture: np.ndarray) -> Tensor:
+        pixels = (resize(picture, self.input_size) - self._mean) / self._std
+        return self._torch.from_numpy(pixels)[None].permute(0, 3, 1, 2).to(self._device)
+
+
+def from_timm(name: str, input_size: Sequence[int] | str | None) -> TorchModel:
+    """A timm classifier; or its features, if it has no classes."""
+    config, weights = read_config(name), locate(name, "model.safetensors")
+    timm, stored = import_extra("timm", "torch"), import_extra("safetensors.torch", "torch")
+    with _loading(name):
+        inputs, arguments = config["pretrained_cfg"], dict(config.get("model_args") or {})
+        arguments |= {key: config[key] for key in ("num_classes", "global_pool") if key in config}
+        if not timm.is_model(config["architecture"]):  # other names make timm fetch and unpickle
+            raise ValueError(f"timm has no architecture {config['architecture']!r}")
+        module = timm.create_model(
+            config["architecture"],
+            pretrained=False,
+            checkpoint_path=None,
+            pretrained_cfg={"input_size": inputs["input_size"]},
+            **arguments,
+        )
+        module.load_state_dict(stored.load_file(weights))
+        tested = input_size is None and inputs.get("test_input_size")
+        size = (tested or inputs["input_size"])[1:] if _is_default(input_size) else input_size
+        kind: Kind = "classifier" if module.num_classes else "features"
+        options = {"name": name, "mean": inputs["mean"], "std": inputs["std"]}
+        return _ready(module, lambda output: output, kind, size, options)
+
+
+def from_transformers(name: str, input_size: Sequence[int] | str | None) -> TorchModel:
+    """A classifier, a detector of DETR's kind, a semantic segmenter, or else a feature model."""
+    config, inputs = read_config(name), read_config(name, "preprocessor_config.json")
+    transformers = import_extra("transformers", "torch")
+    with _loading(name):
+        architecture = config["architectures"][0]
+        task = next((task for task in _AUTO_CLASSES if task in architecture), "")
+        if not task and not architecture.endswith("Model"):
+            raise ValueError(f"{architecture} is not a classifier, detector or semantic segmenter")
+        module, report = getattr(transformers, f"AutoModel{task}").from_pretrained(
+            name, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
+        if missing := [key for key in report["missing_keys"] if "pooler" not in key]:
+            raise ValueError(f"its weights lack {min(missing)}")
+        kind, labels = _AUTO_CLASSES.get(task, "features"), module.config.id2label
+
+        def chosen(output: PyTree) -> PyTree:
+            if kind != "detector":
+                return output.logits if task else output.last_hidden_state
+            if output.logits.shape[-1] > len(labels):  # the last is "no object"
+                return output.logits.softmax(-1)[..., :-1], output.pred_boxes
+            return output.logits.sigmoid(), output.pred_boxes
+
+        options: Json = {"name": name, "classes": [labels[i] for i in sorted(labels)] * bool(task)}
+        is_normalized = inputs.get("do_normalize", True)
+        unit = (
+            255 * inputs.get("rescale_factor", 1 / 255) if inputs.get("do_rescale", True) else 255
+        )
+        options["mean"] = np.divide(inputs["image_mean"] if is_normalized else 0, unit)
+        options["std"] = np.divide(inputs["image_std"] if is_normalized else 1, unit)
+        if inputs.get("do_flip_channel_order"):
+            raise ValueError("it reads BGR; wrap it in a TorchModel that flips the channels")
+        size = _size_in(inputs, kind) if _is_default(input_size) else input_size
+        return _ready(module, chosen, kind, size, options)
+
+
+def _is_default(input_size: Sequence[int] | str | None) -> bool:
+    return input_size is None or isinstance(input_size, str)
+
+
+def _size_in(inputs: Json, kind: Kind) -> tuple[int, int]:
+    size = inputs["crop_size"] if inputs.get("do_center_crop") else inputs["size"]
+    if isinstance(size, dict) and "height" in size:
+        return size["height"], size["width"]
+    side = size["shortest_edge"] if isinstance(size, dict) else size
+    return (min(side, PAPER_SIZE) if kind == "detector" else side,) * 2
+
+
+def _ready(
+    module: PyTree, chosen: Callable[[PyTree], PyTree], kind: Kind, size: PyTree, options: Json
+) -> TorchModel:
+    torch, digest = import_extra("torch", "torch"), hashlib.sha256()
+    for tensor in module.float().state_dict().values():
+        digest.update(tensor.numpy().tobytes())
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    module.eval().requires_grad_(False).to(device)
+    model = TorchModel(lambda x: chosen(module(x)), kind, size, device=device, **options)
+    model.fingerprint = digest.hexdigest()[:16]
+    model.predict(np.zeros((1, 1, 3), np.uint8))  # a size that it cannot read fails here
+    return model
+
+
+@contextlib.contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # these libraries' errors share no base class
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)[:200]
+        raise InputError(f"{name}: not a usable vision model: {cause}") from error
