@@ -28,12 +28,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # Tests and the processes that they start compile many of the same programs. Compiling dominates
-# their time, so they also skip the backend's slowest optimizations.
-os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_backend_optimization_level=1"
+# their time, so they also skip the backend's optimizations, and use its quicker emitters.
+_flags = [os.environ.get("XLA_FLAGS", ""), "--xla_backend_optimization_level=0"]
+_flags += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
+os.environ["XLA_FLAGS"] = " ".join(_flags)
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory()
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
-    jax.config.update("jax_compilation_cache_dir", _cache.name)
+    for _name, _value in (
+        ("jax_compilation_cache_dir", _cache.name),
+        ("jax_persistent_cache_min_compile_time_secs", 0.1),
+    ):
+        os.environ[_name.upper()] = str(_value)
+        jax.config.update(_name, _value)
 
 
 @pytest.fixture(params=["cpu", "gpu", "tpu"])

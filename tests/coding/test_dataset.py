@@ -36,7 +36,7 @@ def test_the_sample_is_small_and_splits_by_source_photo():
     [
         ("bpp", lambda a: a * np.nan, "bpp must be finite"),
         ("bpp", lambda a: a[:, :29], "bpp must have shape"),
-        ("distortion", lambda a: a - 1, "not negative"),
+        ("bpp", lambda a: a - 1, "not negative"),
         ("luma", lambda a: a[:, 1:], "multiples of 64"),
         ("masks", lambda a: a[:1], "masks must have shape"),
         ("masks", lambda a: a.astype(object), "must hold numbers"),

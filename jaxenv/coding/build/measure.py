@@ -21,8 +21,8 @@ from jaxenv.io.images import resize
 # These bring the tables to one scale, on which a weight of 0.1 picks QPs near the middle.
 _SCALES = {"masked_error": 0.1, "squared_error": 0.01, "calibrated": 10}
 _PROBE_QP = 43  # sensitivity is the task distortion for each bit spent at this QP
-# All of a picture's real distortion is too noisy to learn from, and serves other models worse.
-_CALIBRATION = 0.5
+# A picture's real distortion is noisy from one QP to the next, so the damage keeps a small say.
+_CALIBRATION = 0.85
 
 
 def measure(

@@ -16,6 +16,7 @@ from jaxenv.coding.grid import PAPER_SIZE
 from jaxenv.core.errors import InputError, check_choice, first_line, import_extra
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io.images import resize
+from jaxenv.io.logs import quiet
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -134,9 +135,10 @@ def from_transformers(name: str, input_size: Sequence[int] | str | None) -> Torc
         task = next((task for task in _AUTO_CLASSES if task in architecture), "")
         if not task and not architecture.endswith("Model"):
             raise ValueError(f"{architecture} is not a classifier, detector or semantic segmenter")
-        module, report = getattr(transformers, f"AutoModel{task}").from_pretrained(
-            name, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-        )
+        with quiet("transformers.modeling_utils"):  # its table of unused weights
+            module, report = getattr(transformers, f"AutoModel{task}").from_pretrained(
+                name, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            )
         if missing := [key for key in report["missing_keys"] if "pooler" not in key]:
             raise ValueError(f"its weights lack {min(missing)}")
         kind, labels = _AUTO_CLASSES.get(task, "features"), module.config.id2label
