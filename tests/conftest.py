@@ -29,7 +29,9 @@ settings.load_profile("seeded")
 
 # Tests and the processes that they start compile many of the same programs. Compiling dominates
 # their time, so they also skip the backend's optimizations, and use its quicker emitters.
-_flags = [os.environ.get("XLA_FLAGS", ""), "--xla_backend_optimization_level=0"]
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+jax.config.update("jax_disable_most_optimizations", True)
+_flags = [os.environ.get("XLA_FLAGS", ""), "--xla_backend_optimization_level=1"]
 _flags += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
 os.environ["XLA_FLAGS"] = " ".join(_flags)
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
@@ -40,6 +42,14 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     ):
         os.environ[_name.upper()] = str(_value)
         jax.config.update(_name, _value)
+
+
+@pytest.fixture
+def optimized():
+    """For a test that spends longer in its programs than in compiling them."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(params=["cpu", "gpu", "tpu"])

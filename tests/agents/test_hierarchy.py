@@ -75,6 +75,7 @@ def test_more_layers_recall_a_cue_across_a_delay(layers, delay, recalls):
         ("Catch-bsuite", 10_000, {}, -0.3),
     ],
 )
+@pytest.mark.usefixtures("optimized")
 def test_it_learns(name, steps, options, bar):
     """Random play scores about 22, -1,230 and -0.6."""
     pytest.importorskip("gymnax")
