@@ -159,7 +159,10 @@ METHODS = {
     ANCHOR: Method(_one_qp, {}),
     "CAM rule": Method(_cam_rule, {}),
     "shrink": Method(_shrink, {"side": _SIDES}),
-    "AVIF": Method(_avif, {"side": _SIDES, "tune": ("psnr", "ssim"), "chroma": ("4:2:0", "4:4:4")}),
+    "AVIF": Method(
+        _avif,
+        {"side": (0.85, 1.0, 0.7, 1.3), "tune": ("psnr", "ssim"), "chroma": ("4:2:0", "4:4:4")},
+    ),
     "gradient rule": Method(
         functools.partial(_rule, trial=False),
         _PLANNED | {"slope": (3.0, 2.2, 3.8), "picture_slope": (0.7, 0.3, 1.2)},
