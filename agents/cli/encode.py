@@ -16,7 +16,7 @@ from agents.hevc.encoder import check_target
 from agents.hevc.sizes import check_size
 from jaxenv.coding import bitstream
 from jaxenv.coding.build.photos import find_masks, find_photos, read_mask
-from jaxenv.coding.grid import check_block
+from jaxenv.coding.grid import CTU, check_block
 from jaxenv.core.errors import InputError, naming
 from jaxenv.io import images
 from jaxenv.io.files import reaching, real
@@ -34,7 +34,7 @@ def encode(
     scale: Literal["auto"] | float | None = None,
     max_side: int | None = None,
     block: int | None = None,
-    format: Literal["hevc", "heic"] = "hevc",
+    format: bitstream.Format = "hevc",
     rule: bool = False,
     qp_maps: bool = False,
     model: str | None = None,
@@ -73,7 +73,7 @@ def encode(
     """
     check_target(quality, bpp)
     check_size(scale, max_side)
-    check_block(block or 64)
+    check_block(block or CTU)
     # Results in a folder among the photos are passed over; beside them, they may be photos.
     is_apart = not any(real(path).is_relative_to(real(output)) for path in photos)
     found = find_photos(

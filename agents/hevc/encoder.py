@@ -139,20 +139,10 @@ class Encoder:
     @property
     def model(self) -> TaskModel:
         """What the pictures are coded for. It is loaded at its first use."""
-        stored = self.task.guide_model or DEFAULT_MODEL
-        if self._named is None and is_code(stored):
-            raise InputError(
-                f"{self.run.label} was trained for your own model, which a folder cannot run; pass "
-                f"--model {stored}, or give Encoder model="
-            )
         with self._loading:
-            if self._model is None and self._named is None:
-                # Data that names no input size was made at the config's `input_size`.
-                self._model = load_model(stored, self.task.guide_input or "trained")
-            elif self._model is None and self._named is not None:
-                self._model = load_model(self._named)
-        assert self._model is not None
-        return self._model
+            if self._model is None:
+                self._model = self._loaded()
+            return self._model
 
     @property
     def classifier(self) -> TaskModel:
@@ -161,7 +151,7 @@ class Encoder:
 
     @classifier.setter
     def classifier(self, model: TaskModel) -> None:
-        self._named = self._model = model
+        self._model = model
 
     def coder(
         self,
@@ -211,6 +201,18 @@ class Encoder:
     def planner(self, picture: coding.Dataset) -> Planner:
         """QPs (rows, columns) by level: 0 to 1 spans the policy's range, and -1 to 2 all sizes."""
         return _whole(self._played(picture), 0, self.task.qps[0], self.task.qps[-1])
+
+    def _loaded(self) -> TaskModel:
+        if self._named is not None:
+            return load_model(self._named)
+        stored = self.task.guide_model or DEFAULT_MODEL
+        if is_code(stored):
+            raise InputError(
+                f"{self.run.label} was trained for your own model, which a folder cannot run; pass "
+                f"--model {stored}, or give Encoder model="
+            )
+        # Data that names no input size was made at the config's `input_size`.
+        return load_model(stored, self.task.guide_input or "trained")
 
     def _planner(self, picture: np.ndarray, guide: Guide, survey: Survey, block: int) -> Planner:
         shape, task = picture.shape[:2], self.task

@@ -43,11 +43,14 @@ class Photo(NamedTuple):
     encoder: Encoder
     built: coding.Dataset | None
 
-    def shrunk(self, side: float) -> np.ndarray:
-        """A copy whose sides are this share of the model's input."""
+    def shrunk_shape(self, side: float) -> tuple[int, int]:
+        """The (height, width) of a copy whose sides are this share of the model's input."""
         shape = self.picture.shape[:2]
-        factor = side * scale_between(shape, as_model(self.guide).input_size)
-        return images.resize(self.picture, sizes.shrunk(shape, factor))
+        return sizes.shrunk(shape, side * scale_between(shape, as_model(self.guide).input_size))
+
+    def shrunk(self, side: float) -> np.ndarray:
+        """That copy."""
+        return images.resize(self.picture, self.shrunk_shape(side))
 
 
 Files = Iterator[tuple[int, np.ndarray]]
@@ -106,7 +109,7 @@ def _curve(at: Callable[[float], Encoded]) -> Files:
 def _sized(encoder: Encoder, photo: Photo, side: float | str, block: int) -> Files:
     scale: sizes.Scale = "auto"
     if not isinstance(side, str):
-        scale = scale_between(photo.picture.shape[:2], photo.shrunk(side).shape[:2])
+        scale = scale_between(photo.picture.shape[:2], photo.shrunk_shape(side))
     return _curve(encoder.coder(photo.picture, photo.guide, photo.survey, scale=scale, block=block))
 
 

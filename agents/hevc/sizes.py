@@ -11,7 +11,7 @@ from jaxenv.coding.grid import scale_between, scaled
 from jaxenv.core import InputError
 
 Scale = float | Literal["auto"] | None
-# By level, the side that served best, as a share of the model's input.
+# By level, the side as a share of the model's input. Only the middle was tuned.
 _LEVELS, _SHARES = (-1, 0, 0.2, 0.9, 1.2, 2), (0.3, 0.85, 1, 1, 1.3, 3)
 
 

@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from jaxenv.coding.build import resnet
-from jaxenv.coding.build.model_files import locate
+from jaxenv.coding.build.model_files import locate, timm_input_size
 from jaxenv.coding.build.scores import AGREEMENT, KL, TOP1, Score
 from jaxenv.core.errors import InputError, first_line
 from jaxenv.core.types import Json
@@ -78,9 +78,8 @@ class Classifier:
             _check_arguments(config)
             weights = resnet.convert(load_file(weights_path))
             weights |= {name: np.array(inputs[name], np.float32) for name in ("mean", "std")}
-            tested = self.name not in _SHORT_NAMES.values() and inputs.get("test_input_size")
-            own = (tested if tested and input_size is None else inputs["input_size"])[1:]
-            height, width = own if input_size is None or isinstance(input_size, str) else input_size
+            is_stock = input_size is None and self.name in _SHORT_NAMES.values()
+            height, width = timm_input_size(inputs, "trained" if is_stock else input_size)
             self.input_size = int(height), int(width)
         except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)

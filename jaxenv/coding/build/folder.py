@@ -18,7 +18,7 @@ from jaxenv.coding.build.classifier import DEFAULT_MODEL
 from jaxenv.coding.build.loading import load_model, stored_name
 from jaxenv.coding.build.measure import measure
 from jaxenv.coding.build.photos import find_masks, find_photos, read_mask
-from jaxenv.coding.build.task_model import TaskModel
+from jaxenv.coding.build.task_model import Guide, TaskModel
 from jaxenv.coding.dataset import Dataset, concatenate, load
 from jaxenv.coding.grid import CTU, PAPER_QPS, PAPER_SIZE, check_block, checked_qps
 from jaxenv.core.errors import InputError, check_positive
@@ -97,14 +97,12 @@ def build_dataset(
         noise = np.random.RandomState(0).randint(256, size=(*size, 3), dtype=np.uint8)
         settings += measure(noise, reader, block, (qps[0], qps[-1])).fingerprint().encode()
 
-    def measured(picture: np.ndarray, mask: np.ndarray | None) -> Dataset:
-        guide = reader or mask
-        assert guide is not None
+    def measured(picture: np.ndarray, guide: Guide) -> Dataset:
         if cache is None:
             return measure(picture, guide, block, qps)
-        digest = hashlib.sha256(
-            settings + picture.tobytes() + np.asarray(mask if masks else 0).tobytes()
-        )
+        digest = hashlib.sha256(settings + picture.tobytes())
+        if isinstance(guide, np.ndarray):
+            digest.update(guide.tobytes())
         path = as_path(cache) / f"photo-{digest.hexdigest()[:32]}.safetensors"
         with contextlib.suppress(InputError):
             return load(path)
@@ -116,13 +114,14 @@ def build_dataset(
         photo, parts = images.read_rgb(paths[name], bit_depth=bit_depth), []
         source = name.partition("/")[0] if group_by_folder else name
         for view in range(views):
-            picture, mask = images.resize(_view(photo, name, view), size), None
-            if masks:
+            picture = images.resize(_view(photo, name, view), size)
+            guide: Guide | None = reader
+            if guide is None:
                 whole = read_mask(mask_paths[name], photo.shape[:2] if view else size)
-                mask = images.resize(_view(whole, name, view), size, "bilinear")
+                guide = images.resize(_view(whole, name, view), size, "bilinear")
             called = f"{name} (view {view + 1})" if view else name
             parts.append(
-                dataclasses.replace(measured(picture, mask), names=(called,), sources=(source,))
+                dataclasses.replace(measured(picture, guide), names=(called,), sources=(source,))
             )
         return parts
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from jaxenv.core.errors import InputError, first_line, import_extra
@@ -35,6 +35,13 @@ def read_config(model: str, file: str = "config.json") -> Json:
         return dict(json.loads(path.read_text(encoding="utf-8-sig")))
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"{path}: cannot read it: {first_line(error)}") from error
+
+
+def timm_input_size(inputs: Json, asked: Sequence[int] | str | None) -> Sequence[int]:
+    """The (height, width) asked for; or from a `pretrained_cfg`, that of testing or of training."""
+    if asked is not None and not isinstance(asked, str):
+        return asked
+    return ((asked is None and inputs.get("test_input_size")) or inputs["input_size"])[1:]
 
 
 def _try(fetch: Callable[[str, str], str], model: str, file: str) -> str:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from jaxenv.coding.build import torch_heads
-from jaxenv.coding.build.model_files import locate, read_config
+from jaxenv.coding.build.model_files import locate, read_config, timm_input_size
 from jaxenv.coding.build.scores import Score
 from jaxenv.coding.grid import PAPER_SIZE
 from jaxenv.core.errors import InputError, check_choice, first_line, import_extra
@@ -119,8 +119,7 @@ def from_timm(name: str, input_size: Sequence[int] | str | None) -> TorchModel:
             **arguments,
         )
         module.load_state_dict(stored.load_file(weights))
-        tested = input_size is None and inputs.get("test_input_size")
-        size = (tested or inputs["input_size"])[1:] if _is_default(input_size) else input_size
+        size = timm_input_size(inputs, input_size)
         kind: Kind = "classifier" if module.num_classes else "features"
         options = {"name": name, "mean": inputs["mean"], "std": inputs["std"]}
         return _ready(module, lambda output: output, kind, size, options)
@@ -159,12 +158,8 @@ def from_transformers(name: str, input_size: Sequence[int] | str | None) -> Torc
         options["std"] = np.divide(inputs["image_std"] if is_normalized else 1, unit)
         if inputs.get("do_flip_channel_order"):
             raise ValueError("it reads BGR; wrap it in a TorchModel that flips the channels")
-        size = _size_in(inputs, kind) if _is_default(input_size) else input_size
+        size = _size_in(inputs, kind) if isinstance(input_size, str | None) else input_size
         return _ready(module, chosen, kind, size, options)
-
-
-def _is_default(input_size: Sequence[int] | str | None) -> bool:
-    return input_size is None or isinstance(input_size, str)
 
 
 def _size_in(inputs: Json, kind: Kind) -> tuple[int, int]:
