@@ -9,8 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from agents.hevc.labels import ByPath
 from jaxenv.coding.build.detections import Detections
 from jaxenv.core.errors import InputError, first_line, naming
+from jaxenv.core.types import Json
 from jaxenv.io.files import PathLike, reaching
 
 # COCO numbers its 80 classes up to 90, and so do detectors such as DETR. YOLO leaves no gaps.
@@ -58,32 +60,31 @@ def _yolo(
 
 
 def _coco(text: str, photos: Mapping[str, Path], classes: Sequence[str]) -> dict[str, Detections]:
-    """Classes are matched by name, and photos by the end of their path."""
+    """Classes are matched by name."""
     try:
         stored = json.loads(text)
     except ValueError as error:
         raise InputError(f"neither a folder of YOLO files nor COCO's JSON: {error}") from error
     known = {name.casefold(): index for index, name in enumerate(classes)}
-    names = {category["id"]: category["name"] for category in stored["categories"]}
-    objects, by_name = collections.defaultdict(list), collections.defaultdict(list)
+    names = {category["id"]: str(category["name"]).strip() for category in stored["categories"]}
+    objects, listed = collections.defaultdict(list), ByPath[Json]()
     for box in stored["annotations"]:
         objects[box["image_id"]].append(box)
     for image in stored["images"]:
-        parts = tuple(image["file_name"].replace("\\", "/").split("/"))
-        by_name[parts[-1]].append((parts, image))
+        listed.add(image["file_name"], image)
     labels = {}
     for name, photo in photos.items():
-        named = by_name[photo.name]
-        found = [i for p, i in named if len(named) == 1 or photo.absolute().parts[-len(p) :] == p]
+        found = listed.nearest(photo)
         if len(found) != 1:
             raise InputError(f"it lists {name} {len(found)} times")
-        sides, rows = np.array([found[0]["width"], found[0]["height"]] * 2), []
+        sides, rows = np.array([found[0]["width"], found[0]["height"]] * 2, float), []
         for box in objects[found[0]["id"]]:
             if (kind := names[box["category_id"]]).casefold() not in known:
                 raise InputError(f"the model has no class named {kind!r}")
-            if len(box["bbox"]) != 4 or not sides.min() > 0:
+            edges = np.array(box["bbox"], float)
+            if edges.shape != (4,) or not np.isfinite(edges).all() or not sides.min() > 0:
                 raise InputError(f"{name} needs a size above 0, and four numbers in each bbox")
-            rows.append([*box["bbox"] / sides, known[kind.casefold()], box.get("iscrowd", 0)])
+            rows.append([*edges / sides, known[kind.casefold()], box.get("iscrowd", 0)])
         labels[name] = _detections(rows)
     return labels
 

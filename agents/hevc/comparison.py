@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -204,17 +203,22 @@ def _tuned(
 ) -> dict[str, Json]:
     """Each method's best settings by the judge's first score, one setting after another."""
     best, judges = dict(chosen), {judge.name: judge}
-    results: dict[str, Json] = {photo.name: {} for photo in photos}
 
-    def rate(method: str, settings: Json) -> float:
-        curves = {ANCHOR: (ANCHOR, {}), json.dumps([method, settings]): (method, settings)}
-        new = {label: v for label, v in curves.items() if label not in results[photos[0].name]}
-        measured = in_parallel(lambda p: _measured(p, new, judges, {}), photos, progress, workers)
-        for photo, points in zip(photos, measured, strict=True):
-            results[photo.name] |= points
+    def measured(method: str, settings: Json) -> list[Json]:
+        curves = {method: (method, settings)}
+        return list(
+            in_parallel(lambda p: _measured(p, curves, judges, {}), photos, progress, workers)
+        )
+
+    anchors = measured(ANCHOR, {})
+
+    @functools.cache
+    def rate(method: str, settings: tuple[tuple[str, object], ...]) -> float:
+        each = zip(photos, anchors, measured(method, dict(settings)), strict=True)
+        results = {photo.name: anchor | points for photo, anchor, points in each}
         with contextlib.suppress(InputError):
             so_far = _gathered(results, judges, bpp_range, {})
-            delta = so_far.delta(judge.name, judge.scores[0].name, [*curves][-1])
+            delta = so_far.delta(judge.name, judge.scores[0].name, method)
             # A curve gains nothing by leaving out the sizes where it is weak.
             return delta.rate * delta.overlap if delta.rate < 0 else delta.rate
         return math.inf
@@ -222,5 +226,5 @@ def _tuned(
     for method in best:
         for name, values in METHODS[method].choices.items():
             tries = [best[method] | {name: value} for value in (best[method][name], *values)]
-            best[method] = min(tries, key=functools.partial(rate, method))
+            best[method] = min(tries, key=lambda each: rate(method, tuple(each.items())))
     return best

@@ -129,7 +129,7 @@ class Encoder:
         if not (scale or max_side) and scale_between(read, picture.shape[:2]) > _LARGE:
             remark(
                 f"the model reads only {read[1]}x{read[0]} pixels of a large photo; --scale auto "
-                '(scale="auto") saves most of its bytes, and --scale 1 keeps its size'
+                '(scale="auto") saves most of its bytes'
             )
         at = self.coder(picture, guide, scale=scale, max_side=max_side, block=block, format=format)
         if bpp is None:
@@ -287,7 +287,8 @@ def _search(at: Callable[[float], Encoded], bpp: float) -> Encoded:
         level = (low + high) / 2
         tries.append(at(level))
         error = tries[-1].bpp / bpp - 1
-        if abs(error) <= _CLOSE_ENOUGH:
+        is_stuck = len(tries) > 1 and tries[-1].stream == tries[-2].stream and not 0 < level < 1
+        if abs(error) <= _CLOSE_ENOUGH or (is_stuck and (low == -1 or high == 2)):
             break
         low, high = (low, level) if error > 0 else (level, high)
     return min(tries, key=lambda encoded: (abs(encoded.bpp - bpp), -encoded.qps.mean()))

@@ -9,26 +9,46 @@ import re
 import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from jaxenv.core.errors import InputError, first_line, import_extra, naming
 from jaxenv.io.files import PathLike, reaching
 
 _NUMBER = re.compile(r"(-?[0-9]+)([.,]0*)?")
 _LABEL_HEADINGS = ("class_index", "class index", "label", "class", "index", "target")
+Entry = TypeVar("Entry")
+
+
+class ByPath(Generic[Entry]):
+    """Entries that name a photo by the end of its path.
+
+    `x.jpg` and `test/x.jpg` both find `photos/test/x.jpg`. Those that match the most of it win.
+    """
+
+    def __init__(self) -> None:
+        self._by_name: dict[str, list[tuple[list[str], Entry]]] = collections.defaultdict(list)
+
+    def add(self, path: str, entry: Entry) -> None:
+        """Note an entry, under a path with either kind of slash."""
+        parts = _parts(path)
+        self._by_name[parts[0]].append((parts, entry))
+
+    def nearest(self, photo: Path) -> list[Entry]:
+        """The entries that name this photo best."""
+        own = _parts(str(photo.absolute()))
+        named = self._by_name[own[0]]
+        shared = [[*map(str.__eq__, own, parts), False].index(False) for parts, _ in named]
+        return [entry for (_, entry), n in zip(named, shared, strict=True) if n == max(shared)]
 
 
 def read_labels(
     path: PathLike, photos: Mapping[str, Path], num_classes: int, column: str | None = None
 ) -> dict[str, int]:
-    """Each photo's class index. `column` is a heading, or a number from 1.
-
-    A row names a photo by the end of its path, so `x.jpg` and `test/x.jpg` both find
-    `photos/test/x.jpg`. The row that matches the most of it wins.
-    """
+    """Each photo's class index. `column` is a heading, or a number from 1."""
     headings, rows = _table(path)
     with naming(path):
         at = _column(headings, rows[0][1], column)
-    by_name, labels = collections.defaultdict(list), {}
+    listed, labels = ByPath[int](), {}
     for line, row in rows:
         if len(row) <= max(at, 1):
             raise InputError(f"{path}, line {line}: needs a file name and a class index")
@@ -36,12 +56,10 @@ def read_labels(
             raise InputError(
                 f"{path}, line {line}: {row[at][:40]!r} is not a class from 0 to {num_classes - 1}"
             )
-        for parts in map(_parts, row):  # whichever cell names the file
-            by_name[parts[0]].append((parts, int(label[1])))
+        for cell in row:  # whichever names the file
+            listed.add(cell, int(label[1]))
     for name, photo in photos.items():
-        own = _parts(str(photo.absolute()))
-        found = [([*map(str.__eq__, own, p), False].index(False), n) for p, n in by_name[own[0]]]
-        best = {label for shared, label in found if shared == max(found)[0]}
+        best = set(listed.nearest(photo))
         if len(best) != 1:
             raise InputError(f"{name} has {'differing labels' if best else 'no label'} in {path}")
         labels[name] = best.pop()

@@ -30,6 +30,7 @@ _CAM_SLOPE = 12
 _SHRUNK_QPS = (24, 29, 34, 38, 42, 47)
 _AVIF_QUALITIES = (70, 52, 38, 26, 15, 4)
 _LEVELS = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
+_BELOW = -0.2  # as `--bpp` reaches; without it a curve may end far above one QP's worst
 _PRICE_SPAN = 1000  # the optimum's weights span this factor where the run has no weight range
 
 
@@ -103,7 +104,7 @@ def _avif(photo: Photo, side: float, tune: str, chroma: str) -> Files:
 
 
 def _curve(at: Callable[[float], Encoded]) -> Files:
-    return (_file(at(level).stream) for level in _LEVELS)
+    return (_file(at(level).stream) for level in (_BELOW, *_LEVELS))
 
 
 def _sized(encoder: Encoder, photo: Photo, side: float | str, block: int) -> Files:
@@ -156,15 +157,15 @@ def _optimum(photo: Photo) -> Files:
         yield _file(bitstream.encode(picture, qps, tables.block, original=photo.picture.shape[:2]))
 
 
-_SIDES = (1.0, 0.85, 0.7, 1.3)
-_PLANNED: dict[str, tuple[object, ...]] = {"side": ("auto", 0.85, 0.7, 1.3), "block": (32, 16)}
+_SIDES = (0.7, 0.5, 0.35, 1.3)
+_PLANNED: dict[str, tuple[object, ...]] = {"side": ("auto", 0.85, *_SIDES), "block": (32, 16)}
 METHODS = {
     ANCHOR: Method(_one_qp, {}),
     "CAM rule": Method(_cam_rule, {}),
-    "shrink": Method(_shrink, {"side": _SIDES}),
+    "shrink": Method(_shrink, {"side": (1.0, 0.85, *_SIDES)}),
     "AVIF": Method(
         _avif,
-        {"side": (0.85, 1.0, 0.7, 1.3), "tune": ("psnr", "ssim"), "chroma": ("4:2:0", "4:4:4")},
+        {"side": (0.85, 1.0, *_SIDES), "tune": ("psnr", "ssim"), "chroma": ("4:2:0", "4:4:4")},
     ),
     "gradient rule": Method(
         functools.partial(_rule, trial=False),

@@ -7,12 +7,13 @@ from typing import Literal
 
 import numpy as np
 
+from jaxenv.coding.build.task_model import USUAL_INPUT
 from jaxenv.coding.grid import scale_between, scaled
 from jaxenv.core import InputError
 
 Scale = float | Literal["auto"] | None
-# By level, the side as a share of the model's input. Only the middle was tuned.
-_LEVELS, _SHARES = (-1, 0, 0.2, 0.9, 1.2, 2), (0.3, 0.85, 1, 1, 1.3, 3)
+# By level, the side as a share of the model's input. Only `--bpp` goes beyond 0 and 1.
+_LEVELS, _SHARES = (-1, 0, 0.2, 1, 1.3, 2), (0.3, 0.85, 1, 1, 1.3, 3)
 
 
 def check_size(scale: Scale, max_side: int | None) -> None:
@@ -25,7 +26,9 @@ def check_size(scale: Scale, max_side: int | None) -> None:
 
 def auto_scale(shape: tuple[int, int], model_input: tuple[int, int], level: float) -> float:
     """The factor for a picture's sides that suits a model and a level of quality."""
-    return scale_between(shape, model_input) * float(np.interp(level, _LEVELS, _SHARES))
+    # At low quality a large input has more pixels than the bytes can fill.
+    fewer = min(scale_between(model_input, USUAL_INPUT), 1) ** np.clip(1 - level, 0, 1)
+    return scale_between(shape, model_input) * float(fewer * np.interp(level, _LEVELS, _SHARES))
 
 
 def shrunk(shape: tuple[int, int], factor: float, max_side: int | None = None) -> tuple[int, int]:

@@ -25,7 +25,8 @@ def test_each_blocks_qp_reaches_the_bitstream(block):
 
     levels = np.unique(qps)
     nearest = np.abs([errors(qps) - errors(qp) for qp in levels]).argmin(0)
-    assert np.mean(levels[nearest] == qps.ravel()) > 0.9  # a coarse neighbor's filters spill over
+    # A coarse neighbor's filters spill over into a small block.
+    assert np.mean(levels[nearest] == qps.ravel()) >= (1 if block == 64 else 0.9)
 
 
 @pytest.mark.parametrize(

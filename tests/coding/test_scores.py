@@ -65,6 +65,8 @@ def test_only_the_originals_sure_objects_count():
     assert objects_lost(original.above(1), original) == 1
     narrower = original._replace(boxes=boxes * [1, 1, 0.75, 1])
     assert objects_lost(narrower, original) == pytest.approx(0.5)
+    crowd = Detections(boxes, np.array([1, 1]), np.array([0.9, 0.8]))
+    assert objects_lost(crowd.above(0.85), crowd) == pytest.approx(0.5)
     with pytest.raises(InputError, match="no objects"):
         MAP.total([MAP.record(original, original.above(1))], np.ones((1, 1)))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -130,7 +131,8 @@ class Classifier:
 
 def full_name(model: PathLike) -> str:
     """A folder or a hub name, for which a short name may stand."""
-    return str(model) if Path(model).is_dir() else _SHORT_NAMES.get(str(model), str(model))
+    name = os.fspath(model)
+    return name if Path(name).is_dir() else _SHORT_NAMES.get(name, name)
 
 
 def runs_in_jax(config: Json) -> bool:

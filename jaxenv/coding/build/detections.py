@@ -42,7 +42,10 @@ class Detections(NamedTuple):
 
 
 def objects_lost(found: Detections, original: Detections) -> float:
-    """How many of the original's sure objects are gone; one that moves or fades counts in part."""
+    """How many of the original's sure objects are gone; one that moves or fades counts in part.
+
+    As in mAP, the objects of one class together count once.
+    """
     true = original.above(CONFIDENT)
     ours, theirs = found.boxes[:, None], true.boxes[None]
     ends = np.minimum(ours[..., :2] + ours[..., 2:], theirs[..., :2] + theirs[..., 2:])
@@ -50,7 +53,8 @@ def objects_lost(found: Detections, original: Detections) -> float:
     iou = shared / np.maximum(ours[..., 2:].prod(-1) + theirs[..., 2:].prod(-1) - shared, 1e-12)
     kept = np.clip(2 * iou - 1, 0, 1) * (found.classes[:, None] == true.classes)
     kept *= np.minimum(found.confidences[:, None] / true.confidences, 1)
-    return float((1 - kept.max(0, initial=0)).sum())
+    alike = (true.classes[:, None] == true.classes).sum(1)
+    return float(((1 - kept.max(0, initial=0)) / alike).sum())
 
 
 def mean_average_precision(pairs: Sequence[PyTree], weights: np.ndarray) -> np.ndarray:

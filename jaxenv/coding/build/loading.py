@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -27,7 +28,7 @@ def load_model(
         input_size: the (height, width) that a named model reads, or "trained" for timm's size in
             training. By default it is the config's, and 576x576 for a detector that takes any.
     """
-    if isinstance(model, str | Path) and not is_code(model):
+    if isinstance(model, str | os.PathLike) and not is_code(model):
         name = full_name(model)
         config = read_config(name)
         if runs_in_jax(config):
@@ -42,7 +43,7 @@ def load_model(
 
 def is_code(name: PathLike) -> bool:
     """Whether a model's name has the form "module:Name"."""
-    return ":" in str(name) and not Path(name).is_dir()
+    return ":" in os.fspath(name) and not Path(name).is_dir()
 
 
 def stored_name(model: TaskModel) -> str:

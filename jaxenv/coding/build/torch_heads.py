@@ -64,7 +64,9 @@ def _detection_terms(batch: tuple[Tensor, Tensor]) -> Tensor:
     moves = boxes / boxes.detach()[:, 2:].clamp(min=0.01).repeat(1, 2) / _BOX_TOLERANCE
     terms = moves.new_zeros(len(moves), 5)
     terms[:, :4], terms[:, 4:] = moves, confidence.logit(1e-6) / _CONFIDENCE_TOLERANCE
-    return terms * confidence.detach() ** 2
+    sure, classes = confidence.detach() ** 4, batch[0][0].argmax(1)
+    alike = (classes[:, None] == classes).to(sure.dtype) @ sure
+    return terms * (sure / alike.clamp(min=1)).sqrt()
 
 
 HEADS = {
