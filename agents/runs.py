@@ -30,7 +30,10 @@ from jaxenv.io.files import PathLike
 
 __all__ = ["Report", "Run", "evaluate", "load", "shipped"]
 
-_SHIPPED = {"coding": Path(__file__).parent / "hevc" / "policy"}
+_SHIPPED = {
+    "coding": Path(__file__).parent / "hevc" / "policy",
+    "coloring": Path(__file__).parent / "nuclei",
+}
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import os
 from pathlib import Path
 
@@ -11,46 +12,58 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from agents import runs
+from agents.measurements import measure
 from agents.tasks.coloring import ColoringTask
-from agents.tiling import colors_of, tiled_instances
+from agents.tiling import Reader, tiled_instances
 from jaxenv.coloring.intensity import as_bytes
 from jaxenv.coloring.metrics import without_small
 from jaxenv.coloring.stacks import Channels, Stack, image_stack
-from jaxenv.core.errors import InputError, naming, remark
+from jaxenv.core.errors import InputError, check_positive, import_extra, naming, remark
+from jaxenv.core.memory import check_memory
 from jaxenv.io.axes import Note
 from jaxenv.io.files import PathLike
 from jaxenv.io.rasters import from_array, read_rasters
 
-__all__ = ["segment"]
+__all__ = ["measure", "segment"]
 
 _LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
+_LARGEST_ZOOM = 8
+_CLOSE_ENOUGH = 0.1
+_BYTES_A_PIXEL = 24
 
 
 def segment(
     image: ArrayLike | Stack | PathLike,
-    run: runs.Trained,
+    run: runs.Trained | None = None,
     *,
     tile: int | None = None,
     min_pixels: int | None = None,
     axes: str | None = None,
     channels: Channels = None,
+    diameter: float | None = None,
+    anisotropy: float | None = None,
 ) -> np.ndarray:
     """Label the instances in an image or volume of any size, or in each frame of a time-lapse.
 
     Args:
         image: a file, a `coloring.Stack`, or an array (*space) or (*space, channels). Its values
             are scaled as the run's training images were.
-        run: a `Result` or `Run` on coloring, or its folder.
-        tile: the longest side that the network reads at once; by default 512, or 96 in 3D.
+        run: a `Result` or `Run` on coloring, or its folder; by default the shipped policy, for
+            fluorescent nuclei.
+        tile: the longest side that the network reads at once; by default 512, or 128 in 3D.
         min_pixels: smaller instances become background; by default the run's.
         axes: such as "TYX" or "CYX", in place of what the file says.
         channels: which to read, counted from 0; by default those that the run was trained on.
+        diameter: the objects' usual width in pixels. The image is rescaled so that they look as
+            large as in training, and the labels are scaled back.
+        anisotropy: a voxel's depth over its width, in place of what the file says. A volume is
+            rescaled to the proportions of the run's.
 
     Returns:
         int32 (*frames, *space): instances from 1 in each frame, and 0 for background.
     """
-    segmenter = Segmenter(run, tile, min_pixels, axes, channels)
-    stack, *others = segmenter.read(image)
+    segmenter = Segmenter(run, tile, min_pixels, axes, channels, diameter, anisotropy)
+    (_, stack), *others = segmenter.read(image)
     if others:
         raise InputError(
             f"{image!s}: its positions differ in size; pass each of coloring.read_stacks"
@@ -63,19 +76,33 @@ class Segmenter:
 
     def __init__(
         self,
-        run: runs.Trained,
+        run: runs.Trained | None,
         tile: int | None = None,
         min_pixels: int | None = None,
         axes: str | None = None,
         channels: Channels = None,
+        diameter: float | None = None,
+        anisotropy: float | None = None,
     ) -> None:
-        self.run = runs.opened(run, "coloring")
+        self.run = runs.opened(runs.shipped("coloring") if run is None else run, "coloring")
         assert isinstance(self.run.task, ColoringTask)
         self.task, self._tile, self._axes, self._channels = self.run.task, tile, axes, channels
-        self._min_pixels = self.task.min_pixels if min_pixels is None else min_pixels
+        self._min_pixels, self._anisotropy, self._zoom = min_pixels, anisotropy, 1.0
+        if anisotropy is not None:
+            check_positive(anisotropy=anisotropy)
+        if diameter is not None:
+            check_positive(diameter=diameter)
+            if not self.task.diameter:
+                raise InputError(f"{self.run.label} did not note its objects' diameter")
+            self._zoom = self.task.diameter / diameter
+            if self._zoom > _LARGEST_ZOOM:
+                least = self.task.diameter / _LARGEST_ZOOM
+                raise InputError(f"diameter must be at least {least:.3g} pixels, not {diameter}")
 
-    def read(self, image: ArrayLike | Stack | PathLike, key: str | None = None) -> list[Stack]:
-        """The stacks of a file or an array, with the channels that the agent reads."""
+    def read(
+        self, image: ArrayLike | Stack | PathLike, key: str | None = None
+    ) -> list[tuple[Stack, Stack]]:
+        """The stacks of a file or an array: whole, and with the channels that the agent reads."""
         task, is_file = self.task, isinstance(image, str | os.PathLike)
         name = image if is_file else "the image"
         note = functools.partial(remark, place=name)
@@ -89,7 +116,7 @@ class Segmenter:
             else:  # an array's axes are the caller's own
                 raster = from_array(np.asarray(image))
                 stacks = [image_stack(raster, self._axes, lambda _: None, task.image_axes, count)]
-            return [self._suited(stack, note) for stack in stacks]
+            return [(self._calibrated(stack), self._suited(stack, note)) for stack in stacks]
 
     def picture(self, frame: np.ndarray) -> np.ndarray:
         """uint8 (*space, channels): what the agent sees of one of a stack's frames."""
@@ -103,13 +130,30 @@ class Segmenter:
 
     def labels(self, stack: Stack) -> np.ndarray:
         """int32 (*frames, *space) for a stack from `read`."""
-        run = self.run
-        color = functools.partial(colors_of, self.task.inference_params, run.agent, run.policy)
+        color = Reader(self.task.inference_params, self.run.agent, self.run.policy).colors
         labels = np.empty(stack.frames.shape[:-1], np.int32)
+        space, zooms = labels.shape[1:], self._zooms(stack)
+        seen = tuple(np.maximum(np.rint(zooms * space), 1).astype(int).tolist())
+        check_memory("rescaling the image", _BYTES_A_PIXEL * math.prod(seen) * (seen != space))
+        least = self._min_pixels
+        least = round(self.task.smallest / zooms.prod()) if least is None else least
         for i, frame in enumerate(stack.frames):
-            found = tiled_instances(self.picture(frame), color, self._tile)
-            labels[i] = without_small(found, self._min_pixels)
+            found = tiled_instances(_resized(self.picture(frame), seen), color, self._tile)
+            labels[i] = without_small(_labels_resized(found, space), least)
         return labels.reshape(stack.pixels.shape[:-1])
+
+    def _calibrated(self, stack: Stack) -> Stack:
+        if self._anisotropy is None:
+            return stack
+        size = stack.calibration._replace(z=self._anisotropy * (stack.calibration.x or 1))
+        return dataclasses.replace(stack, calibration=size)
+
+    def _zooms(self, stack: Stack) -> np.ndarray:
+        """A factor for each axis. Depth is left alone where it is nearly right, or unknown."""
+        given, trained = self._anisotropy or stack.calibration.anisotropy, self.task.anisotropy
+        deeper = given / trained if given and trained else 1
+        deeper = 1 if abs(math.log(deeper)) < _CLOSE_ENOUGH else deeper
+        return self._zoom * np.array([deeper, 1, 1])[-stack.dims :]
 
     def _suited(self, stack: Stack, note: Note) -> Stack:
         task, chosen = self.task, self._channels
@@ -137,3 +181,19 @@ class Segmenter:
                 "--channels, counted from 0"
             )
         return stack
+
+
+def _resized(picture: np.ndarray, space: tuple[int, ...]) -> np.ndarray:
+    if picture.shape[:-1] == space:
+        return picture
+    resize = import_extra("skimage.transform", "coloring").resize
+    return np.rint(resize(picture.astype(np.float32), space, mode="edge")).astype(np.uint8)
+
+
+def _labels_resized(labels: np.ndarray, space: tuple[int, ...]) -> np.ndarray:
+    if labels.shape == space:
+        return labels
+    nearest = [
+        (2 * np.arange(n) + 1) * m // (2 * n) for m, n in zip(labels.shape, space, strict=True)
+    ]
+    return labels[np.ix_(*nearest)]

@@ -5,34 +5,57 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from agents.counterfactual import Counterfactual
 from agents.training import Agent
 from jaxenv import coloring
 from jaxenv.coloring.metrics import shared_pixels
 from jaxenv.core.errors import check_positive, import_extra
 from jaxenv.core.types import PyTree
 
-_TILES = {2: 512, 3: 96}
+_TILES = {2: 512, 3: 128}
 _LARGEST_MARGIN = 48
+_GRID = 32
 
 
-def colors_of(
-    params_for: Callable[[coloring.Dataset], coloring.Params],
-    agent: Agent,
-    policy: PyTree,
-    picture: np.ndarray,
-) -> np.ndarray:
-    """The colors (*space) that the agent gives a uint8 (*space, channels) picture."""
-    space = picture.shape[:-1]
-    # Rounding the size up lets images of many sizes share a few compiled programs.
-    padded = np.pad(picture, [*((0, -side % 32) for side in space), (0, 0)], mode="symmetric")
-    shapes = np.array([padded.shape[:-1]], np.int32)
-    dataset = coloring.Dataset(padded[None], shapes, None, None, ("tile",))
-    colors = _play(agent, policy, params_for(dataset))
-    return np.asarray(colors)[tuple(map(slice, space))]
+class Reader(NamedTuple):
+    """A trained agent on uint8 (*space, channels) pictures that fit one tile.
+
+    `params_for` gives the parameters that take a dataset's images whole.
+    """
+
+    params_for: Callable[[coloring.Dataset], coloring.Params]
+    agent: Agent
+    policy: PyTree
+
+    def colors(self, picture: np.ndarray) -> np.ndarray:
+        """The colors (*space) that its episode ends with."""
+        params = self._padded(picture)[1]
+        if isinstance(self.agent, Counterfactual):  # which plans them all before its first step
+            return self.agent.colors(self.logits(picture), params.settings)
+        return _cut(_play(self.agent, self.policy, params), picture)
+
+    def logits(self, picture: np.ndarray) -> np.ndarray:
+        """float32 (*space, outputs), of a `Counterfactual` agent."""
+        assert isinstance(self.agent, Counterfactual)
+        padded, params = self._padded(picture)
+        images = padded[None] / np.float32(255)
+        return _cut(self.agent.logits(self.policy, images, params.settings)[0], picture)
+
+    def _padded(self, picture: np.ndarray) -> tuple[np.ndarray, coloring.Params]:
+        """Rounding the size up lets images of many sizes share a few compiled programs."""
+        edges = [*((0, -side % _GRID) for side in picture.shape[:-1]), (0, 0)]
+        padded = np.pad(picture, edges, mode="symmetric")
+        shapes = np.array([padded.shape[:-1]], np.int32)
+        return padded, self.params_for(coloring.Dataset(padded[None], shapes, None, None, ("",)))
+
+
+def _cut(values: jax.Array, picture: np.ndarray) -> np.ndarray:
+    return np.asarray(values)[tuple(map(slice, picture.shape[:-1]))]
 
 
 def tiled_instances(
@@ -71,7 +94,10 @@ def _spans(length: int, tile: int) -> list[tuple[slice, slice]]:
     if length <= tile:
         return [(slice(0, length),) * 2]
     margin = min(tile // 6, _LARGEST_MARGIN)
-    starts = [*range(0, length - tile, tile - 2 * margin), length - tile]
+    # On the network's own grid, a tile gives the same logits as the whole image.
+    grid = min(_GRID, 2 ** (max(margin, 1).bit_length() - 1))
+    last = length - tile + (tile - length) % grid
+    starts = [*range(0, last, (tile - 2 * margin) // grid * grid), last]
     seams = [0, *((a + tile + b) // 2 for a, b in itertools.pairwise(starts)), length]
     return [(slice(s, s + tile), slice(*seams[i : i + 2])) for i, s in enumerate(starts)]
 

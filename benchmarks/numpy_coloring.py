@@ -12,12 +12,14 @@ from jaxenv.coloring.settings import Settings
 from jaxenv.core.types import PyTree
 
 
-def dilation(body: np.ndarray, radius: int, stride: int) -> np.ndarray:
+def dilation(body: np.ndarray, radius: int, stride: int, anisotropy: float = 1) -> np.ndarray:
     """Subsample, dilate by a ball, and repeat back to full size."""
     if radius < 0:
         return np.ones_like(body)
     reach = radius // stride
-    ball = ((np.indices((2 * reach + 1,) * body.ndim) - reach) ** 2).sum(0) <= reach**2
+    sides, most = (anisotropy, 1, 1)[-body.ndim :], int(reach / min(anisotropy, 1))
+    places = np.moveaxis(np.indices((2 * most + 1,) * body.ndim) - most, 0, -1)
+    ball = ((places * sides) ** 2).sum(-1) <= reach**2
     grown = ndimage.binary_dilation(body[(slice(None, None, stride),) * body.ndim], ball)
     for axis in range(body.ndim):
         grown = grown.repeat(stride, axis)
@@ -60,7 +62,10 @@ class ColoringEpisode:
         self.colors = np.zeros(labels.shape, int)
         self.bodies = {i: labels == i for i in scored}
         self.rings = {
-            i: [(dilation(body, r, s.ring_stride) ^ body) & (labels > 0) for r in s.ring_radii]
+            i: [
+                (dilation(body, r, s.ring_stride, s.anisotropy) ^ body) & (labels > 0)
+                for r in s.ring_radii
+            ]
             for i, body in self.bodies.items()
         }
         cored = np.unique(labels[labels > 0]) if s.split == "instance" else scored

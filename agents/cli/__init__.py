@@ -32,7 +32,8 @@ _COMMANDS = {
     "encode": ("encode.encode", "write HEVC or HEIC files with the QPs that a model needs"),
     "decode": ("encode.decode", "turn such files into PNGs of the original size"),
     "compare": ("compare.compare", "measure the bits that an agent saves at equal accuracy"),
-    "segment": ("coloring.segment", "label the instances in images with a trained agent"),
+    "segment": ("coloring.segment", "label the instances in images: nuclei, or what a run learned"),
+    "score": ("coloring.score", "score any tool's instance labels against the true ones"),
     "record": ("record.record", "record episodes of a Gymnasium environment"),
 }
 _HELP = f"""\

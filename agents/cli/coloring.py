@@ -1,31 +1,38 @@
-"""`jaxenv build coloring` and `jaxenv segment`."""
+"""`jaxenv build coloring`, `jaxenv segment` and `jaxenv score`."""
 
 from __future__ import annotations
 
 import io
+import json
+from collections.abc import Callable
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
+import tyro
 from PIL import Image
 from tyro.conf import Positional
 
 from agents import runs
 from agents.cli.batches import each_picture
 from agents.cli.common import Output, command, save_dataset
+from agents.measurements import roi_set, table_csv
 from agents.segmentation import Segmenter
+from agents.tables import print_table
 from agents.training.progress import progress_bar
 from jaxenv import coloring
 from jaxenv.coloring.intensity import Intensity
 from jaxenv.coloring.labels import Splitting
-from jaxenv.coloring.plots import overlay
+from jaxenv.coloring.plots import outlined, overlay
 from jaxenv.core.errors import naming
 from jaxenv.core.sources import hash_of
 from jaxenv.io import rasters
 from jaxenv.io.calibration import label_tiff
-from jaxenv.io.files import check_output
+from jaxenv.io.files import check_output, write_text
 from jaxenv.io.images import find_images
 
-_ENDINGS = ("_labels.tif", "_overlay.png")
+_LABELS, _OVERLAY, _OUTLINES = _PICTURES = "_labels.tif", "_overlay.png", "_outlines.png"
+_TABLE, _ROIS = "_objects.csv", "_rois.zip"
 
 
 @command("build coloring")
@@ -38,6 +45,7 @@ def build(
     labels: Splitting = "auto",
     image_key: str | None = None,
     label_key: str | None = None,
+    anisotropy: float | None = None,
     overwrite: bool = False,
 ) -> None:
     """Pack images and their instance labels into a dataset file.
@@ -56,6 +64,7 @@ def build(
             auto splits masks that mark every object with one value.
         image_key: The images' array in an HDF5 file; by default raw.
         label_key: The labels' array; by default label.
+        anisotropy: A voxel's depth over its width, in place of what the files say.
         overwrite: Replace the output if it exists.
     """
     check_output(output, overwrite)
@@ -68,6 +77,7 @@ def build(
             labels=labels,
             image_key=image_key,
             label_key=label_key,
+            anisotropy=anisotropy,
             progress=report,
         )
     save_dataset(dataset, output)
@@ -76,8 +86,13 @@ def build(
 @command("segment")
 def segment(
     images: Positional[list[Path]],
-    run: Path,
     output: Output,
+    run: Path | None = None,
+    diameter: float | None = None,
+    anisotropy: float | None = None,
+    csv: bool = False,
+    rois: bool = False,
+    outlines: bool = False,
     axes: str | None = None,
     channels: tuple[int, ...] = (),
     image_key: str | None = None,
@@ -89,37 +104,88 @@ def segment(
 ) -> None:
     """Write a label TIFF and an overlay for each image. Run it again, and it goes on.
 
-    Example: jaxenv segment slide.tif --run runs/cells -o labels/
+    Example: jaxenv segment images/ -o labels/ --diameter 30 --csv
 
     Args:
         images: Images, volumes or time-lapses of any size, or folders of them.
-        run: A run folder of `jaxenv train coloring`.
         output: The folder to write to.
+        run: A run folder of `jaxenv train coloring`; by default the shipped policy, for
+            fluorescent nuclei.
+        diameter: The objects' usual width in pixels, if it is not that of the training images.
+        anisotropy: A voxel's depth over its width, in place of what the files say.
+        csv: Also write a table of each object's size, centroid and mean intensities.
+        rois: Also write a zip of outlines for ImageJ's ROI Manager.
+        outlines: Also draw the outlines over the image.
         axes: The images' axes, such as TYX or ZCYX, in place of what the files say.
         channels: Which channels to read, counted from 0; by default those of the run's data.
         image_key: The images' array in an HDF5 file; by default raw.
-        tile: The longest side that the network reads at once; by default 512, or 96 in 3D.
+        tile: The longest side that the network reads at once; by default 512, or 128 in 3D.
         min_pixels: Smaller instances become background; by default the run's.
         overwrite: Replace results that exist.
         network: module:Name of your own network, if the run used one.
         agent: The same for your own agent.
     """
-    found = find_images(images, rasters.SUFFIXES, lambda path: path.name.endswith(_ENDINGS))
-    trained = runs.load(run, network=network, agent=agent)
-    segmenter = Segmenter(trained, tile, min_pixels, axes, channels or None)
+    found = find_images(images, rasters.SUFFIXES, lambda path: path.name.endswith(_PICTURES))
+    names = {path: name for name, path in found.items()}
+    trained = run and runs.load(run, network=network, agent=agent)
+    segmenter = Segmenter(trained, tile, min_pixels, axes, channels or None, diameter, anisotropy)
     # Even an empty result then shows which settings made it.
-    settings = repr((axes, channels, image_key, tile, min_pixels)).encode()
+    settings = repr((axes, channels, image_key, tile, min_pixels, diameter, anisotropy)).encode()
     software = f"jaxenv {hash_of([segmenter.run.policy, np.frombuffer(settings, np.uint8)])}"
+    endings = [_LABELS, _OVERLAY, *[_OUTLINES] * outlines, *[_TABLE] * csv, *[_ROIS] * rois]
 
     def label(path: Path) -> tuple[list[bytes], str]:
         stacks = segmenter.read(path, image_key)
         with naming(path):
-            series = [(segmenter.labels(s), s.axes, s.calibration) for s in stacks]
-        frames = [labels.reshape(-1, *labels.shape[-stacks[0].dims :]) for labels, *_ in series]
-        drawn = overlay(segmenter.picture(stacks[0].frames[0]), frames[0][0])
-        Image.fromarray(drawn).save(png := io.BytesIO(), "PNG")
+            series = [(whole, segmenter.labels(seen)) for whole, seen in stacks]
+        frames = [labels.reshape(stack.frames.shape[:-1]) for stack, labels in series]
+        first = segmenter.picture(stacks[0][1].frames[0]), frames[0][0]
+        files: dict[str, Callable[[], bytes]] = {
+            _LABELS: lambda: label_tiff([(n, s.axes, s.calibration) for s, n in series], software),
+            _OVERLAY: lambda: _png(overlay(*first)),
+            _OUTLINES: lambda: _png(outlined(*first)),
+            _TABLE: lambda: table_csv(names[path], series),
+            _ROIS: lambda: roi_set(series),
+        }
         counts = [frame.max() for each in frames for frame in each]
         line = f"{sum(counts)} instances" + f" in {len(counts)} frames" * (len(counts) > 1)
-        return [label_tiff(series, software), png.getvalue()], line
+        return [files[ending]() for ending in endings], line
 
-    each_picture(label, found, output, _ENDINGS, overwrite, workers=1)
+    each_picture(label, found, output, endings, overwrite, workers=1)
+
+
+@command("score")
+def score(
+    predicted: Positional[Path],
+    true: Positional[Path],
+    output: Annotated[Path | None, tyro.conf.arg(aliases=["-o"])] = None,
+    axes: str | None = None,
+    label_key: str | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Score instance labels, from jaxenv or any other tool, against the true ones.
+
+    Example: jaxenv score labels/ masks/
+
+    Args:
+        predicted: A label file, or a folder of them.
+        true: The same. Files pair by name, but for an ending such as _labels or _masks.
+        output: Also write the scores to this JSON file.
+        axes: The labels' axes, such as TYX, in place of what the files say.
+        label_key: The labels' array in an HDF5 file; by default label.
+        overwrite: Replace the output if it exists.
+    """
+    if output:
+        check_output(output, overwrite)
+    with progress_bar("scoring") as report:
+        scores, count = coloring.score_files(
+            predicted, true, axes=axes, key=label_key, progress=report
+        )
+    print_table(f"Scores on {count} image{'s' * (count > 1)}", {predicted.name: scores})
+    if output:
+        write_text(output, json.dumps({"images": count, "scores": scores}, indent=2) + "\n")
+
+
+def _png(picture: np.ndarray) -> bytes:
+    Image.fromarray(picture).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()

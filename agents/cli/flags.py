@@ -150,11 +150,12 @@ def parse(arguments: list[str]) -> Parsed:
     # The task's settings come first, because the agents' defaults depend on them.
     (task,) = _parse([task], flags, return_unknown_args=True, add_help=False)
     learners, stored = task.learners(), resumed or init
-    name = early.agent or (stored.config["agent"] if stored else next(iter(learners)))
+    given = {flag.partition("=")[0][2:].replace("-", "_") for flag in flags if flag[:2] == "--"}
+    name = early.agent or (stored.config["agent"] if stored else task.agent_for(given))
+    task = task.for_agent(name)
     if ":" not in name:
         check_choice(f"agent for {task.name}:", name, learners)
     learner = default = own.learner(name, learners.values()) if ":" in name else learners[name]
-    given = {flag.partition("=")[0][2:].replace("-", "_") for flag in flags if flag[:2] == "--"}
     if stored and type(stored.agent) is type(default):
         kept = {k: v for k, v in stored.config["settings"].items() if resumed or k not in _SIZES}
         learner, given = config.with_settings(default, kept), given | set(kept)

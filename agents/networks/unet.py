@@ -1,4 +1,4 @@
-"""A U-Net for 2D and 3D, and the per-pixel policy that is built from two of them."""
+"""A U-Net for 2D and 3D, and the coloring networks that are built from it."""
 
 from __future__ import annotations
 
@@ -48,6 +48,30 @@ class UNet(nn.Module):
                 skip *= 2 * nn.sigmoid(dense(1, nn.relu(dense(width, skip) + coarse)))
             hidden = block(skip + coarse)
         return hidden
+
+
+class ImageNetwork(nn.Module):
+    """Numbers for each pixel of an image, from a U-Net on blocks of 2x2 pixels.
+
+    Attributes:
+        widths: of the U-Net.
+        attention: use attention gates.
+        outputs: how many for each pixel.
+        dtype: what the U-Net computes in.
+    """
+
+    widths: tuple[int, ...]
+    attention: bool
+    outputs: int
+    dtype: DTypeLike
+
+    @nn.compact
+    def __call__(self, image: jax.Array) -> jax.Array:
+        """float32 (batch, *space, outputs), from float (batch, *space, channels) in 0..1."""
+        space = image.shape[1:-1]
+        hidden = Conv(self.widths[0])(fold(4 * image.astype(self.dtype) - 2))
+        hidden = nn.RMSNorm(dtype=self.dtype)(UNet(self.widths, self.attention)(hidden))
+        return unfold(Dense(self.outputs * 2 ** len(space))(hidden.astype(jnp.float32)), space)
 
 
 class PixelNetwork(nn.Module):

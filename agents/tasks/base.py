@@ -68,6 +68,14 @@ class Task(ABC):
         Every process must call it, and does its share.
         """
 
+    def agent_for(self, given: Collection[str]) -> str:
+        """The agent of a command that names none, and has these flags."""
+        return next(iter(self.learners()))
+
+    def for_agent(self, name: str) -> Self:
+        """A copy with the defaults that depend on the agent."""
+        return self
+
     def validation_params(self) -> PyTree:
         """The parameters over the data that chooses the best policy; None if there is none."""
         return None

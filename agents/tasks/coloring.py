@@ -1,51 +1,58 @@
-"""Instance coloring: the default agent, and its scores beside a watershed's."""
+"""Instance coloring: its settings, its agents, and which images they are scored on."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Self
 
-import jax
 import numpy as np
 
+from agents.counterfactual import Counterfactual, Supervised
 from agents.pixel_a2c import PixelA2C
-from agents.tasks.base import NOT_A_FLAG, DatasetTask, Report, mean_rows, seed_rows
-from agents.tiling import colors_of, tiled_instances
+from agents.tasks import coloring_scores
+from agents.tasks.base import NOT_A_FLAG, DatasetTask, Report, seed_rows
+from agents.tiling import Reader, tiled_instances
 from agents.training import Agent, Learner, config
+from agents.training.sweeps import Kind
 from jaxenv import coloring
+from jaxenv.coloring.baselines import Labeled
 from jaxenv.coloring.dataset import groups_of, read_rows
-from jaxenv.coloring.metrics import SMALLEST_INSTANCE, without_small
-from jaxenv.coloring.plots import overlay
-from jaxenv.coloring.watershed import tuned_watershed
-from jaxenv.core import InputError, sharding
+from jaxenv.coloring.metrics import SMALLEST_INSTANCE
+from jaxenv.coloring.objects import crop_capacity, measure_objects, spread
+from jaxenv.coloring.scenes import Index, opened
+from jaxenv.core import InputError
 from jaxenv.core.errors import import_extra, remark
 from jaxenv.core.types import Json, PyTree
-from jaxenv.io import datafile, figures
+from jaxenv.io import datafile
 
 _CROPS = {2: 96, 3: 32}
-_TUNING_IMAGES = 8
-_TUNING_SIDES = {2: 256, 3: 48}
-_IMAGES_DRAWN = 4
+_TUNING_IMAGES = 16
+_TUNING_SIDES = {2: 256, 3: 64}
 _OF_THE_DATA = ("image_axes", "image_channels", "intensity", "channels")
-_OWN_SETTINGS = ("size", "augment", "min_pixels", *_OF_THE_DATA)
+_OWN_SETTINGS = ("preset", "size", "augment", "min_pixels", "diameter", *_OF_THE_DATA)
+_PIXELS_AN_UPDATE = 16_384
+_PASSES = 60
+_PIXELS_SEEN = (60e6, 240e6)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ColoringTask(DatasetTask):
     """Settings of the coloring environment. Those left as None come from the preset."""
 
-    preset: Literal["cremi", "leaves"] = "cremi"
-    """The paper's settings for neurons or for leaves."""
+    preset: Literal["data", "cremi", "leaves"] | None = None
+    """data suits the objects' size and density. The others are the paper's, for neurons or leaves.
+    By default data, or cremi for pixel-a2c."""
     size: tuple[int, ...] | None = None
-    """The training crop, one number or one for each axis; by default up to 96, or 32 in 3D."""
+    """The training crop, one number or one for each axis; with the paper's presets up to 96."""
     augment: Literal["all", "upright", "flips", "none"] = "all"
     """upright never turns a scene on its side or head; flips only flips and turns."""
-    min_pixels: int = SMALLEST_INSTANCE
-    """Smaller predicted instances count as background."""
+    min_pixels: int | None = None
+    """Smaller predicted instances count as background; by default a twentieth of the median."""
     score_all: bool = True
     """Reward every instance of a crop, not a sample of them."""
     steps: int | None = None
@@ -84,24 +91,65 @@ class ColoringTask(DatasetTask):
     """In training, play this many steps from the labels first."""
     max_instances: int | None = None
     """The most instances in a crop; by default worked out from the data."""
+    anisotropy: float | None = None
+    """A voxel's depth over its width, which flattens the rings."""
+    object_share: float | None = None
+    """The share of crops that are aimed at an object."""
     # Kept with the run, so that `segment` knows them without the training data.
+    diameter: float | None = field(default=None, metadata=NOT_A_FLAG)
     image_axes: int = field(default=2, metadata=NOT_A_FLAG)
     image_channels: int = field(default=1, metadata=NOT_A_FLAG)
     intensity: str = field(default="range", metadata=NOT_A_FLAG)
     channels: tuple[int, ...] | None = field(default=None, metadata=NOT_A_FLAG)
 
     def learners(self) -> dict[str, Learner]:
-        """There is one agent."""
-        return {"pixel-a2c": PixelA2C(coloring)}
+        """The default, the same network trained on the labels, and the paper's."""
+        agents = Counterfactual(coloring), Supervised(coloring), PixelA2C(coloring)
+        return {agent.agent_name: agent for agent in agents}
+
+    def agent_for(self, given: Collection[str]) -> str:
+        """Settings that only the paper's agent takes choose it."""
+        own = config.settings(PixelA2C(coloring)).keys() - config.settings(Counterfactual(coloring))
+        needs_it = self.half_resolution or self.warm_start_steps or not self.observe_actions
+        return PixelA2C.agent_name if needs_it or own & {*given} else Counterfactual.agent_name
+
+    def for_agent(self, name: str) -> Self:
+        """The paper's agent has the paper's preset."""
+        preset = self.preset or ("cremi" if name == PixelA2C.agent_name else "data")
+        return dataclasses.replace(self, preset=preset)
+
+    def suited(
+        self, learner: Kind, default: Kind, params: PyTree, given: Collection[str], devices: int
+    ) -> Kind:
+        """An update sees about so many pixels whatever the crop, and more data trains longer."""
+        if isinstance(default, Counterfactual):
+            crop, channels = math.prod(params.settings.size), params.row.images.shape[-1]
+            pixels = params.source.bytes_of(len(params)) / (channels + 2)
+            seen = np.clip(_PASSES * pixels, *_PIXELS_SEEN)
+            episodes = int(np.clip(round(_PIXELS_AN_UPDATE / crop), 1, 2 * default.num_envs))
+            steps = math.ceil(seen / max(crop, _PIXELS_AN_UPDATE / episodes)) * coloring.max_steps(
+                params
+            )
+            sizes = {"num_envs": episodes, "total_steps": steps}
+            default = dataclasses.replace(default, **sizes)
+            learner = dataclasses.replace(learner, **{k: sizes[k] for k in sizes.keys() - given})
+        return super().suited(learner, default, params, given, devices)
 
     def anchored(self) -> Self:
-        """Also note what kind of images the data holds."""
+        """Also note what kind of images the data holds, and the settings that it led to."""
         described = coloring.Params(self._read(self.data, np.arange(1))).describe()
-        return config.with_settings(super().anchored(), {k: described[k] for k in _OF_THE_DATA})
+        found = {k: described[k] for k in _OF_THE_DATA} | self._from_the_data
+        return config.with_settings(super().anchored(), found)
+
+    @property
+    def smallest(self) -> int:
+        """`min_pixels`, for a run that may not have measured its objects."""
+        return SMALLEST_INSTANCE if self.min_pixels is None else self.min_pixels
 
     def like(self, described: Json) -> Self:
         """Scoring and labeling never augment, so that setting is left out."""
-        return super().like({name: value for name, value in described.items() if name != "augment"})
+        settings = {name: value for name, value in described.items() if name != "augment"}
+        return super().like(settings | {"preset": "cremi"})  # the settings leave it nothing to give
 
     def training_params(self) -> coloring.Params:
         """The parameters over the training images. What scoring needs is checked here, early."""
@@ -113,78 +161,75 @@ class ColoringTask(DatasetTask):
     def inference_params(self, dataset: coloring.Dataset) -> coloring.Params:
         """Parameters that take a dataset's images whole."""
         settings: Json = self._settings() | {"warm_start_steps": 0, "max_instances": None}
-        return coloring.Params(dataset, dataset.images.shape[1:-1], **settings)
+        return coloring.Params(dataset, dataset.shapes.max(0).tolist(), **settings)
 
     def evaluate(self, learner: Learner, policies: list[PyTree], folder: Path | None) -> Report:
-        """Mean scores on whole images: a watershed, the agent's first step, and its episode."""
+        """Scores on whole images: Otsu, a watershed, the agent's first step, and its episode."""
         assert isinstance(learner, Agent)
-        (data, rows), (tuning_data, tuning_rows) = self._test_rows(), self._tuning_rows()
+        (data, rows), (tuning_data, others) = self._test_rows(), self._tuning_rows()
         tuning, first = (
-            self._read(tuning_data, tuning_rows[:_TUNING_IMAGES]),
+            self._read(tuning_data, others[spread(len(others))]),
             self._read(data, rows[:1]),
         )
         self._check_scorable(first, tuning)
-        if (first.images.ndim - 2, first.images.shape[-1]) != (
-            self.image_axes,
-            self.image_channels,
-        ):
+        if (first.shapes.shape[1], first.channels) != (self.image_axes, self.image_channels):
             raise InputError(
                 f"the test data is {first}, unlike the images that the agent learned on"
             )
+
+        def read(row: int) -> Labeled:
+            return self._read(data, np.array([row])).example(0)  # type: ignore[return-value]
+
         corner = (slice(_TUNING_SIDES[self.image_axes]),) * self.image_axes
-        examples: PyTree = [tuple(a[corner] for a in tuning.example(i)) for i in range(len(tuning))]  # type: ignore[index]
-        baseline = tuned_watershed(examples, self.min_pixels)
-        players = [
-            (task, p) for task in (dataclasses.replace(self, max_steps=1), self) for p in policies
-        ]
-        columns: list[str] = []
-        drawn: list[tuple[np.ndarray, list[np.ndarray]]] = []
-
-        def scored(row: int) -> list[list[float]]:
-            image, truth = self._read(data, np.array([row])).example(0)
-            assert truth is not None
-            labels = [baseline.label(image, self.min_pixels)]
-            for task, policy in players:
-                color = functools.partial(colors_of, task.inference_params, learner, policy)
-                labels.append(without_small(tiled_instances(image, color), self.min_pixels))
-            if len(drawn) < _IMAGES_DRAWN:
-                drawn.append((image, [truth, *labels[:2], labels[1 + len(policies)]]))
-            scores = [coloring.scores(truth, predicted) for predicted in labels]
-            columns[:] = scores[0]
-            return [list(each.values()) for each in scores]
-
-        values = sharding.among_processes(lambda part: np.array(list(map(scored, part))), rows)
-        flooded, *played = mean_rows(values, columns)
-        early, whole = played[: len(policies)], played[len(policies) :]
-        table = {
-            "watershed": flooded,
-            **seed_rows("first step", early),
-            **seed_rows("agent", whole),
-        }
-        if folder:
-            _draw_labels(drawn, folder / "segmentations.png")
-            self._draw_episode(learner, policies[0], first, folder / "episode.png")
-        notes = ("The watershed was tuned on these images.",) * (not self.knows_its_data)
-        return Report(
-            f"Mean of {len(rows)} unseen images", table, {"images": len(rows)}, notes, whole
+        chosen = range(0, len(tuning), -(-len(tuning) // _TUNING_IMAGES))
+        examples: PyTree = [tuple(a[corner] for a in tuning.example(i)) for i in chosen]  # type: ignore[index]
+        tuned_on = examples, measure_objects(tuning), self.smallest
+        readers = [Reader(self.inference_params, learner, policy) for policy in policies]
+        simple = coloring_scores.baselines(*tuned_on)
+        early = [coloring_scores.first_step(reader, *tuned_on) for reader in readers]
+        whole = [functools.partial(tiled_instances, color=reader.colors) for reader in readers]
+        found = coloring_scores.scored(
+            [*early, *whole, *simple.values()], read, rows, self.smallest
         )
+        own = found[len(early) : 2 * len(early)]
+        table = dict(zip(simple, found[2 * len(early) :], strict=True))
+        table |= seed_rows("first step", found[: len(early)]) | seed_rows("agent", own)
+        if folder:
+            drawn = {"watershed": simple["watershed"], "first step": early[0], "agent": whole[0]}
+            coloring_scores.draw_labels(
+                drawn, read, rows, self.smallest, folder / "segmentations.png"
+            )
+            size = [min(side + side % 2, _CROPS[self.image_axes]) for side in first.shapes[0]]
+            settings: Json = self._settings() | {"max_instances": None}
+            params = coloring.Params(first, size, reward_parts=True, **settings)
+            coloring_scores.draw_episode(readers[0], params, folder / "episode.png")
+        notes = ("Otsu, the watershed and the first step were tuned on these images.",)
+        title, count = f"Scores on {len(rows)} unseen images", {"images": len(rows)}
+        return Report(title, table, count, notes * (not self.knows_its_data), own)
 
-    def _draw_episode(
-        self, agent: Agent, policy: PyTree, dataset: coloring.Dataset, path: Path
-    ) -> None:
-        size = [min(side + side % 2, _CROPS[dataset.shapes.shape[1]]) for side in dataset.shapes[0]]
-        settings: Json = self._settings() | {"max_instances": None}
-        params = coloring.Params(dataset, size, reward_parts=True, **settings)
-        play = functools.partial(agent.play, index=0, record=lambda _, timestep: timestep)
-        state, stacked = jax.device_get(jax.jit(play)(policy, jax.random.key(0), params))
-        steps = [jax.tree.map(lambda a, t=t: a[t], stacked) for t in range(len(stacked.reward))]
-        figures.save(coloring.render(state, steps, params), path)
+    @functools.cached_property
+    def _from_the_data(self) -> Json:
+        """The settings that were left open, and that the training images decide."""
+        index, rows = self._index, self._split.train
+        objects = measure_objects(index.read(rows[spread(len(rows))]))
+        found: Json = {"diameter": objects.diameter, "min_pixels": objects.min_pixels}
+        if self.preset in (None, "data"):
+            found |= objects.settings | {"size": self._within_images(objects.crop)}
+        return {k: v for k, v in found.items() if vars(self)[k] is None}
+
+    @functools.cached_property
+    def _index(self) -> Index:
+        return opened(self.data or coloring.sample_dataset(), None)[1]
+
+    def _within_images(self, crop: Sequence[int] | None = None) -> tuple[int, ...]:
+        largest = self._index.shapes.max(0)
+        return tuple(np.minimum(largest + largest % 2, crop or _CROPS[len(largest)]).tolist())
 
     def _check_scorable(self, test: coloring.Dataset, train: coloring.Dataset) -> None:
         if test.labels is None or train.labels is None:
             path = self.data if train.labels is None and self.knows_its_data else self.test_data
             raise InputError(f"{path or 'the test data'}: no labels")
-        if (test.images.ndim, test.images.shape[-1]) != (train.images.ndim, train.images.shape[-1]):
+        if (test.shapes.shape[1], test.channels) != (train.shapes.shape[1], train.channels):
             raise InputError(f"{self.test_data} holds {test}, but the training data is {train}")
         rules = [each.provenance.get("intensity", "range") for each in (train, test)]
         if rules[0] != rules[1]:
@@ -195,11 +240,16 @@ class ColoringTask(DatasetTask):
 
     def _settings(self) -> Json:
         own = {*_OWN_SETTINGS, *(each.name for each in dataclasses.fields(DatasetTask))}
-        return {name: value for name, value in config.settings(self).items() if name not in own}
+        settings = {name: value for name, value in config.settings(self).items() if name not in own}
+        return settings | {"preset": "leaves" if self.preset == "leaves" else "cremi"}
 
     def _params(self, rows: np.ndarray, augment: str = "none") -> coloring.Params:
-        space = self._read(self.data, rows[:1]).images.shape[1:-1]
-        size = self.size or tuple(min(side + side % 2, _CROPS[len(space)]) for side in space)
+        found = self._from_the_data
+        size = self.size or found.get("size") or self._within_images()
+        settings = self._settings() | {k: v for k, v in found.items() if k not in _OWN_SETTINGS}
+        if self.preset in (None, "data") and self.max_instances is None:
+            sides = coloring.Params(self._index.read(rows[:1]), size).settings.size
+            settings["max_instances"] = crop_capacity(self._index, sides)
         only_flips = dict.fromkeys(vars(coloring.Augment()), False)
         only_flips |= {"mirror": True, "flip": True, "turn": True}
         choices: dict[str, bool | coloring.Augment] = {
@@ -209,7 +259,7 @@ class ColoringTask(DatasetTask):
             "none": False,
         }
         data = self.data or coloring.sample_dataset()
-        return coloring.Params(data, size, choices[augment], indices=rows, **self._settings())
+        return coloring.Params(data, size, choices[augment], indices=rows, **settings)
 
     def _sources(self) -> Sequence[str]:
         if not self.data:
@@ -227,13 +277,3 @@ class ColoringTask(DatasetTask):
         if isinstance(data, str):
             return coloring.load(data, rows)
         return (data or coloring.sample_dataset()).subset(rows)
-
-
-def _draw_labels(drawn: list[tuple[np.ndarray, list[np.ndarray]]], path: Path) -> None:
-    titles = "truth", "watershed", "first step", "agent"
-    figure, axes = figures.panels(len(drawn), len(titles), pictures=True)
-    for panels, (image, each) in zip(axes, drawn, strict=True):
-        for axis, title, labels in zip(panels, titles, each, strict=True):
-            axis.imshow(overlay(image, labels), interpolation="nearest")
-            axis.set_title(title, fontsize=10)
-    figures.save(figure, path)

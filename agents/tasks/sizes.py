@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection
 
+from agents.counterfactual import Counterfactual
 from agents.dqn import DQN
 from agents.pixel_a2c import PixelA2C
 from agents.training.fitting import FEWEST_UPDATES
@@ -26,7 +27,11 @@ def suited(
     platform it is enough for 50 updates.
     """
     tuning = platform.tuning()
-    each = tuning.crops if isinstance(learner, PixelA2C | WorldModel) else tuning.episodes
+    each = (
+        tuning.crops
+        if isinstance(learner, Counterfactual | PixelA2C | WorldModel)
+        else tuning.episodes
+    )
     size = next((name for name in ("num_envs", "batch_size") if name in vars(learner)), None)
     if size is None:
         return learner

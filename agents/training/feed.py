@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
@@ -93,7 +94,7 @@ def _rows_that_fit(params: EnvParams, gigabytes: float | None, longest: int) -> 
         allowed = min(device, memory.host_bytes()) / 2
     else:
         allowed = np.inf if source.in_memory else memory.host_bytes() / 2 / jax.local_device_count()
-    fit = int(min(allowed / source.row_bytes, longest))
+    fit = bisect.bisect(range(1, longest + 1), allowed, key=source.bytes_of)
     fit = int(sharding.gathered(np.array(fit, np.int32)).min())
     if fit < min(longest, 2):
         raise InputError(

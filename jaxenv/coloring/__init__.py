@@ -6,9 +6,18 @@ Segmentation" (CVPR 2021).
 
 from jaxenv.coloring.cells import sample_dataset, touching_cells
 from jaxenv.coloring.dataset import Dataset, load
-from jaxenv.coloring.env import State, action_space, max_steps, observation_space, reset, step
-from jaxenv.coloring.folders import read_folder
-from jaxenv.coloring.metrics import instances, scores
+from jaxenv.coloring.env import (
+    State,
+    action_rewards,
+    action_space,
+    max_steps,
+    observation_space,
+    reset,
+    step,
+)
+from jaxenv.coloring.folders import read_folder, score_files
+from jaxenv.coloring.metrics import dataset_scores, instances, scores
+from jaxenv.coloring.objects import Objects, measure_objects
 from jaxenv.coloring.params import Params
 from jaxenv.coloring.plots import render
 from jaxenv.coloring.settings import Augment
@@ -21,19 +30,24 @@ task_name = "coloring"
 __all__ = [
     "Augment",
     "Dataset",
+    "Objects",
     "Params",
     "Stack",
     "State",
+    "action_rewards",
     "action_space",
+    "dataset_scores",
     "instances",
     "load",
     "max_steps",
+    "measure_objects",
     "observation_space",
     "read_folder",
     "read_stacks",
     "render",
     "reset",
     "sample_dataset",
+    "score_files",
     "scores",
     "step",
     "touching_cells",

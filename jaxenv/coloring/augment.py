@@ -10,12 +10,13 @@ import numpy as np
 
 from jaxenv.coloring import resampling
 from jaxenv.coloring.counting import histogram
-from jaxenv.coloring.params import Scenes
+from jaxenv.coloring.scenes import Scenes
 from jaxenv.coloring.settings import Augment, Settings
 from jaxenv.core.platform import computed_once
 
 _NO_CHANGE = Augment(**dict.fromkeys(vars(Augment()), False))
 _CONTROL_POINTS = 5
+_DARTS = 128
 # In sides of the crop. At the worst scale and angle, only 7.8 sigmas of distortion span more.
 _WARPED_REACH = 2.2
 _EQUALIZE_TILES = 4
@@ -37,8 +38,9 @@ def fitted(
     reach = None
     if settings.products:
         reach = max(scenes.images.shape[1:-1] if settings.fit == "resize" else settings.size)
-        reach = None if len(points) > 2 and settings.fit == "resize" else reach
-    image = resampling.nearest(scenes.images, index, points, reach)
+        is_plain = len(points) == 2 and scenes.starts is None
+        reach = reach if is_plain or settings.fit == "crop" else None
+    image = resampling.nearest(scenes.images, _place(scenes, index), points, reach)
     return image, _labels_at(scenes, index, points, reach)
 
 
@@ -48,28 +50,56 @@ def random_crop(
     """A random crop, augmented if the settings say so. Beyond the image all is zero."""
     augment = settings.augment or _NO_CHANGE
     place_key, look_key = jax.random.split(key)
-    points = _source_points(place_key, scenes.shapes[index], settings.size, augment)
+    target = None
+    if settings.object_share and scenes.labels is not None:
+        target = _on_an_object(jax.random.fold_in(key, 2), scenes, index, settings.object_share)
+    shape = scenes.shapes[index]
+    points = computed_once(_source_points(place_key, shape, settings.size, augment, target))
     nearest = [jnp.floor(point + 0.5).astype(jnp.int32) for point in points]
     warped, reach = augment.affine or augment.distort, None
     if settings.products:
         side = max(settings.size[-2:])
         reach = math.ceil(_WARPED_REACH * side) + 2 if warped else side
     if warped:
-        image = resampling.bilinear(scenes.images, index, points, reach)
+        image = resampling.bilinear(scenes.images, _place(scenes, index), points, reach)
     else:
-        image = resampling.nearest(scenes.images, index, nearest, reach)
+        image = resampling.nearest(scenes.images, _place(scenes, index), nearest, reach)
     if settings.augment:
         image = _restyled(look_key, image.astype(jnp.float32), augment, settings.products)
     return image, _labels_at(scenes, index, nearest, reach)
 
 
+def _place(scenes: Scenes, index: jax.Array) -> resampling.Place:
+    start = None if scenes.starts is None else scenes.starts[index]
+    return resampling.Place(index, scenes.shapes[index], start)
+
+
+def _on_an_object(key: jax.Array, scenes: Scenes, index: jax.Array, chance: float) -> jax.Array:
+    """float32 (axes,): with that chance a point of some object, and otherwise NaN."""
+    shape = scenes.shapes[index]
+    draws = jax.random.uniform(key, (len(shape) + 1, _DARTS), jnp.float32)
+    darts = (draws[1:] * shape[:, None]).astype(jnp.int32)
+    labels = _labels_at(scenes, index, list(darts), None)
+    assert labels is not None
+    is_found = labels.any() & (draws[0, 0] < chance)
+    point = darts[:, (labels > 0).argmax()].astype(jnp.float32)
+    return computed_once(jnp.where(is_found, point, jnp.nan))
+
+
 def _source_points(
-    key: jax.Array, shape: jax.Array, size: tuple[int, ...], augment: Augment
+    key: jax.Array,
+    shape: jax.Array,
+    size: tuple[int, ...],
+    augment: Augment,
+    target: jax.Array | None,
 ) -> list[jax.Array]:
-    """Where each pixel of the crop lies in the image: a float32 array for each axis."""
+    """Where each pixel of the crop lies in the image: a float32 array for each axis.
+
+    The crop holds the `target`, unless that is NaN.
+    """
     axes = len(size)
     key, field_key = jax.random.split(key)
-    draws = iter(jax.random.uniform(key, (16,), jnp.float32, -1, 1))
+    draws = iter(computed_once(jax.random.uniform(key, (16,), jnp.float32, -1, 1)))
     halves = [(side - 1) / 2 for side in size]
     grids = jnp.indices(size, jnp.float32, sparse=True)
     *depth, y, x = (grid - half for grid, half in zip(grids, halves, strict=True))
@@ -99,7 +129,11 @@ def _source_points(
         if augment.mirror if axis == axes - 1 else augment.flip:
             point = jnp.where(next(draws) > 0, -point, point)
         room = shape[axis] - side  # negative where the image is the smaller
-        start = jnp.minimum(room, 0) + jnp.floor((next(draws) + 1) / 2 * (jnp.abs(room) + 1))
+        share = (next(draws) + 1) / 2
+        start = jnp.minimum(room, 0) + jnp.floor(share * (jnp.abs(room) + 1))
+        if target is not None:
+            aimed = jnp.clip(jnp.ceil(target[axis] - (0.1 + 0.8 * share) * side), 0, room)
+            start = jnp.where(jnp.isnan(aimed) | (room < 0), start, aimed)
         points.append((point + start + (side - 1) / 2).astype(jnp.float32))
     return points
 
@@ -120,7 +154,7 @@ def _labels_at(
 ) -> jax.Array | None:
     if scenes.labels is None:
         return None
-    return resampling.nearest(scenes.labels, index, points, reach).astype(jnp.int32)
+    return resampling.nearest(scenes.labels, _place(scenes, index), points, reach).astype(jnp.int32)
 
 
 def _restyled(key: jax.Array, image: jax.Array, augment: Augment, products: bool) -> jax.Array:

@@ -23,10 +23,14 @@ _MOST_SLICES = 16
 
 @dataclass(frozen=True)
 class Packing:
-    """Packs masks (..., *size) into uint32 (..., *words), in a way that suits `stride`."""
+    """Packs masks (..., *size) into uint32 (..., *words), in a way that suits `stride`.
+
+    A ball's radius is in the units of `spacing`, a pixel's side along each axis.
+    """
 
     size: tuple[int, ...]
     stride: int
+    spacing: tuple[float, ...]
 
     def pack(self, mask: jax.Array) -> jax.Array:
         """Bits from a bool or 0/1 mask (*size)."""
@@ -37,6 +41,12 @@ class Packing:
         bands = mask.reshape(32, -1, *mask.shape[1:])
         used = range(-(-max(self.size) // bands.shape[1]))
         return _any_of([bands[k].astype(jnp.uint32) << k for k in used])
+
+    def unpack(self, words: jax.Array) -> jax.Array:
+        """The bool mask (*size) that `pack` made these from."""
+        bits = jnp.arange(32, dtype=jnp.uint32).reshape(32, *(1,) * words.ndim)
+        mask = (words >> bits & 1 == 1).reshape(-1, *words.shape[1:])
+        return jnp.moveaxis(mask, 0, int(np.argmax(self.size)))[tuple(map(slice, self.size))]
 
     def pack_digits(self, values: jax.Array, count: int) -> jax.Array:
         """uint32 (count, *words): a set for each binary digit of integers (*size)."""
@@ -49,8 +59,7 @@ class Packing:
             return jnp.full_like(sets, 0xFFFFFFFF)
         axes = range(sets.ndim - len(self.size), sets.ndim)
         coarse = computed_once(sets[(..., *[slice(None, None, self.stride)] * len(self.size))])
-        reach = min(radius, math.ceil(math.hypot(*self.size)) + self.stride) // self.stride
-        grown = computed_once(_ball(coarse, tuple(axes), reach))
+        grown = computed_once(_ball(coarse, tuple(axes), *self._ball(radius)))
         return self._repeated(grown)
 
     def dilate_by_products(self, labels: jax.Array, instances: jax.Array, radius: int) -> jax.Array:
@@ -63,10 +72,11 @@ class Packing:
         coarse = jnp.pad(coarse, [(0, -len(coarse) % 32)] + [(0, 0)] * (labels.ndim - 1))
         wanted = jnp.where(instances > 0, instances, -1).reshape(-1, *(1,) * labels.ndim)
         *leading, width = coarse.shape
-        reach = min(radius, math.ceil(math.hypot(*self.size)) + self.stride) // self.stride
-        taps = [min(reach, length - 1) for length in leading]
+        reach, sides = self._ball(radius)
+        taps = [min(int(reach / side), n - 1) for n, side in zip(leading, sides, strict=False)]
         offsets = np.ogrid[tuple(slice(-tap, tap + 1) for tap in taps)]
-        left = reach**2 - sum(offset.astype(np.int32) ** 2 for offset in offsets)
+        left = reach**2 - sum((n * side) ** 2 for n, side in zip(offsets, sides, strict=False))
+        left = np.floor(np.divide(left, sides[-1] ** 2)).astype(np.int32)
         columns = jnp.arange(width, dtype=jnp.int32)
         kernel = (columns[:, None] - columns) ** 2 <= jnp.asarray(left)[..., None, None]
         space = "DH"[-len(leading) :]
@@ -82,6 +92,13 @@ class Packing:
         bands = computed_once(bands)  # or it is widened to 32 bits before it changes layout
         bits = jnp.arange(32, dtype=jnp.uint32).reshape(32, *(1,) * labels.ndim)
         return self._repeated((bands.astype(jnp.uint32) << bits).sum(1, dtype=jnp.uint32))
+
+    def _ball(self, radius: int) -> tuple[int, tuple[float, ...]]:
+        """Its radius in strides, and the spacing in the order of the packed axes."""
+        diagonal = math.hypot(*np.multiply(self.size, self.spacing))
+        sides = list(self.spacing)
+        sides.insert(0, sides.pop(int(np.argmax(self.size))))
+        return min(radius, math.ceil(diagonal) + self.stride) // self.stride, tuple(sides)
 
     def _repeated(self, coarse: jax.Array) -> jax.Array:
         for axis in range(-len(self.size), 0):
@@ -112,28 +129,32 @@ def overlaps(first: jax.Array, second: jax.Array, products: bool) -> jax.Array:
     return counts.sum(-1, dtype=jnp.uint32).astype(jnp.int32)
 
 
-def _ball(sets: jax.Array, axes: tuple[int, ...], radius: int) -> jax.Array:
+def _ball(
+    sets: jax.Array, axes: tuple[int, ...], radius: int, sides: tuple[float, ...]
+) -> jax.Array:
     """A ball is a stack of thinner balls, and each distinct one is computed once."""
-    bands = -(-radius // sets.shape[axes[0]])
+    margins = {axis: int(radius / side) for axis, side in zip(axes, sides, strict=True)}
+    bands = -(-margins[axes[0]] // sets.shape[axes[0]])
     zero = jnp.zeros_like(sets)
     halo = [
         zero if abs(k) > 31 else sets >> k if k >= 0 else sets << -k
         for k in range(-bands, bands + 1)
     ]
-    margins = {axis: radius for axis in axes} | {axes[0]: bands * sets.shape[axes[0]]}
-    padding = [(radius, radius) if axis in axes[1:] else (0, 0) for axis in range(sets.ndim)]
+    margins[axes[0]] = bands * sets.shape[axes[0]]
+    padding = [(margins[axis],) * 2 if axis in axes[1:] else (0, 0) for axis in range(sets.ndim)]
     padded = computed_once(jnp.pad(computed_once(jnp.concatenate(halo, axes[0])), padding))
 
     @functools.cache
-    def ball(depth: int, squared: int) -> jax.Array:
+    def ball(depth: int, squared: float) -> jax.Array:
         """Dilated along the first `depth` axes, whose margins it no longer has."""
         if depth == 0:
             return padded
-        axis, reach = axes[depth - 1], math.isqrt(squared)
-        moved = []
+        axis, side, moved = axes[depth - 1], sides[depth - 1], []
+        reach = int(math.sqrt(squared) / side)
         for offset in range(-reach, reach + 1):
-            left = squared - offset**2
-            source = ball(depth - 1, (0, math.isqrt(left) ** 2, left)[depth - 1])
+            left = max(squared - (offset * side) ** 2, 0)
+            line = ((int(math.sqrt(left) / sides[0]) + 0.001) * sides[0]) ** 2
+            source = ball(depth - 1, (0, line, left)[depth - 1])
             start = margins[axis] + offset
             moved.append(lax.slice_in_dim(source, start, start + sets.shape[axis], axis=axis))
         return _any_of(moved) if depth > 1 else computed_once(_any_of(moved))

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,18 +15,19 @@ from numpy.typing import ArrayLike
 from jaxenv.coloring.intensity import Intensity, as_bytes, is_shallow
 from jaxenv.coloring.labels import are_masks, numbered, split
 from jaxenv.coloring.stacks import Channels, Stack, checked_channels, image_stack, labeled_stacks
-from jaxenv.core.errors import InputError, Remarks, naming
+from jaxenv.core.errors import InputError, Remarks, check_positive, naming
 from jaxenv.core.memory import aligned_empty, check_memory
 from jaxenv.core.sources import marks_of
-from jaxenv.core.types import Json
+from jaxenv.core.types import Json, PyTree
 from jaxenv.io import datafile
-from jaxenv.io.datafile import Header, Indices
+from jaxenv.io.datafile import RAGGED, Header, Indices
 from jaxenv.io.files import PathLike
 from jaxenv.io.rasters import Raster, from_array
 from jaxenv.io.splits import split_indices
 
 KIND = "coloring"
-_ARRAYS = ("images", "shapes", "labels", "ids")
+_ANISOTROPY_TOLERANCE = 1.25
+Held = TypeVar("Held", np.ndarray, np.ndarray | None)
 
 
 class Example(NamedTuple):
@@ -36,11 +36,33 @@ class Example(NamedTuple):
     source: str
     image: np.ndarray
     labels: tuple[np.ndarray, np.ndarray] | None
+    anisotropy: float = 0
+
+
+class _Padded(Generic[Held]):
+    """A field that may be given a list of arrays, which is padded only if the field is read."""
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, dataset: Dataset, arrays: Held | list[np.ndarray]) -> None:
+        vars(dataset)[self._name] = arrays
+
+    def __get__(self, dataset: Dataset | None, _: type) -> Held:
+        if dataset is None:  # which tells `dataclass` that the field has no default
+            raise AttributeError(self._name)
+        if isinstance(arrays := vars(dataset)[self._name], list):
+            vars(dataset)[self._name] = _stacked(arrays)
+            vars(dataset)[self._name].flags.writeable = False
+        return vars(dataset)[self._name]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
-    """2D images or volumes, padded to one size. Make one with `from_arrays` or `load`.
+    """2D images or volumes, which may differ in size. Make one with `from_arrays` or `load`.
+
+    Each is kept at its own size, which `example` gives. Reading `images` or `labels` pads them all
+    to the largest.
 
     Attributes:
         images: uint8 (count, *space, channels).
@@ -52,40 +74,50 @@ class Dataset:
         sources: the file that each image came from; `split` keeps each on one side.
     """
 
-    images: np.ndarray
-    shapes: np.ndarray
-    labels: np.ndarray | None
-    ids: np.ndarray | None
-    names: tuple[str, ...]
+    images: _Padded[np.ndarray] = _Padded()
+    shapes: np.ndarray  # type: ignore[misc]
+    labels: _Padded[np.ndarray | None] = _Padded()
+    ids: np.ndarray | None  # type: ignore[misc]
+    names: tuple[str, ...]  # type: ignore[misc]
     provenance: Json = field(default_factory=dict)
     sources: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if len(self.sources) != len(self.names):
             object.__setattr__(self, "sources", self.names)
-        space = self.images.shape[1:-1]
-        fits = self.images.dtype == np.uint8 and self.shapes.shape == (len(self), len(space))
-        if not fits or len(self.images) != len(self) or (self.shapes > space).any():
+        images, labels = vars(self)["images"], vars(self)["labels"]
+        sides = np.array([image.shape[:-1] for image in images])
+        fits = len(images) == len(self) > 0 and images[0].dtype == np.uint8
+        if not fits or self.shapes.shape != sides.shape or (self.shapes > sides).any():
             raise InputError("images, shapes and names disagree")
-        if self.labels is not None and (
+        if labels is not None and (
             self.ids is None
-            or self.labels.shape != self.images.shape[:-1]
-            or self.labels.max() >= self.ids.shape[1]
+            or not np.array_equal([each.shape for each in labels], sides)
+            or max(each.max() for each in labels) >= self.ids.shape[1]
         ):
             raise InputError("labels, ids and images disagree")
-        for array in (self.images, self.labels):
-            if array is not None:
+        for held in (images, labels):
+            for array in [held] if isinstance(held, np.ndarray) else held or ():
                 array.flags.writeable = False  # Params may share this memory
 
     def __len__(self) -> int:
         return len(self.names)
 
     def __repr__(self) -> str:
-        space = "x".join(map(str, self.images.shape[1:-1]))
-        size = space if (self.shapes == self.shapes[0]).all() else f"up to {space}"
-        color = {1: "gray", 3: "RGB"}.get(self.images.shape[-1], f"{self.images.shape[-1]}-channel")
+        size = "up to " * self.is_mixed + "x".join(map(str, self.shapes.max(0)))
+        color = {1: "gray", 3: "RGB"}.get(self.channels, f"{self.channels}-channel")
         held = "no labels" if self.ids is None else f"up to {self.ids.shape[1] - 1} instances each"
         return f"coloring.Dataset({len(self)} {color} images, {size}, {held})"
+
+    @property
+    def channels(self) -> int:
+        """How many each image has."""
+        return vars(self)["images"][0].shape[-1]
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether the images differ in size."""
+        return bool((self.shapes != self.shapes[0]).any())
 
     @classmethod
     def from_arrays(
@@ -97,6 +129,7 @@ class Dataset:
         axes: str | None = None,
         channels: Channels = None,
         intensity: Intensity | None = None,
+        anisotropy: float | None = None,
     ) -> Dataset:
         """Make a dataset from a list or a stack of images, which may differ in size.
 
@@ -110,6 +143,7 @@ class Dataset:
             channels: which to keep, counted from 0; by default all.
             intensity: as for `read_folder`. By default "range" if all values are on a scale of
                 0..255 or 0..1, which keeps them, and otherwise "percentile".
+            anisotropy: for volumes, a voxel's depth over its width.
         """
         if not len(images):
             raise InputError("a dataset needs at least one image")
@@ -128,19 +162,24 @@ class Dataset:
             for name, stack, ids in stacks:
                 with naming(name):
                     examples += examples_of(name, stack, ids, intensity)
-            dataset = cls.from_examples(examples, "auto", remarks)
-        chosen = None if channels is None else [*checked_channels(channels)]
-        recipe = {"made_by": "arrays", "intensity": intensity, "channels": chosen}
-        return dataclasses.replace(dataset, provenance=recipe)
+            chosen = None if channels is None else [*checked_channels(channels)]
+            recipe = {"made_by": "arrays", "intensity": intensity, "channels": chosen}
+            return cls.from_examples(examples, "auto", remarks, recipe, anisotropy)
 
     @classmethod
     def from_examples(
-        cls, examples: list[Example], splitting: str, remarks: Remarks, ones_too: bool = False
+        cls,
+        examples: list[Example],
+        splitting: str,
+        remarks: Remarks,
+        recipe: Json,
+        anisotropy: float | None,
+        ones_too: bool = False,
     ) -> Dataset:
         """The last step of `from_arrays` and `read_folder`; use those."""
         first, widest = examples[0], max(examples, key=lambda each: each.image.shape[-1])
         channels = widest.image.shape[-1]
-        for source, image, _ in examples:
+        for source, image, *_ in examples:
             if image.ndim != first.image.ndim:
                 raise InputError(
                     f"{source} and {first.source}: one is a volume and the other is not; if both "
@@ -161,24 +200,31 @@ class Dataset:
             if splitting == "split" or (splitting == "auto" and is_mask[i]):
                 labeled[i] = split(*labels, remarks.about(examples[i].source))
         sources = tuple(each.source for each in examples)
+        images = [np.broadcast_to(e.image, (*e.image.shape[:-1], channels)) for e in examples]
         return cls(
-            _stacked([np.broadcast_to(e.image, (*e.image.shape[:-1], channels)) for e in examples]),
+            _held(images),
             np.array([each.image.shape[:-1] for each in examples], np.int32),
-            _stacked([numbers for numbers, _ in labeled]) if labeled else None,
+            _held([numbers for numbers, _ in labeled]) if labeled else None,
             _stacked([ids for _, ids in labeled]) if labeled else None,
             _frame_names(sources),
-            sources=sources,
+            recipe | _anisotropy(examples, anisotropy, remarks),
+            sources,
         )
 
     def example(self, index: int) -> tuple[np.ndarray, np.ndarray | None]:
         """One image and its labels, without padding."""
-        window: tuple[int | slice, ...] = (index, *map(slice, self.shapes[index]))
-        return self.images[window], None if self.labels is None else self.labels[window]
+        images, labels = vars(self)["images"], vars(self)["labels"]
+        window = tuple(map(slice, self.shapes[index]))
+        return images[index][window], None if labels is None else labels[index][window]
 
     def subset(self, indices: Indices) -> Dataset:
-        """A copy of the images at a list of positions, a slice or a boolean mask."""
+        """The images at a list of positions, a slice or a boolean mask."""
         rows = datafile.row_indices(indices, len(self))
-        arrays = {name: array[rows] for name, array in self._arrays().items()}
+        arrays = {
+            name: [held[row] for row in rows] if isinstance(held, list) else held[rows]
+            for name in ("images", "shapes", "labels", "ids")
+            if (held := vars(self)[name]) is not None
+        }
         names, sources = ([each[row] for row in rows] for each in (self.names, self.sources))
         return _assemble(arrays, names, sources, self.provenance)
 
@@ -189,7 +235,7 @@ class Dataset:
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file. An existing one is replaced only when the new is whole."""
-        arrays = {name: [array] for name, array in self._arrays().items()}
+        arrays = self._arrays()
         texts = {"names": self.names, "sources": self.sources}
         datafile.write(path, KIND, arrays, texts, self.marks(), provenance=dict(self.provenance))
 
@@ -199,10 +245,18 @@ class Dataset:
 
     def fingerprint(self) -> str:
         """A hash of the arrays, which is also that of their file."""
-        return datafile.fingerprint({name: [array] for name, array in self._arrays().items()})
+        return datafile.fingerprint(self._arrays())
 
-    def _arrays(self) -> dict[str, np.ndarray]:
-        return {name: vars(self)[name] for name in _ARRAYS if vars(self)[name] is not None}
+    def _arrays(self) -> dict[str, list[np.ndarray]]:
+        arrays = {"shapes": [self.shapes]} | ({} if self.ids is None else {"ids": [self.ids]})
+        for k, name in enumerate(("images", "labels")):
+            if vars(self)[name] is not None and self.is_mixed:
+                each: PyTree = [self.example(i)[k] for i in range(len(self))]
+                dtype = np.result_type(*{array.dtype for array in each})
+                arrays[RAGGED + name] = [array.astype(dtype, copy=False).ravel() for array in each]
+            elif vars(self)[name] is not None:
+                arrays[name] = [getattr(self, name)]
+        return arrays
 
 
 def load(path: PathLike, indices: Indices = None) -> Dataset:
@@ -213,9 +267,16 @@ def load(path: PathLike, indices: Indices = None) -> Dataset:
 
 def read_rows(header: Header, rows: np.ndarray) -> Dataset:
     """The images at some positions of a file."""
-    arrays, names = header.read(rows), header.texts("names", rows)
+    arrays: PyTree = header.read(rows)
+    names = header.texts("names", rows)
     sources = header.texts("sources", rows) if header.version > 1 else names
     with naming(header.path):
+        for name, last in (("images", (-1,)), ("labels", ())):
+            if (flat := arrays.get(RAGGED + name)) is not None:
+                sizes = arrays["shapes"].prod(1)
+                parts = np.split(flat.reshape(sizes.sum(), -1), sizes.cumsum()[:-1])
+                pairs = zip(parts, arrays["shapes"], strict=True)
+                arrays[name] = [part.reshape(*shape, *last) for part, shape in pairs]
         return _assemble(arrays, names, sources, header.details["provenance"])
 
 
@@ -226,10 +287,37 @@ def groups_of(names: Sequence[str], sources: Sequence[str]) -> Sequence[str]:
 
 def examples_of(name: str, stack: Stack, ids: np.ndarray | None, intensity: str) -> list[Example]:
     """Each frame of a stack, with its labels (frames, *space)."""
+    deep = stack.calibration.anisotropy * (stack.dims == 3)
     return [
-        Example(name, as_bytes(frame, intensity), None if ids is None else numbered(ids[i]))
+        Example(name, as_bytes(frame, intensity), None if ids is None else numbered(ids[i]), deep)
         for i, frame in enumerate(stack.frames)
     ]
+
+
+def _anisotropy(examples: list[Example], given: float | None, remarks: Remarks) -> Json:
+    """What the provenance says of it: the given one, or else the median of the files'."""
+    if given is not None:
+        check_positive(anisotropy=given)
+        if examples[0].image.ndim < 4:
+            raise InputError("anisotropy is for volumes, but these images are 2D")
+        return {"anisotropy": float(given)}
+    known = [each for each in examples if each.anisotropy]
+    if not known:
+        return {}
+    usual = round(float(np.median([each.anisotropy for each in known])), 2)
+    for each in known:
+        if max(each.anisotropy / usual, usual / each.anisotropy) > _ANISOTROPY_TOLERANCE:
+            remarks.about(each.source)(
+                f"its voxels are not {usual} times as deep as wide, as the others' are, but it is "
+                "taken so"
+            )
+    return {"anisotropy": usual}
+
+
+def _held(arrays: list[np.ndarray]) -> np.ndarray | list[np.ndarray]:
+    """Copies, as one array if they have one shape."""
+    is_mixed = len({array.shape for array in arrays}) > 1
+    return [array.copy() for array in arrays] if is_mixed else _stacked(arrays)
 
 
 def _stacked(arrays: list[np.ndarray]) -> np.ndarray:
@@ -271,7 +359,7 @@ def _frame_names(sources: Sequence[str]) -> tuple[str, ...]:
 
 
 def _assemble(
-    arrays: dict[str, np.ndarray], names: Sequence[str], sources: Sequence[str], provenance: Json
+    arrays: PyTree, names: Sequence[str], sources: Sequence[str], provenance: Json
 ) -> Dataset:
     held = arrays["images"], arrays["shapes"], arrays.get("labels"), arrays.get("ids")
     return Dataset(*held, tuple(names), provenance, tuple(sources))

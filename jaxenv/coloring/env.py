@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxenv.coloring import augment, geometry
 from jaxenv.coloring.counting import histogram, lookup
 from jaxenv.coloring.params import Params
-from jaxenv.coloring.rewards import Tally, next_tally, rewards, start_tally
+from jaxenv.coloring.rewards import Tally, either_bit, next_tally, rewards, start_tally
 from jaxenv.coloring.settings import Settings
 from jaxenv.core.checks import Numbers, checked_integers, is_traced
 from jaxenv.core.errors import InputError
@@ -82,6 +82,18 @@ def step(state: State, action: ArrayLike, params: Params) -> tuple[State, TimeSt
     """
     action = checked_integers("action", action, 2, params.settings.action_shape)
     return _step(state, action, params)
+
+
+def action_rewards(state: State, action: ArrayLike, params: Params) -> jax.Array:
+    """float32 (*size, 2): what `step` would pay each pixel for a 0 and for a 1.
+
+    A reward depends on the other pixels' bits too, so those are taken from `action`. It needs
+    labels, and full resolution.
+    """
+    if params.settings.half_resolution or state.geometry is None:
+        raise InputError("action_rewards needs a dataset with labels, and no half_resolution")
+    action = checked_integers("action", action, 2, params.settings.action_shape)
+    return _action_rewards(state, action, params)
 
 
 def observation_space(params: Params) -> Box:
@@ -188,9 +200,8 @@ def _with_labels(
     )
 
 
-@jax.jit
-def _step(state: State, action: jax.Array, params: Params) -> tuple[State, TimeStep[jax.Array]]:
-    s = params.settings
+def _advanced(state: State, action: jax.Array, s: Settings) -> tuple[State, jax.Array, jax.Array]:
+    """The next state, the step's number, and whether the episode was still going."""
     playing = state.played < s.last_step
     t = jnp.minimum(state.played, s.last_step - 1)
     bits = (action > 0) & playing
@@ -198,12 +209,27 @@ def _step(state: State, action: jax.Array, params: Params) -> tuple[State, TimeS
         bits = bits.repeat(2, 0).repeat(2, 1)
     colors = state.colors | (bits.astype(jnp.int32) << t).astype(state.colors.dtype)
     state = state._replace(colors=colors, played=state.played + playing)
-    maps = dict.fromkeys(_reward_names(s), jnp.zeros(s.size, jnp.float32))
     if state.tally is not None and state.geometry is not None:
         tally = next_tally(state.tally, state.geometry, bits, t, s)
         state = state._replace(tally=select(playing, tally, state.tally))
+    return state, t, playing
+
+
+@jax.jit
+def _action_rewards(state: State, action: jax.Array, params: Params) -> jax.Array:
+    state, t, playing = _advanced(state, action, params.settings)
+    assert state.geometry is not None
+    paid = either_bit(state.geometry, state.colors, state.tally, t, params)
+    return jnp.where(playing, jnp.where((state.valid & (action >= 0))[..., None], paid, jnp.nan), 0)
+
+
+@jax.jit
+def _step(state: State, action: jax.Array, params: Params) -> tuple[State, TimeStep[jax.Array]]:
+    s = params.settings
+    state, t, playing = _advanced(state, action, s)
+    maps = dict.fromkeys(_reward_names(s), jnp.zeros(s.size, jnp.float32))
     if state.geometry is not None:
-        maps = rewards(state.geometry, colors, state.tally, t, params)
+        maps = rewards(state.geometry, state.colors, state.tally, t, params)
     if s.half_resolution:
         maps = {name: _blocks(values).mean((1, 3)) for name, values in maps.items()}
     maps["reward"] = jnp.where(state.valid & (action >= 0), maps["reward"], jnp.nan)

@@ -1,8 +1,7 @@
-"""A folder of images and labels as a dataset."""
+"""Folders of labels: with their images as a dataset, or scored against other labels."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from pathlib import Path
 
@@ -12,7 +11,8 @@ from jaxenv.coloring import labels as labeling
 from jaxenv.coloring.dataset import Dataset, Example, examples_of
 from jaxenv.coloring.intensity import Intensity
 from jaxenv.coloring.labels import Splitting
-from jaxenv.coloring.layouts import Pair, find_pairs
+from jaxenv.coloring.layouts import Pair, find_pairs, find_results
+from jaxenv.coloring.metrics import pooled, tallied
 from jaxenv.coloring.stacks import (
     Channels,
     checked_channels,
@@ -39,6 +39,7 @@ def read_folder(
     labels: Splitting = "auto",
     image_key: str | None = None,
     label_key: str | None = None,
+    anisotropy: float | None = None,
     progress: Progress | None = None,
 ) -> Dataset:
     """Read images and their labels. Each frame, position or well becomes an image of its own.
@@ -54,6 +55,7 @@ def read_folder(
             are. "auto" splits masks that mark every object with one value.
         image_key: the images' array in an HDF5 file; by default "raw".
         label_key: the labels'; by default "label".
+        anisotropy: a voxel's depth over its width, in place of what the files say.
         progress: called with the files done and their total.
     """
     check_choice("labels", labels, ("auto", "split", "keep"))
@@ -83,13 +85,9 @@ def read_folder(
         examples = [
             each for found in in_parallel(read, find_pairs(place), progress) for each in found
         ]
-        dataset = Dataset.from_examples(examples, labels, remarks, ones_too=True)
-    recipe = {
-        "made_by": "read_folder",
-        "intensity": intensity,
-        "channels": channels and [*channels],
-    }
-    return dataclasses.replace(dataset, provenance=dataset.provenance | recipe)
+        chosen = channels and [*channels]
+        recipe = {"made_by": "read_folder", "intensity": intensity, "channels": chosen}
+        return Dataset.from_examples(examples, labels, remarks, recipe, anisotropy, ones_too=True)
 
 
 def read_image(path: PathLike) -> np.ndarray:
@@ -102,6 +100,51 @@ def read_image(path: PathLike) -> np.ndarray:
 
 def read_labels(path: PathLike, axes: str | None = None, key: str | None = None) -> np.ndarray:
     """(*frames, *space), with one number for each id, palette index or color."""
+    return _ids_and_dims(path, axes, key)[0]
+
+
+def score_files(
+    predicted: PathLike,
+    true: PathLike,
+    *,
+    axes: str | None = None,
+    key: str | None = None,
+    progress: Progress | None = None,
+) -> tuple[dict[str, float], int]:
+    """`dataset_scores` of any tool's label files, and how many images or frames they hold.
+
+    A mask that marks every object with one value is split into connected components.
+
+    Args:
+        predicted: a file, or a folder.
+        true: the same. Files pair by name, but for an ending such as `_labels` or `_masks`.
+        axes: such as "TYX", in place of what the files say.
+        key: the array in an HDF5 file; by default "label".
+        progress: called with the files done and their total.
+    """
+    axes = axes and checked_axes(axes)
+
+    def instances(path: Path, ids: np.ndarray) -> np.ndarray:
+        with naming(path):
+            labels = labeling.numbered(ids)
+        is_mask = labeling.are_masks([labels[1]], ones_too=True)[0]
+        return (labeling.split(*labels, remarks.about(path)) if is_mask else labels)[0]
+
+    def tallies(paths: tuple[Path, Path]) -> list[np.ndarray]:
+        (found, truth), dims = zip(*(_ids_and_dims(p, axes, key) for p in paths), strict=True)
+        if found.shape != truth.shape:
+            raise InputError(f"{paths[0]} has shape {found.shape}, but {paths[1]} {truth.shape}")
+        frames = (ids.reshape(-1, *ids.shape[-min(dims) :]) for ids in (found, truth))
+        pairs = zip(*frames, strict=True)
+        return [tallied(instances(paths[1], t), instances(paths[0], f)) for f, t in pairs]
+
+    with Remarks() as remarks:
+        files = in_parallel(tallies, find_results(Path(predicted), Path(true)), progress)
+        rows = np.array([row for file in files for row in file])
+    return pooled(rows), len(rows)
+
+
+def _ids_and_dims(path: PathLike, axes: str | None, key: str | None) -> tuple[np.ndarray, int]:
     note = functools.partial(remark, place=path)
     raster, *others = _label_rasters(Pair(Path(path), (Path(path),)), key, note)
     with naming(path):
@@ -111,7 +154,7 @@ def read_labels(path: PathLike, axes: str | None = None, key: str | None = None)
         stack = image_stack(raster._replace(palette=None, white=None), axes, note, dims)
         if stack.pixels.shape[-1] > 1 and "S" not in raster.axes:
             raise InputError("labels must have one channel; name their axes with --axes")
-        return labeling.ids_of(stack, raster.palette).reshape(stack.pixels.shape[:-1])
+        return labeling.ids_of(stack, raster.palette).reshape(stack.pixels.shape[:-1]), stack.dims
 
 
 def _label_rasters(pair: Pair, key: str | None, note: Note) -> list[Raster]:

@@ -34,7 +34,7 @@ class Geometry(NamedTuple):
 
 def packing(settings: Settings) -> Packing:
     """How this crop's sets are packed."""
-    return Packing(settings.size, settings.ring_stride)
+    return Packing(settings.size, settings.ring_stride, settings.spacing)
 
 
 def build(

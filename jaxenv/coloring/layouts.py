@@ -59,6 +59,30 @@ def find_pairs(place: Path) -> list[Pair]:
     )
 
 
+def find_results(predicted: Path, true: Path) -> list[tuple[Path, Path]]:
+    """Two label files; or those of two folders, paired by name. Each true one needs a partner."""
+    for place in (predicted, true):
+        if not place.exists():
+            raise InputError(f"{place}: no such file or folder")
+    if predicted.is_dir() != true.is_dir():
+        raise InputError(f"{predicted} and {true} must be two files, or two folders")
+    if not true.is_dir():
+        return [(predicted, true)]
+    true = (_sides(true) or (true, true))[1]
+    left, right = (_label_files(folder) for folder in (predicted, true))
+    if not right:
+        raise InputError(f"{true}: holds no labels")
+    return [(p.image, p.labels[0]) for p in pair_files(left, right, predicted, true, False)]
+
+
+def _label_files(folder: Path) -> list[Path]:
+    """Those that are named as labels, if any are; the rest are then images or overlays."""
+    files = [
+        p for p in find_files(folder, SUFFIXES, remark) if not _CELLPOSE_EXTRAS.search(_stem(p))
+    ]
+    return [path for path in files if _ENDS_IN_LABEL.search(_stem(path))] or files
+
+
 def pair_files(
     left: list[Path], right: list[Path], left_root: Path, right_root: Path, all_left: bool = True
 ) -> list[Pair]:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxenv.core.errors import InputError, import_extra
 
 SMALLEST_INSTANCE = 100
+IOUS = (0.5, 0.6, 0.7, 0.8, 0.9)
+_MEANS = ("adapted_rand_error", "voi_split", "voi_merge", "best_dice", "count_difference", "aji")
 
 
 def instances(colors: ArrayLike, min_pixels: int = SMALLEST_INSTANCE) -> np.ndarray:
@@ -31,6 +35,33 @@ def scores(truth: ArrayLike, predicted: ArrayLike) -> dict[str, float]:
         best at 0; `best_dice` (symmetric) and `aji` (the aggregated Jaccard index), best at 1; and
         `count_difference`, the absolute difference in the number of instances.
     """
+    return dict(zip(_MEANS, tallied(truth, predicted).tolist(), strict=False))
+
+
+def dataset_scores(truths: Iterable[ArrayLike], predicted: Iterable[ArrayLike]) -> dict[str, float]:
+    """The mean of each of `scores` over some images, and scores of all their objects together.
+
+    Returns:
+        Also StarDist's `accuracy_0.5` to `accuracy_0.9`, which are matches / (matches + misses +
+        extras) at that IoU, and `f1_0.5` to `f1_0.9`; all are 1 where there is no object at all.
+        `splits` is the share of true objects that hold most of each of several predicted ones,
+        and `merges` the share that lie mostly in a predicted one which holds most of another too.
+    """
+    return pooled(np.array([tallied(*pair) for pair in zip(truths, predicted, strict=True)]))
+
+
+def pooled(tallies: np.ndarray) -> dict[str, float]:
+    """The scores from what `tallied` gives for each image, along a first axis."""
+    true, found, splits, merges, *matches = tallies[:, len(_MEANS) :].sum(0, float).tolist()
+    means = dict(zip(_MEANS, tallies.mean(0, float).tolist(), strict=False))
+    both, at = true + found, dict(zip(IOUS, matches, strict=True))
+    means |= {f"accuracy_{iou}": n / (both - n) if both else 1.0 for iou, n in at.items()}
+    means |= {f"f1_{iou}": 2 * n / both if both else 1.0 for iou, n in at.items()}
+    return means | {"splits": splits / max(true, 1), "merges": merges / max(true, 1)}
+
+
+def tallied(truth: ArrayLike, predicted: ArrayLike) -> np.ndarray:
+    """One image's six scores that are averaged, and then the counts that are added up."""
     metrics = import_extra("skimage.metrics", "coloring")
     if np.shape(truth) != np.shape(predicted):
         raise InputError(f"shapes differ: truth {np.shape(truth)}, predicted {np.shape(predicted)}")
@@ -42,14 +73,22 @@ def scores(truth: ArrayLike, predicted: ArrayLike) -> dict[str, float]:
             error = np.nan_to_num(metrics.adapted_rand_error(*inside)[0])
         split, merge = metrics.variation_of_information(*inside)
     dice, jaccard = _overlap_scores(truth, predicted)
-    return {
-        "adapted_rand_error": float(error),
-        "voi_split": float(split),
-        "voi_merge": float(merge),
-        "best_dice": dice,
-        "count_difference": float(abs(truth.max() - predicted.max())),
-        "aji": jaccard,
-    }
+    means = error, split, merge, dice, abs(truth.max() - predicted.max()), jaccard
+    return np.array([*means, *object_counts(truth, predicted)], float)
+
+
+def object_counts(truth: np.ndarray, predicted: np.ndarray) -> list[int]:
+    """True, predicted, split and merged objects, then the matches at each IoU; labels from 1."""
+    true, found, shared = shared_pixels(truth, predicted)
+    true_areas, found_areas = np.bincount(truth.ravel()), np.bincount(predicted.ravel())
+    ious = shared / (true_areas[true] + found_areas[found] - shared)
+    parts = np.bincount(true[2 * shared > found_areas[found]])
+    joined = np.bincount(found[2 * shared > true_areas[true]])
+    # Only two exact halves of one object can both reach an IoU of 0.5 with it.
+    matches = [(ious >= iou).sum() for iou in IOUS]
+    matches[0] -= sum((np.bincount(side[ious >= 0.5]) > 1).sum() for side in (true, found))
+    present = (np.count_nonzero(areas[1:]) for areas in (true_areas, found_areas))
+    return [*present, (parts > 1).sum(), joined[joined > 1].sum(), *matches]
 
 
 def shared_pixels(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -16,6 +16,8 @@ from jaxenv.io import figures
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_OUTLINE = (255, 220, 0)
+
 
 def render(state: State, timesteps: Sequence[TimeStep], params: Params) -> Figure:
     """Draw an episode: image, colors, truth and summed rewards, then each action and reward.
@@ -65,6 +67,16 @@ def overlay(image: np.ndarray, labels: np.ndarray) -> np.ndarray:
         image, labels = image[len(image) // 2], labels[len(labels) // 2]
     tinted = _rgb(image) // 2 + painted(labels) // 2
     return np.where((labels > 0)[..., None], tinted, _rgb(image))
+
+
+def outlined(image: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """As `overlay`, but only each instance's outermost pixels are drawn."""
+    if labels.ndim == 3:
+        image, labels = image[len(image) // 2], labels[len(labels) // 2]
+    around = np.pad(labels, 1, mode="edge")
+    sides = around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:]
+    is_edge = (labels > 0) & (np.stack(sides) != labels).any(0)
+    return np.where(is_edge[..., None], np.uint8(_OUTLINE), _rgb(image))
 
 
 def _middle(values: np.ndarray, params: Params) -> np.ndarray:

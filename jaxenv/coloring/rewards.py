@@ -43,6 +43,52 @@ def rewards(
         t: int32 (), from 0.
         params: the weights and settings.
     """
+    tables, bins, _ = _tables(geometry, colors, tally, t, params)
+    tables = computed_once(tables)  # or XLA recomputes the table for every pixel
+    products = params.settings.products
+    return {name: lookup(table.ravel(), bins, products) for name, table in tables.items()}
+
+
+def either_bit(
+    geometry: Geometry, colors: jax.Array, tally: Tally | None, t: jax.Array, params: Params
+) -> jax.Array:
+    """float32 (*size, 2): each pixel's reward with a 0 and with a 1, for `rewards`' arguments."""
+    tables, bins, own = _tables(geometry, colors, tally, t, params)
+    taken, other = computed_once((tables["reward"], tables["reward"] + own))
+    products, is_lit = params.settings.products, bins >> t & 1 == 1
+    taken = lookup(taken.ravel(), bins, products)
+    other = lookup(other.ravel(), bins ^ 1 << t, products)
+    if tally is not None and params.settings.ring_stride > 1:
+        other -= (t > 0) * params.split_weight * _in_own_rings(geometry, tally, params.settings)
+    return jnp.stack([jnp.where(is_lit, other, taken), jnp.where(is_lit, taken, other)], -1)
+
+
+def _in_own_rings(geometry: Geometry, tally: Tally, settings: Settings) -> jax.Array:
+    """float32 (*size): what a pixel counts for in the rings of its own instance.
+
+    It lies in one where a strided dilation misses it.
+    """
+    assert geometry.rings is not None
+    pack, count = packing(settings), len(geometry.scored)
+    labels = geometry.regions.astype(jnp.int32) >> len(settings.cores)
+    digits = computed_once(pack.pack_digits(labels, max(count - 1, 1).bit_length()))
+    own = jnp.bitwise_or.reduce(geometry.rings & equal_to(digits, geometry.slots)[:, None])
+    shares = (1 + 1 / settings.steps) / (tally.ringed.sum(-1).astype(jnp.float32) + 1)
+    shares = jnp.zeros((count, len(own)), jnp.float32).at[geometry.slots].set(shares)
+    total = sum(
+        pack.unpack(words) * lookup(share, labels, settings.products)
+        for words, share in zip(computed_once(own), shares.T, strict=True)
+    )
+    return jnp.where((geometry.regions & 1 == 1) & (labels > 0), total, 0)
+
+
+def _tables(
+    geometry: Geometry, colors: jax.Array, tally: Tally | None, t: jax.Array, params: Params
+) -> tuple[dict[str, jax.Array], jax.Array, jax.Array]:
+    """Tables (instances + 1, 2**cores, colors), and each pixel's place in them.
+
+    The last result is what a pixel that changed its bit would add by counting itself.
+    """
     settings = params.settings
     steps, cores = settings.steps, len(settings.cores)
     count, palette = len(geometry.scored), jnp.arange(2**steps, dtype=jnp.int32)
@@ -81,8 +127,8 @@ def rewards(
     tables = {"reward": jnp.where(t == 0, opening, lit + merge + split)}
     if settings.reward_parts:
         tables |= {"split": split, "merge": jnp.broadcast_to(merge, split.shape)}
-    tables = computed_once(tables)  # or XLA recomputes the table for every pixel
-    return {name: lookup(table.ravel(), bins, settings.products) for name, table in tables.items()}
+    own = jnp.where(in_core, (1 + 1 / steps) / (core_sizes.swapaxes(1, 2) + 1), 0)
+    return tables, bins, jnp.where(rewarded, params.merge_weight * own.sum(-1, keepdims=True), 0)
 
 
 def start_tally(geometry: Geometry, colors: jax.Array, settings: Settings) -> Tally | None:

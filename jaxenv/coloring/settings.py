@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from jaxenv.core.errors import InputError, check_choice, check_positive
+from jaxenv.core.errors import InputError, check_choice, check_fraction, check_positive
 from jaxenv.core.types import Json
 
 MOST_STEPS = 12
@@ -61,6 +61,8 @@ class Settings:
     warm_start_steps: int = 0
     fit: str = "crop"
     reward_parts: bool = False
+    anisotropy: float = 1.0
+    object_share: float = 0.0
     products: bool = field(default=False, repr=False)  # the platform's choice, not the user's
 
     def __post_init__(self) -> None:
@@ -68,7 +70,8 @@ class Settings:
         check_choice("fit", self.fit, ("crop", "resize"))
         check_positive(size=min(self.size), steps=self.steps, max_steps=self.max_steps)
         check_positive(ring_stride=self.ring_stride, scored_seeds=self.scored_seeds)
-        check_positive(max_instances=self.max_instances)
+        check_positive(max_instances=self.max_instances, anisotropy=self.anisotropy)
+        check_fraction(object_share=self.object_share)
         for name in ("min_size", "scored_neighbors", "warm_start_steps"):
             if getattr(self, name) < 0:
                 raise InputError(f"{name} must be 0 or above, not {getattr(self, name)}")
@@ -92,6 +95,11 @@ class Settings:
     def action_shape(self) -> tuple[int, ...]:
         """The shape of an action, a reward and the loss mask."""
         return tuple(side // 2 for side in self.size) if self.half_resolution else self.size
+
+    @property
+    def spacing(self) -> tuple[float, ...]:
+        """A pixel's side along each axis, in pixel widths."""
+        return (self.anisotropy, 1.0, 1.0)[-len(self.size) :]
 
     @property
     def cores(self) -> tuple[float, ...]:

@@ -81,8 +81,9 @@ def place(params: EnvParams, shares: Shares) -> EnvParams:
 def layout(params: PyTree, shares: Shares | None, devices: Mesh) -> PyTree:
     """The shapes, dtypes and shardings that `place` gives, without reading the data."""
     if isinstance(params, EnvParams) and shares is not None:
-        rows = devices.size * int(shares.counts.max())
-        data = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype), params.row)
+        length = int(shares.counts.max())
+        rows, row = devices.size * length, params.source.row_among(length)
+        data = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype), row)
         params = params.with_data(data, _shard(shares))
     return jax.tree.map(
         lambda leaf, spec: jax.ShapeDtypeStruct(

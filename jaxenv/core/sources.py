@@ -24,6 +24,7 @@ class Source:
         digest: gives a hash of the examples.
         marks: gives uint64 (count,), a hash of each one's content; None where that is unknown.
         in_memory: reading a run of rows copies nothing.
+        resized: where examples share their arrays' room, gives `row_among` from `row` and a count.
     """
 
     count: int
@@ -31,6 +32,7 @@ class Source:
     digest: Callable[[], str]
     marks: Callable[[], np.ndarray] | None = None
     in_memory: bool = False
+    resized: Callable[[PyTree, int], PyTree] | None = None
 
     @classmethod
     def of(
@@ -60,10 +62,19 @@ class Source:
         first = self.read(np.arange(1))
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), first)
 
+    def row_among(self, count: int) -> PyTree:
+        """The same, where so many are read together."""
+        return self.row if self.resized is None else self.resized(self.row, count)
+
     @property
     def row_bytes(self) -> int:
         """The size of one example."""
-        return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self.row))
+        return self.bytes_of(1)
+
+    def bytes_of(self, count: int) -> int:
+        """The size of so many examples."""
+        leaves = jax.tree.leaves(self.row_among(count))
+        return count * sum(math.prod(x.shape) * x.dtype.itemsize for x in leaves)
 
     @functools.cached_property
     def placed(self) -> PyTree:

@@ -29,6 +29,11 @@ class Calibration(NamedTuple):
     unit: str = ""
     seconds: float = 0
 
+    @property
+    def anisotropy(self) -> float:
+        """A voxel's depth over its width; 0 if either is unknown."""
+        return self.z / self.x if self.x else 0
+
     def spacing(self, dims: int) -> tuple[float, ...]:
         """A size for each axis of space, in the order of an array's; 1 where nothing is known."""
         return (self.z or self.x or 1, self.y or 1, self.x or 1)[-dims:]

@@ -29,7 +29,9 @@ from jaxenv.io.files import PathLike, as_path, created, last_change, reaching
 Indices: TypeAlias = slice | int | Sequence[int] | np.ndarray | None
 
 FORMAT_VERSION = 2
-_TEXT, _SUMS, _MARKS = "text/", "crc32/", "marks"
+RAGGED = "ragged/"
+"""Begins the name of a flat array whose rows differ in length. Each of its pieces is a row."""
+_TEXT, _SUMS, _ENDS, _MARKS = "text/", "crc32/", "ends/", "marks"
 _BLOCK_BYTES = 32 * 2**20
 _MOST_HEADER_BYTES = 100_000_000  # the limit of every safetensors reader
 _CODES = {"uint8": "U8", "uint16": "U16", "uint32": "U32", "uint64": "U64", "int8": "I8"}
@@ -38,28 +40,44 @@ _CODES |= {"float16": "F16", "float32": "F32", "float64": "F64"}
 
 
 class Stored(NamedTuple):
-    """An array in a file, from byte `start`, and its rows' checksums. Version 1 has none."""
+    """An array in a file, from byte `start`, and its rows' checksums. Version 1 has none.
+
+    `ends` says where each row of a ragged array stops.
+    """
 
     path: Path
     start: int
     shape: tuple[int, ...]
     dtype: np.dtype
     sums: Stored | None = None
+    ends: Stored | None = None
 
     def read(self, rows: np.ndarray) -> np.ndarray:
-        """The rows at these positions, checked. Consecutive ones are read at once."""
-        array = aligned_empty((len(rows), *self.shape[1:]), self.dtype)
-        target, size = array.reshape(-1).view(np.uint8).data, array[:1].nbytes
+        """The rows at these positions, checked. Consecutive ones are read at once.
+
+        Those of a ragged array come end to end.
+        """
+        if self.ends is None:
+            array = aligned_empty((len(rows), *self.shape[1:]), self.dtype)
+            sizes = np.full(len(rows), array[:1].nbytes)
+            firsts = rows * sizes
+        else:
+            firsts = self.ends.read(np.maximum(rows - 1, 0)) * (rows > 0) * self.dtype.itemsize
+            sizes = self.ends.read(rows) * self.dtype.itemsize - firsts
+            array = aligned_empty((int(sizes.sum()) // self.dtype.itemsize,), self.dtype)
+        target, places = _octets(array), [0, *sizes.cumsum().tolist()]
         cuts = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist(), len(rows)]
         with _opened(self.path) as file:
             for first, stop in itertools.pairwise(cuts):
-                file.seek(self.start + int(rows[first]) * size)
-                for at in range(first * size, stop * size, _BLOCK_BYTES):
-                    block = target[at : min(at + _BLOCK_BYTES, stop * size)]
+                file.seek(self.start + int(firsts[first]))
+                for at in range(places[first], places[stop], _BLOCK_BYTES):
+                    block = target[at : min(at + _BLOCK_BYTES, places[stop])]
                     if file.readinto(block) != len(block):  # type: ignore[attr-defined]
                         raise InputError(f"{self.path}: cut off while it was being read")
-        if self.sums is not None and (bad := _row_sums(array) != self.sums.read(rows)).any():
-            raise InputError(_damaged(self.path, f"example {rows[bad][0]} fails its checksum"))
+        if self.sums is not None:
+            found = [zlib.crc32(target[a:b]) for a, b in itertools.pairwise(places)]
+            if (bad := self.sums.read(rows) != found).any():
+                raise InputError(_damaged(self.path, f"example {rows[bad][0]} fails its checksum"))
         return array
 
 
@@ -144,6 +162,8 @@ def write(
     }
     small = {_TEXT + name: _as_octets(lines) for name, lines in texts.items()}
     small |= {} if marks is None else {_MARKS: marks}
+    for name in (name for name in arrays if name.startswith(RAGGED)):
+        small[_ENDS + name] = np.cumsum([piece.shape[0] for piece in arrays[name]], dtype=np.int64)
     sums |= {name: [_row_sums(array)] for name, array in small.items()}
     arrays = {**arrays, **{k: [v] for k, v in small.items()}}
     arrays |= {_SUMS + name: pieces for name, pieces in sums.items()}
@@ -174,7 +194,8 @@ def fingerprint(
     digest = hashlib.sha256()
     for name, pieces in sorted(arrays.items()):
         digest.update(f"{name}{_joined_shape(pieces)}{pieces[0].dtype}".encode())
-        for block in _blocks(pieces):
+        is_ragged = name.startswith(RAGGED)
+        for block in (np.asarray(row)[None] for row in pieces) if is_ragged else _blocks(pieces):
             digest.update(_octets(block))
             if sums is not None:
                 sums.setdefault(name, []).append(_row_sums(block))
@@ -199,7 +220,7 @@ def read_header(path: PathLike, kind: str | None = None) -> Header:
         check_version(version, FORMAT_VERSION)
         if kind not in (None, metadata["jaxenv_kind"]):
             raise InputError(f"holds {metadata['jaxenv_kind']} data, not {kind} data")
-        rows, *others = {array.shape[0] for array in stored.values()} or [0]
+        rows, *others = {(array.ends or array).shape[0] for array in stored.values()} or [0]
         if others or not rows:
             raise InputError("its arrays disagree on the number of examples")
         described = metadata["jaxenv_kind"], version, metadata["fingerprint"], metadata["details"]
@@ -250,6 +271,8 @@ def _parsed(path: Path) -> tuple[Json, dict[str, Stored]]:
             raise ValueError("its header fails its checksum")
         held = (name for name in stored if not name.startswith(_SUMS))
         stored = {name: stored[name]._replace(sums=stored[_SUMS + name]) for name in held}
+        for name in [name for name in stored if name.startswith(RAGGED)]:
+            stored[name] = stored[name]._replace(ends=stored.pop(_ENDS + name))
     parsed = {"format_version": version, "details": json.loads(metadata["details"])}
     return metadata | parsed, stored
 

@@ -11,6 +11,7 @@ from jaxenv import coloring
 from jaxenv.core import InputError, rollout
 
 KEY = jax.random.key(0)
+STEP_EACH = jax.jit(jax.vmap(coloring.step, (None, 0, None)))
 
 
 def one(image, labels, size=None, **options):
@@ -36,7 +37,7 @@ def test_golden_episodes(path, tuned_for):
     [
         ((70, 90, 3), (16, 20), {"augment": True, "ring_radii": (4, -1), "scored_seeds": 2}),
         ((20, 30, 1), (24, 22), {"preset": "leaves", "ring_radii": 50, "warm_start_steps": 2}),
-        ((9, 30, 12, 1), (6, 10, 16), {"augment": True, "ring_radii": 3, "score_all": True}),
+        ((9, 30, 12, 1), (6, 10, 16), {"augment": True, "ring_radii": 5, "anisotropy": 1.7}),
     ],
 )
 def test_matrix_products_give_the_episodes_of_gathers(shape, size, options, monkeypatch):
@@ -68,6 +69,7 @@ def test_matrix_products_give_the_episodes_of_gathers(shape, size, options, monk
         ((37, 71), {"ring_radii": (5, -1), "core_ratios": (0.5, 0.8), "min_size": 3}),
         ((33, 19), {"preset": "leaves", "ring_radii": 7, "ring_stride": 3, "min_size": 2}),
         ((7, 9, 11), {"ring_radii": 3, "ring_stride": 1, "observe_colors": True}),
+        ((12, 9, 8), {"ring_radii": 4, "ring_stride": 1, "anisotropy": 2.2}),
     ],
 )
 @settings(max_examples=12)
@@ -83,6 +85,38 @@ def test_random_scenes_follow_the_numpy_rules(shape, options, seed):
         observation, reward = episode.step(action)
         np.testing.assert_allclose(timestep.reward, reward, atol=1e-5)
         np.testing.assert_allclose(timestep.observation, observation, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((14, 17), {"ring_radii": (1, -1), "core_ratios": (0.5, 0.8), "min_size": 2}),
+        ((15, 12), {"preset": "leaves", "ring_radii": 4, "min_size": 2}),
+        ((5, 6, 7), {"ring_radii": 2}),
+    ],
+)
+@settings(max_examples=5)
+@given(seed=st.integers(0, 9999))
+def test_action_rewards_are_what_step_pays_a_pixel_that_alone_changes(shape, options, seed):
+    (image, labels), random = scene(shape, seed), np.random.RandomState(seed)
+    params = one(image, labels, steps=3, **options)
+    state, _ = coloring.reset(KEY, params, index=0, scored=random.permutation(6)[:4] + 1)
+    alone = np.eye(labels.size, dtype=bool).reshape(-1, *shape)
+    for _ in range(4):  # the last is after the end
+        action = random.rand(*shape) < random.rand(7)[labels]
+        either = coloring.action_rewards(state, action, params)
+        for bit in (0, 1):
+            paid = STEP_EACH(state, np.where(alone, bit, action), params)[1].reward
+            np.testing.assert_allclose(either[..., bit].ravel(), np.asarray(paid)[alone], atol=1e-5)
+        state, _ = coloring.step(state, action, params)
+
+
+def test_action_rewards_refuse_what_they_cannot_price():
+    image, labels = scene((8, 8), 0)
+    blind = coloring.Params(coloring.Dataset.from_arrays([image]))
+    for params in (one(image, labels, half_resolution=True), blind):
+        with pytest.raises(InputError, match="needs a dataset with labels, and no half"):
+            coloring.action_rewards(coloring.reset(KEY, params)[0], labels > 0, params)
 
 
 def test_scored_instances_are_a_seed_and_its_neighbors_and_set_the_loss_mask():

@@ -1,0 +1,225 @@
+"""Coloring agents that learn which pixels belong together, and then color whole objects.
+
+Which bit an object takes is arbitrary, so a network with a logit for each pixel cannot keep one
+across a large object. Whether two pixels should take the same bit is not arbitrary.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from agents import pieces
+from agents.networks.own import OwnNetwork
+from agents.networks.unet import ImageNetwork
+from agents.training import gradients
+from agents.training.gradients import GradientSettings, TrainState
+from agents.training.learner import Agent, Mean, Metrics, Pace
+from jaxenv import coloring
+from jaxenv.coloring.settings import Settings
+from jaxenv.core import InputError, MultiBinary, mesh, rollout
+from jaxenv.core.errors import check_fraction, check_not_negative, check_positive
+from jaxenv.core.types import PyTree
+
+__all__ = ["Counterfactual", "Supervised"]
+
+_APART = 3  # the weight of the rare pairs that differ
+
+
+def offsets_of(settings: Settings) -> list[pieces.Offset]:
+    """A pixel's partners: a step along each axis, then at each ring's radius in every direction."""
+    axes = np.eye(len(settings.size), dtype=int)
+    diagonals = (axes[-2] + axes[-1]) * 0.5**0.5, (axes[-2] - axes[-1]) * 0.5**0.5
+    found = axes.tolist()
+    for radius, direction in itertools.product(settings.ring_radii, (*axes, *diagonals)):
+        found.append(np.rint(max(radius, 0) * direction / settings.spacing).astype(int).tolist())
+    return [offset for offset in dict.fromkeys(map(tuple, found)) if any(offset)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Counterfactual(Agent, GradientSettings):
+    """Learns from `coloring.action_rewards`, and never reads a label.
+
+    In training, each step tries random bits and then plays every pixel's better one. The network
+    learns that episode's first bit, and which pixels ended in one color. Your own
+    `network(outputs)` maps images to (batch, *size, outputs).
+    """
+
+    total_steps: int = 200_000
+    """Environment steps to train for; by default enough for the data."""
+    learning_rate: float = 8e-3
+    """The step size at the start."""
+    max_gradient_norm: float = 1.0
+    """Longer gradients are scaled down to this length."""
+    num_envs: int = 4
+    """Episodes in each update, over all devices; by default fewer for large crops."""
+    widths: tuple[int, ...] = (24, 32, 48, 64)
+    """Channels at each scale of the U-Net."""
+    attention: bool = False
+    """Put attention gates on the skip connections."""
+    pair_weight: float = 4.0
+    """The weight of the later steps' loss against the first's."""
+    join: float = 0.5
+    """Two pieces take one color above this mean chance; higher splits more."""
+    sure: float = 3.0
+    """An object needs one pixel whose first logit is above this."""
+
+    agent_name: ClassVar[str] = "counterfactual"
+
+    def __post_init__(self) -> None:
+        Agent.__post_init__(self)
+        GradientSettings.__post_init__(self)
+        check_positive(num_envs=self.num_envs, widths=min(self.widths, default=0))
+        check_not_negative(pair_weight=self.pair_weight, sure=self.sure)
+        check_fraction(join=self.join)
+
+    def init(self, key: jax.Array, params: coloring.Params) -> TrainState:
+        """Fresh weights. Episodes begin and end within an update, so none is kept."""
+        self._action_space(params, MultiBinary)
+        s = params.settings
+        if params.row.labels is None:
+            raise InputError("training needs a dataset with labels")
+        if s.half_resolution or s.warm_start_steps or not s.observe_actions:
+            raise InputError(
+                "half_resolution, warm_start_steps and hidden actions need the agent pixel-a2c"
+            )
+        image = jnp.zeros((1, *s.size, params.row.images.shape[-1]), jnp.float32)
+        return gradients.start(
+            self._descent(), key, lambda k: self._network(s).init(k, image), lambda _: ()
+        )
+
+    def update(self, state: TrainState, params: coloring.Params) -> tuple[TrainState, Metrics]:
+        """Play a batch of episodes, and take one gradient step."""
+        key, play_key = jax.random.split(state.key)
+        keys = jax.random.split(play_key, mesh.share("num_envs", self.num_envs))
+        lessons = jax.vmap(self._lesson, (0, None))(keys, params)
+        loss, slopes = jax.value_and_grad(self._loss)(state.policy, lessons, params.settings)
+        done = self.share_done(state.updates, params)
+        state = gradients.descend(self._descent(), state, loss, slopes, done, params)
+        return gradients.finish_update(state, key, ()), {"loss": Mean(loss)}
+
+    def act(self, policy: PyTree, observation: jax.Array, params: coloring.Params) -> jax.Array:
+        """Each pixel's bit, uint8, with the observation's leading axes. `play` is faster."""
+        s = params.settings
+        images = observation[..., : params.row.images.shape[-1]]
+        colors = self._planned(policy, images.reshape(-1, *images.shape[-len(s.size) - 1 :]), s)
+        return _next_bit(colors.reshape(images.shape[:-1]), observation, s)
+
+    def play(
+        self, policy: PyTree, key: jax.Array, params: coloring.Params, **options: PyTree
+    ) -> tuple[PyTree, PyTree]:
+        """One episode, for which the network reads the image only once."""
+        s, start = params.settings, {k: v for k, v in options.items() if k in ("index", "scored")}
+        first = self.env.reset(jax.random.split(key)[0], params, **start)[0]  # as `rollout` will
+        colors = self._planned(policy, first.image[None].astype(jnp.float32) / 255, s)[0]
+        return rollout(self.env, lambda _, seen: _next_bit(colors, seen, s), key, params, **options)
+
+    @functools.partial(jax.jit, static_argnums=(0, 3))
+    def logits(self, policy: PyTree, images: jax.Array, settings: Settings) -> jax.Array:
+        """float32 (batch, *space, 1 + offsets), from float32 (batch, *space, channels) in 0..1."""
+        network = self._network(settings)
+        if isinstance(network, OwnNetwork):
+            return network.expecting((*images.shape[:-1], network.outputs), policy, images)
+        return network.apply(policy, images)
+
+    def colors(self, logits: np.ndarray, settings: Settings) -> np.ndarray:
+        """int32 (*space): the colors that an episode ends with, from one image's logits."""
+        offsets = offsets_of(settings)
+        return pieces.colored(np.asarray(logits), offsets, settings.last_step, self.join, self.sure)
+
+    def validation_score(
+        self, policy: PyTree, key: jax.Array, params: coloring.Params
+    ) -> jax.Array:
+        """Minus the loss on one crop."""
+        lesson = jax.tree.map(lambda leaf: leaf[None], self._lesson(key, params))
+        return -self._loss(policy, lesson, params.settings)
+
+    def steps_per_update(self, params: coloring.Params) -> int:
+        """Environment steps in one update, over all devices."""
+        return self.num_envs * self.env.max_steps(params)
+
+    def episode_pace(self, params: coloring.Params) -> Pace:
+        """Each update plays whole episodes."""
+        return Pace(self.num_envs, 1)
+
+    def _lesson(self, key: jax.Array, params: coloring.Params) -> tuple[jax.Array, ...]:
+        """A crop's image, what each pixel gains by a first bit of 1, and its color at the end."""
+        s, (reset_key, try_key) = params.settings, jax.random.split(key)
+        state = self.env.reset(reset_key, params)[0]
+        # In blocks, so that an object's mean bit is far from a tie.
+        block = max(s.ring_radii[0], 2)
+        tries = jax.random.bits(try_key, [-(-side // block) for side in s.size], jnp.uint32)
+        for axis, side in enumerate(s.size):
+            tries = jax.lax.slice_in_dim(tries.repeat(block, axis), 0, side, axis=axis)
+
+        def improve(state: coloring.State, _: None) -> tuple[coloring.State, jax.Array]:
+            def gains_of(bits: jax.Array) -> jax.Array:
+                return jnp.diff(self.env.action_rewards(state, bits, params))[..., 0]  # type: ignore[attr-defined]
+
+            first, second = (
+                tries >> (state.played + k).astype(jnp.uint32) & 1 == 1 for k in (0, 16)
+            )
+            # In a tie every pixel would change sides, so those that want to change try again.
+            gains = gains_of(jnp.where((gains_of(first) > 0) == first, first, second))
+            return self.env.step(state, gains > 0, params)[0], gains
+
+        last, gains = jax.lax.scan(improve, state, length=s.last_step)
+        return state.image, gains[0], jnp.where(gains[0] > 0, last.colors.astype(jnp.int32), 0)
+
+    def _loss(self, policy: PyTree, lessons: PyTree, settings: Settings) -> jax.Array:
+        images, gains, colors = lessons
+        logits = self.logits(policy, images.astype(jnp.float32) / 255, settings)
+        first = jnp.abs(gains) * optax.sigmoid_binary_cross_entropy(logits[..., 0], gains > 0)
+        own = colors[..., None]
+        others = jnp.stack([_partners(colors, offset) for offset in offsets_of(settings)], -1)
+        later = optax.sigmoid_binary_cross_entropy(logits[..., 1:], others == own)
+        weights = jnp.where(others == own, 1, _APART) * ((own > 0) & (others > 0))
+        return first.mean() + self.pair_weight * (weights * later).mean()
+
+    def _planned(self, policy: PyTree, images: jax.Array, settings: Settings) -> jax.Array:
+        """The pieces' sizes depend on the image, so they are joined on the host."""
+        colors = functools.partial(self.colors, settings=settings)
+        like = jax.ShapeDtypeStruct(images.shape[1:-1], jnp.int32)
+        on_host = functools.partial(jax.pure_callback, colors, like, vmap_method="sequential")
+        return jax.vmap(on_host)(self.logits(policy, images, settings))
+
+    def _descent(self) -> GradientSettings:
+        """Muon takes a U-Net further than Adam does in the same time."""
+        own = self.optimizer or functools.partial(gradients.muon, self)
+        return GradientSettings(learning_rate=self.learning_rate, anneal=self.anneal, optimizer=own)
+
+    def _network(self, settings: Settings) -> ImageNetwork | OwnNetwork:
+        outputs = 1 + len(offsets_of(settings))
+        if self.network is not None:
+            return OwnNetwork(self.network, outputs)
+        return ImageNetwork(self.widths, self.attention, outputs, self.dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Supervised(Counterfactual):
+    """The yardstick: the same network and coloring, trained on the labels directly."""
+
+    agent_name: ClassVar[str] = "supervised"
+
+    def _lesson(self, key: jax.Array, params: coloring.Params) -> tuple[jax.Array, ...]:
+        state = self.env.reset(jax.random.split(key)[0], params)[0]
+        labels = state.geometry.regions.astype(jnp.int32) >> len(params.settings.cores)
+        gains = 2 * ((labels > 0) - params.first_background_weight)
+        return state.image, jnp.where(state.valid, gains, jnp.nan), labels
+
+
+def _partners(colors: jax.Array, offset: pieces.Offset) -> jax.Array:
+    """int32 (batch, *size): each pixel's partner's color, or 0 beyond the crop."""
+    return jax.lax.pad(colors, jnp.int32(0), [(0, 0, 0), *((-n, n, 0) for n in offset)])
+
+
+def _next_bit(colors: jax.Array, observation: jax.Array, settings: Settings) -> jax.Array:
+    played = jnp.count_nonzero(observation[..., -settings.steps :], axis=-1)
+    return (colors >> played & 1).astype(jnp.uint8)

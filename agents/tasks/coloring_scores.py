@@ -1,0 +1,91 @@
+"""A coloring agent's scores on whole images, beside the simple alternatives'."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from agents import pieces
+from agents.counterfactual import Counterfactual
+from agents.tasks.base import Scores
+from agents.tiling import Reader, tiled_instances
+from jaxenv import coloring
+from jaxenv.coloring.baselines import Labeled, best_of, tuned_baselines
+from jaxenv.coloring.metrics import pooled, tallied, without_small
+from jaxenv.coloring.objects import Objects
+from jaxenv.coloring.plots import overlay
+from jaxenv.core import sharding
+from jaxenv.io import figures
+
+Labeler = Callable[[np.ndarray], np.ndarray]
+_SURE_LOGITS = (1, 2, 3, 4, 5, 6, 7, 8)
+_IMAGES_DRAWN = 4
+
+
+def baselines(tuning: Sequence[Labeled], objects: Objects, min_pixels: int) -> dict[str, Labeler]:
+    """What needs no training, by name, tuned on some (image, labels) pairs."""
+    tuned = tuned_baselines(tuning, objects, min_pixels)
+    return {name: functools.partial(each.label, objects=objects) for name, each in tuned.items()}
+
+
+def first_step(
+    reader: Reader, tuning: Sequence[Labeled], objects: Objects, min_pixels: int
+) -> Labeler:
+    """The first bit alone: its connected regions, or where it has a logit, its flooded cores."""
+    if not isinstance(reader.agent, Counterfactual):
+        return functools.partial(tiled_instances, color=lambda tile: reader.colors(tile) & 1)
+    firsts = [(truth, reader.logits(image)[..., 0]) for image, truth in tuning]
+
+    def labeled(sure: int) -> list[Labeled]:
+        return [(t, without_small(pieces.flooded_cores(f, sure), min_pixels)) for t, f in firsts]
+
+    sure = best_of(_SURE_LOGITS, labeled, objects)
+    return functools.partial(
+        tiled_instances, color=lambda tile: pieces.flooded_cores(reader.logits(tile)[..., 0], sure)
+    )
+
+
+def scored(
+    labelers: Sequence[Labeler],
+    read: Callable[[int], Labeled],
+    rows: np.ndarray,
+    min_pixels: int,
+) -> list[Scores]:
+    """Each labeler's scores over the images at these rows. Every process does its share."""
+
+    def tallies(row: int) -> list[np.ndarray]:
+        image, truth = read(row)
+        return [tallied(truth, without_small(label(image), min_pixels)) for label in labelers]
+
+    values = sharding.among_processes(lambda part: np.array(list(map(tallies, part))), rows)
+    return [pooled(each) for each in values.swapaxes(0, 1)]
+
+
+def draw_labels(
+    labelers: dict[str, Labeler],
+    read: Callable[[int], Labeled],
+    rows: np.ndarray,
+    min_pixels: int,
+    path: Path,
+) -> None:
+    """A row of overlays for each of the first few images."""
+    rows = rows[:_IMAGES_DRAWN]
+    figure, axes = figures.panels(len(rows), 1 + len(labelers), pictures=True)
+    for panels, (image, truth) in zip(axes, map(read, rows), strict=True):
+        each = {name: without_small(label(image), min_pixels) for name, label in labelers.items()}
+        for axis, (title, labels) in zip(panels, ({"truth": truth} | each).items(), strict=True):
+            axis.imshow(overlay(image, labels), interpolation="nearest")
+            axis.set_title(title, fontsize=10)
+    figures.save(figure, path)
+
+
+def draw_episode(reader: Reader, params: coloring.Params, path: Path) -> None:
+    """Each action and reward on the first image."""
+    play = functools.partial(reader.agent.play, index=0, record=lambda _, timestep: timestep)
+    state, stacked = jax.device_get(jax.jit(play)(reader.policy, jax.random.key(0), params))
+    steps = [jax.tree.map(lambda a, t=t: a[t], stacked) for t in range(len(stacked.reward))]
+    figures.save(coloring.render(state, steps, params), path)

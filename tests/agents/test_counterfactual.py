@@ -1,0 +1,104 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from agents import pieces, runs
+from agents.cli import flags
+from agents.counterfactual import Counterfactual, Supervised, offsets_of
+from agents.segmentation import segment
+from jaxenv import coloring
+from jaxenv.core import rollout
+
+KEY = jax.random.key(0)
+
+
+def true_logits(labels, offsets, random):
+    logits = np.full((*labels.shape, 1 + len(offsets)), -4, np.float32)
+    logits[..., 0] += 8 * (labels > 0)
+    for k, offset in enumerate(offsets, 1):
+        own, other = pieces.pairs_of(labels, offset)
+        pieces.pairs_of(logits[..., k], offset)[0][...] += 8 * (own == other)
+    logits[..., 1:] += random.normal(0, 1.5, logits[..., 1:].shape)
+    return logits
+
+
+@pytest.mark.parametrize("size", [(48, 57), (14, 24, 20)])
+@settings(max_examples=8)
+@given(seed=st.integers(0, 999))
+def test_noisy_but_right_pairs_give_each_cell_a_color_that_its_neighbors_lack(size, seed):
+    dataset = coloring.touching_cells(1, size, 7, seed)
+    labels, offsets = (
+        dataset.labels[0] - 1,
+        offsets_of(coloring.Params(dataset, ring_radii=3).settings),
+    )
+    colors = pieces.colored(
+        true_logits(labels, offsets, np.random.RandomState(seed)), offsets, 4, 0.5, 2
+    )
+    np.testing.assert_array_equal(colors & 1, labels > 0)
+    assert colors.max() < 16
+    assert coloring.dataset_scores([labels], [coloring.instances(colors, 5)])["accuracy_0.7"] == 1
+
+
+@pytest.mark.parametrize(("first", "color"), [(-3, 0), (1, 0), (3, 1)])
+@pytest.mark.parametrize("size", [(1, 1), (5, 9)])
+def test_an_even_image_is_one_object_if_it_is_sure(first, color, size):
+    logits = np.full((*size, 4), first, np.float32)
+    assert (pieces.colored(logits, [(1, 0), (0, 1), (7, -7)], 3, 0.5, 2) == color).all()
+
+
+def test_rewards_alone_teach_what_the_labels_do():
+    params = coloring.Params(coloring.touching_cells(4, (32, 32), 4), preset="data", steps=6)
+    ours, labeled = (
+        jax.jit(jax.vmap(kind(coloring)._lesson, (0, None)))(jax.random.split(KEY, 16), params)
+        for kind in (Counterfactual, Supervised)
+    )
+    np.testing.assert_allclose(ours[1], labeled[1], atol=1e-6)
+    found = [coloring.instances(colors, 1) for colors in ours[2]]
+    assert coloring.dataset_scores(labeled[2], found)["accuracy_0.9"] > 0.9
+
+
+def test_later_steps_part_the_cells_that_the_first_joins(tmp_path, cli, optimized):
+    coloring.touching_cells(24, (32, 32), 4).save(tmp_path / "data")
+    small = (
+        "--widths",
+        16,
+        16,
+        "--total-steps",
+        5000,
+        "--augment",
+        "flips",
+        "--learning-rate",
+        0.01,
+    )
+    cli("train", "coloring", "--data", tmp_path / "data", *small, "-o", tmp_path / "run")
+    scores = json.loads((tmp_path / "run/summary.json").read_text())["scores"]
+    assert list(scores) == ["Otsu", "watershed", "first step", "agent"]
+    assert scores["agent"]["accuracy_0.5"] > 0.9 > 0.5 > scores["first step"]["accuracy_0.5"]
+
+    run, dataset = runs.load(tmp_path / "run"), coloring.touching_cells(1, (32, 32), 4, seed=9)
+    assert run.task.diameter == pytest.approx(18, abs=1) and run.task.size == (32, 32)
+    params = run.task.inference_params(dataset)
+    played = run.agent.play(run.policy, KEY, params, index=0)[0].colors
+    acted = rollout(coloring, lambda _, seen: run.agent.act(run.policy, seen, params), KEY, params)
+    np.testing.assert_array_equal(played, acted[0].colors)
+    expected = coloring.instances(played, run.task.min_pixels)
+    np.testing.assert_array_equal(segment(dataset.images[0], run), expected)
+
+
+@pytest.mark.parametrize(
+    ("given", "agent", "preset"),
+    [
+        ("", "counterfactual", "data"),
+        ("--agent supervised --preset leaves", "supervised", "leaves"),
+        ("--discount 0", "pixel-a2c", "cremi"),
+        ("--half-resolution", "pixel-a2c", "cremi"),
+        ("--no-observe-actions --preset data", "pixel-a2c", "data"),
+    ],
+)
+def test_the_papers_flags_still_choose_the_papers_agent(given, agent, preset):
+    parsed = flags.parse(["coloring", *given.split()])
+    assert (parsed.learner.agent_name, parsed.task.preset) == (agent, preset)
