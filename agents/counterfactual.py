@@ -127,7 +127,7 @@ class Counterfactual(Agent, GradientSettings):
         network = self._network(settings)
         if isinstance(network, OwnNetwork):
             return network.expecting((*images.shape[:-1], network.outputs), policy, images)
-        return network.apply(policy, images)
+        return jnp.asarray(network.apply(policy, images))
 
     def colors(self, logits: np.ndarray, settings: Settings) -> np.ndarray:
         """int32 (*space): the colors that an episode ends with, from one image's logits."""

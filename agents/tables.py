@@ -9,25 +9,22 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-_MOST_COLUMNS = 12
+_MOST_COLUMNS, _COLUMNS_OF_A_PART = 12, 6
 
 
 def print_table(title: str, rows: Mapping[str, Mapping[str, object]]) -> None:
     """Print rows by label and column. Labels are shown as they are, never read as markup."""
     columns = list(dict.fromkeys(column for row in rows.values() for column in row))
-    cells = {k: [_cell(row.get(column)) for column in columns] for k, row in rows.items()}
-    headings = [column.replace("_", " ") for column in columns]
-    if len(columns) > _MOST_COLUMNS:  # then they are the rows
-        headings, cells = (
-            [*cells],
-            dict(zip(headings, map(list, zip(*cells.values(), strict=True)), strict=True)),
-        )
-    table = Table("", title=Text(title), title_justify="left", min_width=len(title))
-    for heading in headings:
-        table.add_column(Text(heading), justify="right")
-    for label, row in cells.items():
-        table.add_row(Text(label), *map(Text, row))
-    Console(width=None if sys.stdout.isatty() else 160, force_jupyter=False).print(table)
+    console = Console(width=None if sys.stdout.isatty() else 160, force_jupyter=False)
+    step = _COLUMNS_OF_A_PART if len(columns) > _MOST_COLUMNS else _MOST_COLUMNS
+    for start in range(0, max(len(columns), 1), step):
+        part, heading = columns[start : start + step], "" if start else title
+        table = Table("", title=Text(heading), title_justify="left", min_width=len(title))
+        for column in part:
+            table.add_column(Text(column.replace("_", " ")), justify="right")
+        for label, row in rows.items():
+            table.add_row(Text(label), *(Text(_cell(row.get(column))) for column in part))
+        console.print(table)
 
 
 def _cell(value: object) -> str:

@@ -69,18 +69,11 @@ def training(pictures: coding.Params, at_least: float) -> Rows:
         bare,
     )
 
-    cells = coloring.Params(coloring.touching_cells(64, (96, 96)), augment=True, score_all=True)
-    painter = default_agent("coloring", cells)
-    unet, length = painter.unet(cells), coloring.max_steps(cells)
+    cells = coloring.Params(coloring.touching_cells(64, (96, 96)), augment=True, preset="data")
+    painter, length = default_agent("coloring", cells), coloring.max_steps(cells)
 
     def pixel_steps(policy: PyTree, batch: jax.Array) -> PyTree:
-        def loss(policy: PyTree) -> jax.Array:
-            features = unet.apply(policy, batch[..., :1], method="see")
-            planes = batch[..., 1:] + jnp.arange(length, dtype=jnp.float32).reshape(-1, 1, 1, 1, 1)
-            decide = functools.partial(unet.apply, policy, features, method="decide")
-            return jnp.add(*jax.lax.map(decide, planes)).sum()
-
-        return jax.grad(loss)(policy)
+        return jax.grad(lambda p: painter.logits(p, batch[..., :1], cells.settings).sum())(policy)
 
     count = painter.num_envs
     bare = _bare(pixel_steps, painter, cells, count, count * length, at_least)

@@ -46,6 +46,7 @@ _COMMANDS = (
     *(f"coding --agent {name}" for name in ("pqn", "dqn", "ppo", "all-actions", "hierarchy")),
     "coding --preset paper",
     "coloring",
+    "coloring --agent pixel-a2c",
     "coloring --size 224 --widths 32 64 128 256 --step-widths 64 128 --attention",
     "world-model",
 )
@@ -144,7 +145,9 @@ def cases(devices: Mesh) -> Cases:
         if parsed.task.name == "coding":
             params = parsed.task.params(pictures)
         elif parsed.task.name == "coloring":
-            params = coloring.Params(cells, parsed.task.size or 96, True, score_all=True)
+            preset = parsed.task.preset
+            size = parsed.task.size or (None if preset == "data" else 96)
+            params = coloring.Params(cells, size, True, preset=preset, score_all=True)
         params, layout = sized(params, None, devices)
         return update(parsed.learner_for(params, devices.size), layout, devices)
 

@@ -16,7 +16,7 @@ from agents.counterfactual import Counterfactual, Supervised
 from agents.pixel_a2c import PixelA2C
 from agents.tasks import coloring_scores
 from agents.tasks.base import NOT_A_FLAG, DatasetTask, Report, seed_rows
-from agents.tiling import Reader, tiled_instances
+from agents.tiling import Reader
 from agents.training import Agent, Learner, config
 from agents.training.sweeps import Kind
 from jaxenv import coloring
@@ -37,7 +37,8 @@ _OF_THE_DATA = ("image_axes", "image_channels", "intensity", "channels")
 _OWN_SETTINGS = ("preset", "size", "augment", "min_pixels", "diameter", *_OF_THE_DATA)
 _PIXELS_AN_UPDATE = 16_384
 _PASSES = 60
-_PIXELS_SEEN = (60e6, 240e6)
+_PIXELS_SEEN = (40e6, 240e6)
+_COSTS = {2: 1, 3: 2}  # a voxel's time over a pixel's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,7 +126,7 @@ class ColoringTask(DatasetTask):
         if isinstance(default, Counterfactual):
             crop, channels = math.prod(params.settings.size), params.row.images.shape[-1]
             pixels = params.source.bytes_of(len(params)) / (channels + 2)
-            seen = np.clip(_PASSES * pixels, *_PIXELS_SEEN)
+            seen = np.clip(_PASSES * pixels, *_PIXELS_SEEN) / _COSTS[len(params.settings.size)]
             episodes = int(np.clip(round(_PIXELS_AN_UPDATE / crop), 1, 2 * default.num_envs))
             steps = math.ceil(seen / max(crop, _PIXELS_AN_UPDATE / episodes)) * coloring.max_steps(
                 params
@@ -187,7 +188,7 @@ class ColoringTask(DatasetTask):
         readers = [Reader(self.inference_params, learner, policy) for policy in policies]
         simple = coloring_scores.baselines(*tuned_on)
         early = [coloring_scores.first_step(reader, *tuned_on) for reader in readers]
-        whole = [functools.partial(tiled_instances, color=reader.colors) for reader in readers]
+        whole = [coloring_scores.whole_episode(reader) for reader in readers]
         found = coloring_scores.scored(
             [*early, *whole, *simple.values()], read, rows, self.smallest
         )

@@ -49,6 +49,11 @@ def first_step(
     )
 
 
+def whole_episode(reader: Reader) -> Labeler:
+    """Connected regions of the last colors."""
+    return functools.partial(tiled_instances, color=reader.colors)
+
+
 def scored(
     labelers: Sequence[Labeler],
     read: Callable[[int], Labeled],

@@ -56,8 +56,9 @@ def pooled(tallies: np.ndarray) -> dict[str, float]:
     means = dict(zip(_MEANS, tallies.mean(0, float).tolist(), strict=False))
     both, at = true + found, dict(zip(IOUS, matches, strict=True))
     means |= {f"accuracy_{iou}": n / (both - n) if both else 1.0 for iou, n in at.items()}
+    means["splits"] = splits / max(true, 1)
     means |= {f"f1_{iou}": 2 * n / both if both else 1.0 for iou, n in at.items()}
-    return means | {"splits": splits / max(true, 1), "merges": merges / max(true, 1)}
+    return means | {"merges": merges / max(true, 1)}
 
 
 def tallied(truth: ArrayLike, predicted: ArrayLike) -> np.ndarray:
@@ -87,7 +88,7 @@ def object_counts(truth: np.ndarray, predicted: np.ndarray) -> list[int]:
     # Only two exact halves of one object can both reach an IoU of 0.5 with it.
     matches = [(ious >= iou).sum() for iou in IOUS]
     matches[0] -= sum((np.bincount(side[ious >= 0.5]) > 1).sum() for side in (true, found))
-    present = (np.count_nonzero(areas[1:]) for areas in (true_areas, found_areas))
+    present = (int(np.count_nonzero(areas[1:])) for areas in (true_areas, found_areas))
     return [*present, (parts > 1).sum(), joined[joined > 1].sum(), *matches]
 
 

@@ -76,7 +76,7 @@ def outlined(image: np.ndarray, labels: np.ndarray) -> np.ndarray:
     around = np.pad(labels, 1, mode="edge")
     sides = around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:]
     is_edge = (labels > 0) & (np.stack(sides) != labels).any(0)
-    return np.where(is_edge[..., None], np.uint8(_OUTLINE), _rgb(image))
+    return np.where(is_edge[..., None], np.array(_OUTLINE, np.uint8), _rgb(image))
 
 
 def _middle(values: np.ndarray, params: Params) -> np.ndarray:

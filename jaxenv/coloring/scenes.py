@@ -103,11 +103,13 @@ def _source(index: Index, digest: Callable[[], str], marks: Callable[[], np.ndar
         dims, starts = held.shapes.shape[1], counts[distinct].cumsum() - counts[distinct]
         arrays: PyTree = [patches.packed(images, dims, room), held.shapes[places], None, None]
         if held.ids is not None:
-            numbers = patches.packed(labels, dims, room).astype(_label_type(held), copy=False)
+            numbers: np.ndarray = patches.packed(labels, dims, room).astype(
+                _label_type(held), copy=False
+            )
             arrays[2:] = numbers, held.ids[places].astype(np.uint32)
         return Scenes(*arrays, starts[places].astype(np.int32))  # type: ignore[call-arg]
 
-    def resized(row: Scenes, rows: int) -> Scenes:
+    def resized(row: PyTree, rows: int) -> PyTree:
         return row._replace(
             **{
                 name: jax.ShapeDtypeStruct((length(rows), *leaf.shape[1:]), leaf.dtype)

@@ -68,7 +68,7 @@ def test_later_steps_part_the_cells_that_the_first_joins(tmp_path, cli, optimize
         16,
         16,
         "--total-steps",
-        5000,
+        9000,
         "--augment",
         "flips",
         "--learning-rate",

@@ -12,6 +12,7 @@ import optax
 import toys
 
 from agents.all_actions import AllActions
+from agents.counterfactual import Counterfactual
 from agents.dqn import DQN
 from agents.pixel_a2c import PixelA2C
 from agents.ppo import PPO
@@ -28,14 +29,15 @@ tiles, plain = coding.Params(dataset), {"optimizer": optax.sgd(1.0)}
 small = plain | {"num_envs": 8, "rollout_steps": 2, "hidden": (4,)}
 once = small | {"epochs": 1, "minibatches": 1}
 features = coding.Params(dataset, features_only=True)
-cells = coloring.Params(
-    coloring.touching_cells(5, (8, 8), 2), steps=2, split="instance", ring_radii=-1
-)
+mixed = [coloring.touching_cells(1, (8, side), 2).example(0) for side in (8, 40, 9, 20, 8)]
+cells = coloring.Dataset.from_arrays(*zip(*mixed, strict=True))
+cells = coloring.Params(cells, 8, steps=2, split="instance", ring_radii=-1)
 agents = [
     (PQN(coding, **once), tiles),
     (PPO(coding, **once), features),
     (AllActions(coding, **once), features),
     (DQN(coding, **small, capacity=64, batch_size=8, learning_starts=1), features),
+    (Counterfactual(coloring, widths=(4,), **plain), cells),
     (PixelA2C(coloring, num_envs=4, widths=(4,), step_widths=(4,), **plain), cells),
     (
         WorldModel(batch_size=4, window=2, width=4, **plain),

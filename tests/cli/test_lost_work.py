@@ -300,7 +300,7 @@ def test_a_run_of_format_1_keeps_its_rule_for_intensity():
     segmenter, dim = Segmenter(V1 / "runs/coloring"), toys.photo(40, 40) // 4
     np.testing.assert_array_equal(segmenter.picture(dim[..., :1]), dim[..., :1])
     with pytest.warns(InputWarning, match="in color"):
-        (stack,) = segmenter.read(dim)
+        ((_, stack),) = segmenter.read(dim)
     np.testing.assert_allclose(
         segmenter.picture(stack.pixels)[..., 0], Image.fromarray(dim).convert("L"), atol=1
     )

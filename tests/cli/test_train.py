@@ -102,7 +102,8 @@ def test_coloring_from_training_to_label_files(tmp_path, cli, refused):
     printed = cli(
         "train", "coloring", "--data", tmp_path / "cells", "--total-steps", 8, *small, "-o", run
     )
-    assert [row.split("│")[1].strip() for row in table_of(printed)] == [
+    assert [row.split("│")[1].strip() for row in table_of(printed)] == 3 * [
+        "Otsu",
         "watershed",
         "first step",
         "agent",

@@ -49,7 +49,8 @@ def test_a_run_scores_as_it_did_and_its_checkpoint_opens(name, tmp_path, monkeyp
     run = runs.load(f"runs/{name}")
     scores = json.loads((run.folder / "summary.json").read_text())["scores"]
     learned = "model" if name == "world_model" else "agent"
-    assert runs.evaluate(run, False).table[learned] == pytest.approx(scores[learned], rel=0.02)
+    found = runs.evaluate(run, False).table[learned]
+    assert {k: found[k] for k in scores[learned]} == pytest.approx(scores[learned], rel=0.02)
     rows = run.metrics
     shutil.rmtree(run.folder / "policy")  # so that it has to come from the checkpoint
     resumed = fit(run.agent, run.task.training_params(), folder=run.folder)
@@ -98,6 +99,8 @@ def test_datasets_of_version_2():
     assert stored.distortions["custom"].min() == -1
     cells = coloring.load(V2 / "coloring.safetensors")
     np.testing.assert_array_equal(cells.example(1)[1], toys.discs(16, 2, 8))
+    mixed = coloring.load(V2 / "mixed.safetensors", [1])
+    np.testing.assert_array_equal(mixed.example(0)[1], toys.discs(16, 2, 8)[:, :13])
 
 
 def test_coded_pictures_keep_their_original_size():
@@ -109,7 +112,8 @@ def test_coded_pictures_keep_their_original_size():
 def test_a_run_of_version_2_scores_as_it_did(name, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(V2, tmp_path / "v2"))
     scores = json.loads(Path(f"runs/{name}/summary.json").read_text())["scores"]
-    assert runs.evaluate(f"runs/{name}").table["agent"] == pytest.approx(scores["agent"], rel=0.02)
+    found = runs.evaluate(f"runs/{name}").table["agent"]
+    assert {k: found[k] for k in scores["agent"]} == pytest.approx(scores["agent"], rel=0.02)
 
 
 def test_a_half_finished_run_of_version_2_ends_like_the_whole_one(tmp_path, monkeypatch, cli):
