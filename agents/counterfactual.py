@@ -24,7 +24,7 @@ from agents.training.gradients import GradientSettings, TrainState
 from agents.training.learner import Agent, Mean, Metrics, Pace
 from jaxenv import coloring
 from jaxenv.coloring.settings import Settings
-from jaxenv.core import InputError, MultiBinary, mesh, rollout
+from jaxenv.core import InputError, MultiBinary, mesh, platform, rollout
 from jaxenv.core.errors import check_fraction, check_not_negative, check_positive
 from jaxenv.core.types import PyTree
 
@@ -70,6 +70,8 @@ class Counterfactual(Agent, GradientSettings):
     """Two pieces take one color above this mean chance; higher splits more."""
     sure: float = 3.0
     """An object needs one pixel whose first logit is above this."""
+    both_ways: bool = False
+    """Play by the mean over the image and its half turn; by default if training flips images."""
 
     agent_name: ClassVar[str] = "counterfactual"
 
@@ -124,10 +126,15 @@ class Counterfactual(Agent, GradientSettings):
     @functools.partial(jax.jit, static_argnums=(0, 3))
     def logits(self, policy: PyTree, images: jax.Array, settings: Settings) -> jax.Array:
         """float32 (batch, *space, 1 + offsets), from float32 (batch, *space, channels) in 0..1."""
-        network = self._network(settings)
-        if isinstance(network, OwnNetwork):
-            return network.expecting((*images.shape[:-1], network.outputs), policy, images)
-        return jnp.asarray(network.apply(policy, images))
+        forward = self._outputs(policy, images, settings)
+        if not self.both_ways:
+            return forward
+        axes = range(1, images.ndim - 1)
+        first, *pairs = jnp.unstack(
+            jnp.flip(self._outputs(policy, jnp.flip(images, axes), settings), axes), axis=-1
+        )
+        # Turned around, a pair is seen from its other pixel.
+        return (forward + jnp.stack([first, *map(_partners, pairs, offsets_of(settings))], -1)) / 2
 
     def colors(self, logits: np.ndarray, settings: Settings) -> np.ndarray:
         """int32 (*space): the colors that an episode ends with, from one image's logits."""
@@ -175,7 +182,7 @@ class Counterfactual(Agent, GradientSettings):
 
     def _loss(self, policy: PyTree, lessons: PyTree, settings: Settings) -> jax.Array:
         images, gains, colors = lessons
-        logits = self.logits(policy, images.astype(jnp.float32) / 255, settings)
+        logits = self._outputs(policy, images.astype(jnp.float32) / 255, settings)
         first = jnp.abs(gains) * optax.sigmoid_binary_cross_entropy(logits[..., 0], gains > 0)
         own = colors[..., None]
         others = jnp.stack([_partners(colors, offset) for offset in offsets_of(settings)], -1)
@@ -183,11 +190,17 @@ class Counterfactual(Agent, GradientSettings):
         weights = jnp.where(others == own, 1, _APART) * ((own > 0) & (others > 0))
         return first.mean() + self.pair_weight * (weights * later).mean()
 
+    def _outputs(self, policy: PyTree, images: jax.Array, settings: Settings) -> jax.Array:
+        network = self._network(settings)
+        if isinstance(network, OwnNetwork):
+            return network.expecting((*images.shape[:-1], network.outputs), policy, images)
+        return jnp.asarray(network.apply(policy, images))
+
     def _planned(self, policy: PyTree, images: jax.Array, settings: Settings) -> jax.Array:
         """The pieces' sizes depend on the image, so they are joined on the host."""
         colors = functools.partial(self.colors, settings=settings)
         like = jax.ShapeDtypeStruct(images.shape[1:-1], jnp.int32)
-        on_host = functools.partial(jax.pure_callback, colors, like, vmap_method="sequential")
+        on_host = functools.partial(platform.on_host, colors, like)
         return jax.vmap(on_host)(self.logits(policy, images, settings))
 
     def _descent(self) -> GradientSettings:
@@ -215,9 +228,10 @@ class Supervised(Counterfactual):
         return state.image, jnp.where(state.valid, gains, jnp.nan), labels
 
 
-def _partners(colors: jax.Array, offset: pieces.Offset) -> jax.Array:
-    """int32 (batch, *size): each pixel's partner's color, or 0 beyond the crop."""
-    return jax.lax.pad(colors, jnp.int32(0), [(0, 0, 0), *((-n, n, 0) for n in offset)])
+def _partners(values: jax.Array, offset: pieces.Offset) -> jax.Array:
+    """(batch, *size): each pixel's partner's value, or 0 beyond the crop."""
+    edges = [(0, 0, 0), *((-n, n, 0) for n in offset)]
+    return jax.lax.pad(values, jnp.zeros((), values.dtype), edges)
 
 
 def _next_bit(colors: jax.Array, observation: jax.Array, settings: Settings) -> jax.Array:

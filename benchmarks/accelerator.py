@@ -70,7 +70,7 @@ def training(pictures: coding.Params, at_least: float) -> Rows:
     )
 
     cells = coloring.Params(coloring.touching_cells(64, (96, 96)), augment=True, preset="data")
-    painter, length = default_agent("coloring", cells), coloring.max_steps(cells)
+    painter, length = default_agent("coloring", cells, both_ways=False), coloring.max_steps(cells)
 
     def pixel_steps(policy: PyTree, batch: jax.Array) -> PyTree:
         return jax.grad(lambda p: painter.logits(p, batch[..., :1], cells.settings).sum())(policy)

@@ -131,9 +131,13 @@ class ColoringTask(DatasetTask):
             steps = math.ceil(seen / max(crop, _PIXELS_AN_UPDATE / episodes)) * coloring.max_steps(
                 params
             )
-            sizes = {"num_envs": episodes, "total_steps": steps}
+            augment = params.settings.augment
+            sizes: Json = {"num_envs": episodes, "total_steps": steps}
+            sizes["both_ways"] = bool(augment and augment.flip and augment.mirror)
             default = dataclasses.replace(default, **sizes)
-            learner = dataclasses.replace(learner, **{k: sizes[k] for k in sizes.keys() - given})
+            learner = dataclasses.replace(
+                learner, **{k: sizes[k] for k in sizes if k not in given and f"no_{k}" not in given}
+            )
         return super().suited(learner, default, params, given, devices)
 
     def anchored(self) -> Self:

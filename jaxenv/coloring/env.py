@@ -21,8 +21,6 @@ from jaxenv.core.platform import computed_once
 from jaxenv.core.spaces import Box, MultiBinary
 from jaxenv.core.types import TimeStep, select
 
-_CANDIDATES = 8
-
 
 class State(NamedTuple):
     """An episode in progress.
@@ -137,7 +135,7 @@ def _reset(
     s = params.settings
     key, pick_key, crop_key, label_key = jax.random.split(key, 4)
     if index is None:
-        index = _drawn(pick_key, params)
+        index = params.draw(pick_key)
         image, labels = augment.random_crop(crop_key, params.data, index, s)
     else:
         image, labels = augment.fitted(params.data, jnp.maximum(index, 0), s)
@@ -153,16 +151,6 @@ def _reset(
         "reward": jnp.where(state.valid, zeros, jnp.nan)
     }
     return state, _timestep(state, maps, s)
-
-
-def _drawn(key: jax.Array, params: Params) -> jax.Array:
-    """A random image. Crops that aim at objects also favor images that have many."""
-    if not params.settings.object_share or params.data.ids is None:
-        return params.draw(key)
-    rows_key, key = jax.random.split(key)
-    rows = params.draw(rows_key, (_CANDIDATES,))
-    counts = jnp.count_nonzero(params.data.ids[rows], axis=1).astype(jnp.float32)
-    return rows[jax.random.categorical(key, jnp.log(counts + 4))]
 
 
 def _with_labels(

@@ -6,15 +6,19 @@ so the results, are the same on all three.
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.experimental.buffer_callback import buffer_callback
 
 from jaxenv.core.errors import check_choice
+from jaxenv.core.types import PyTree
 
 Values = TypeVar("Values")
 
@@ -83,6 +87,28 @@ def read_in_place(read: Callable[..., Values], *arguments: object) -> Values:
     """
     return lax.platform_dependent(
         *arguments, tpu=lambda *given: _in_a_cond(lambda: read(*given)), default=read
+    )
+
+
+def on_host(
+    function: Callable[[np.ndarray], np.ndarray], like: jax.ShapeDtypeStruct, values: jax.Array
+) -> jax.Array:
+    """A NumPy function of an array, under `jit` and `vmap`.
+
+    On a CPU, `pure_callback` copies a large array on a thread of the pool that runs the program,
+    and waits forever where that pool has no other. So there the buffers are read where they lie.
+    """
+
+    def in_place(_: object, result: PyTree, given: PyTree) -> None:
+        np.asarray(result)[...] = function(np.asarray(given))
+
+    def copied(given: jax.Array) -> np.ndarray:
+        return function(np.asarray(given))
+
+    return lax.platform_dependent(
+        values,
+        cpu=buffer_callback(in_place, like, vmap_method="sequential"),
+        default=functools.partial(jax.pure_callback, copied, like, vmap_method="sequential"),
     )
 
 

@@ -1,8 +1,12 @@
 import json
+import os
 
+import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+import toys
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,6 +18,15 @@ from jaxenv import coloring
 from jaxenv.core import rollout
 
 KEY = jax.random.key(0)
+
+
+class Sums(nn.Module):
+    offsets: tuple
+
+    @nn.compact
+    def __call__(self, image):
+        pairs = [image + jnp.roll(image, (-y, -x), (1, 2)) for y, x in self.offsets]
+        return self.param("scale", nn.initializers.ones, ()) * jnp.concatenate([image, *pairs], -1)
 
 
 def true_logits(labels, offsets, random):
@@ -102,3 +115,34 @@ def test_later_steps_part_the_cells_that_the_first_joins(tmp_path, cli, optimize
 def test_the_papers_flags_still_choose_the_papers_agent(given, agent, preset):
     parsed = flags.parse(["coloring", *given.split()])
     assert (parsed.learner.agent_name, parsed.task.preset) == (agent, preset)
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs to choose its cores")
+def test_a_large_episode_plays_on_a_single_core(spawn):
+    script = """
+import os
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import jax
+from agents import runs
+from jaxenv import coloring
+run = runs.shipped("coloring")
+params = run.task.inference_params(coloring.touching_cells(1, (128, 128)))
+print("played", jax.jit(run.agent.play)(run.policy, jax.random.key(0), params)[0].played)
+"""
+    assert "played 5" in toys.finished(spawn("-c", script))
+
+
+def test_both_ways_averages_each_pair_with_itself():
+    def shifts(outputs):
+        """A pair's logit is the sum of its two pixels, which a half turn does not change."""
+        return Sums(tuple(offsets_of(params.settings)))
+
+    params = coloring.Params(coloring.touching_cells(1, (12, 12)), ring_radii=3)
+    image = jax.random.uniform(KEY, (1, 12, 12, 1))
+    one, both = (Counterfactual(coloring, network=shifts, both_ways=way) for way in (False, True))
+    policy = shifts(0).init(KEY, image)
+    inner = np.s_[:, 3:-3, 3:-3]
+    expected = one.logits(policy, image, params.settings)[inner]
+    np.testing.assert_allclose(
+        both.logits(policy, image, params.settings)[inner], expected, atol=1e-6
+    )
