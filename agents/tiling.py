@@ -20,6 +20,7 @@ from jaxenv.core.types import PyTree
 _TILES = {2: 512, 3: 128}
 _LARGEST_MARGIN = 48
 _GRID = 32
+_BAND = 4  # beside a seam; nearer its own edge a tile sees too little to be trusted
 
 
 class Reader(NamedTuple):
@@ -65,7 +66,7 @@ def tiled_instances(
 
     Tiles overlap, and each pixel takes its label from the tile in whose middle it lies. Two tiles
     may color one object differently, so a new piece joins an earlier one where they share most of
-    what the smaller of them has in the overlap.
+    what the smaller of them has along the seam.
     """
     space = picture.shape[:-1]
     tile = _TILES[len(space)] if tile is None else tile
@@ -75,7 +76,8 @@ def tiled_instances(
         window, middle = zip(*spans, strict=True)
         inner = tuple(slice(m.start - w.start, m.stop - w.start) for w, m in spans)
         pieces = coloring.instances(color(picture[window]), 1)
-        earlier, pieces_here, shared = shared_pixels(labels[window], pieces)
+        band = tuple(slice(max(each.start - _BAND, 0), each.stop + _BAND) for each in inner)
+        earlier, pieces_here, shared = shared_pixels(labels[window][band], pieces[band])
         same = 2 * shared > np.minimum(_totals(earlier, shared), _totals(pieces_here, shared))
         joins.append(np.stack([earlier[same], pieces_here[same] + count]))
         labels[middle] = np.where(pieces[inner] > 0, pieces[inner] + count, 0)
