@@ -66,7 +66,7 @@ def test_the_readmes_way_from_photos_to_files_runs(tmp_path, monkeypatch, cli, t
         "inspect": (),
     }
     small["train"] = ("--total-steps", 54, "--num-envs", 2)
-    (block,) = (block for block in blocks(PAGES[0], "sh") if "jaxenv build" in block)
+    (block,) = (block for block in blocks(PAGES[0], "sh") if "jaxenv build coding" in block)
     for line in re.findall("^jaxenv (.*)", block, re.MULTILINE):
         arguments = shlex.split(line, comments=True)
         cli(*arguments, *small[arguments[0]])
