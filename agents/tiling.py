@@ -35,17 +35,18 @@ class Reader(NamedTuple):
 
     def colors(self, picture: np.ndarray) -> np.ndarray:
         """The colors (*space) that its episode ends with."""
-        params = self._padded(picture)[1]
+        padded, params = self._padded(picture)
         if isinstance(self.agent, Counterfactual):  # which plans them all before its first step
-            return self.agent.colors(self.logits(picture), params.settings)
+            return self.agent.colors(_cut(self._logits(padded, params), picture), params.settings)
         return _cut(_play(self.agent, self.policy, params), picture)
 
     def logits(self, picture: np.ndarray) -> np.ndarray:
         """float32 (*space, outputs), of a `Counterfactual` agent."""
+        return _cut(self._logits(*self._padded(picture)), picture)
+
+    def _logits(self, padded: np.ndarray, params: coloring.Params) -> jax.Array:
         assert isinstance(self.agent, Counterfactual)
-        padded, params = self._padded(picture)
-        images = padded[None] / np.float32(255)
-        return _cut(self.agent.logits(self.policy, images, params.settings)[0], picture)
+        return self.agent.logits(self.policy, padded[None] / np.float32(255), params.settings)[0]
 
     def _padded(self, picture: np.ndarray) -> tuple[np.ndarray, coloring.Params]:
         """Rounding the size up lets images of many sizes share a few compiled programs."""
