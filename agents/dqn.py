@@ -131,7 +131,7 @@ class DQN(Agent, GradientSettings):
         network, collector = self.q_network(params), Collector(self.env, self.num_envs, params)
         (actors, buffer, target), done = state.experience, self.share_done(state.updates, params)
 
-        q_values = functools.partial(network.apply, state.policy)
+        q_values = functools.partial(network.play, state.policy, bands=1)
         epsilon = linear_epsilon(done, self.final_epsilon, self.exploration_fraction)
         actors, steps, metrics = collector.explore(
             actors, q_values, epsilon, play_key, self.rollout_steps
@@ -143,7 +143,7 @@ class DQN(Agent, GradientSettings):
         if not is_myopic(self.discount):
             successor = collector.observations(batch.successor)
             values = network.apply(target, successor)
-            choosing = q_values(successor) if self.double else values
+            choosing = q_values(successor)[0] if self.double else values
             targets = td_targets(batch.reward, batch.discount, values, choosing)
 
         def loss(policy: PyTree) -> jax.Array:

@@ -55,6 +55,9 @@ class PPO(Agent, GradientSettings):
     """Widths of the dense layers, in the actor and in the critic."""
     architecture: Architecture = "small"
     """paper is the coding paper's network."""
+    pixel_bands: int = 1
+    """On coding, a gradient step convolves one of so many bands of a block, and takes the rest
+    from the rollout. 1 gives the exact gradient."""
     max_gradient_norm: float = 0.5
     """Longer gradients are scaled down to this length."""
     discount: float = 0.99
@@ -78,7 +81,7 @@ class PPO(Agent, GradientSettings):
         check_layers(self.hidden, self.architecture)
         check_positive(num_envs=self.num_envs, rollout_steps=self.rollout_steps)
         check_positive(epochs=self.epochs, minibatches=self.minibatches)
-        check_positive(clip=self.clip, reward_scale=self.reward_scale)
+        check_positive(clip=self.clip, reward_scale=self.reward_scale, pixel_bands=self.pixel_bands)
         check_fraction(discount=self.discount, trace_decay=self.trace_decay)
 
     def init(self, key: jax.Array, params: PyTree) -> TrainState:
@@ -100,17 +103,17 @@ class PPO(Agent, GradientSettings):
         """Play one rollout, then improve the actor and the critic on it."""
         key, play_key, learn_key = jax.random.split(state.key, 3)
         collector = Collector(self.env, self.num_envs, params)
+        actor, critic, bands = self._actor(params), self._critic(params), self.pixel_bands
 
         def choose(noise: jax.Array, observations: PyTree) -> tuple[jax.Array, PyTree]:
-            distribution = self._distribution(state.policy, observations, params)
-            action, value = (
-                distribution.sample(noise),
-                self.value(state.policy, observations, params),
-            )
-            return action, (distribution.log_prob(action), value)
+            outputs, actor_memo = actor.play(state.policy["actor"], observations, bands)
+            value, critic_memo = critic.play(state.policy["critic"], observations, bands)
+            distribution = _distribution(state.policy, outputs)
+            action = distribution.sample(noise)
+            return action, (distribution.log_prob(action), value[:, 0], (actor_memo, critic_memo))
 
         draw = jax.random.normal if "log_std" in state.policy else jax.random.gumbel
-        shape = self.rollout_steps, collector.count, self._actor(params).outputs
+        shape = self.rollout_steps, collector.count, actor.outputs
         actors, steps, metrics = collector.collect(
             state.experience,
             choose,
@@ -118,7 +121,7 @@ class PPO(Agent, GradientSettings):
             self.rollout_steps,
             lambda action: self._playable(action, params),
         )
-        log_probs, values = steps.extra
+        log_probs, values, memos = steps.extra
         targets = targets_of(
             steps._replace(reward=steps.reward * self.reward_scale),
             values,
@@ -128,16 +131,17 @@ class PPO(Agent, GradientSettings):
         )
 
         def loss(policy: PyTree, minibatch: PyTree) -> jax.Array:
-            stored, action, old_log_prob, advantage, target = minibatch
+            stored, (actor_memo, critic_memo), action, old_log_prob, advantage, target = minibatch
             observations = collector.observations(stored)
-            distribution = self._distribution(policy, observations, params)
+            outputs = actor.replay(policy["actor"], observations, bands, actor_memo)
+            value = critic.replay(policy["critic"], observations, bands, critic_memo)[:, 0]
+            distribution = _distribution(policy, outputs)
             log_ratio = distribution.log_prob(action) - old_log_prob
             gain = clipped_objective(log_ratio, advantage, self.clip)
             gain += self.entropy_weight * distribution.entropy()
-            error = value_loss(self.value(policy, observations, params), target)
-            return (self.value_weight * error - gain).mean()
+            return (self.value_weight * value_loss(value, target) - gain).mean()
 
-        samples = steps.stored, steps.action, log_probs, targets - values, targets
+        samples = steps.stored, memos, steps.action, log_probs, targets - values, targets
         orders = gradients.shuffled(learn_key, targets.size, self.epochs, self.minibatches)
         state, value = gradients.descend_in_minibatches(
             self, state, loss, samples, orders, self.share_done(state.updates, params), params
@@ -146,7 +150,8 @@ class PPO(Agent, GradientSettings):
 
     def act(self, policy: PyTree, observation: PyTree, params: PyTree) -> jax.Array:
         """The likeliest action, with the observation's leading axes."""
-        return self._playable(self._distribution(policy, observation, params).mode(), params)
+        outputs = self._actor(params).apply(policy["actor"], observation)
+        return self._playable(_distribution(policy, outputs).mode(), params)
 
     def value(self, policy: PyTree, observation: PyTree, params: PyTree) -> jax.Array:
         """The critic's estimate, float32 with the observation's leading axes."""
@@ -174,20 +179,18 @@ class PPO(Agent, GradientSettings):
     def _critic(self, params: PyTree) -> Network:
         return dataclasses.replace(self._actor(params), outputs=1, output_scale=1.0)
 
-    def _distribution(
-        self, policy: PyTree, observation: PyTree, params: PyTree
-    ) -> _Categorical | _Gaussian:
-        outputs = self._actor(params).apply(policy["actor"], observation)
-        if "log_std" in policy:
-            return _Gaussian(outputs, policy["log_std"])
-        return _Categorical(jax.nn.log_softmax(outputs))
-
     def _playable(self, action: jax.Array, params: PyTree) -> jax.Array:
         space = self.env.action_space(params)
         if not isinstance(space, Box):
             return action
         action = action.reshape((*action.shape[:-1], *space.shape))
         return jnp.clip(action, space.low, space.high).astype(space.dtype)
+
+
+def _distribution(policy: PyTree, outputs: jax.Array) -> _Categorical | _Gaussian:
+    if "log_std" in policy:
+        return _Gaussian(outputs, policy["log_std"])
+    return _Categorical(jax.nn.log_softmax(outputs))
 
 
 @dataclass(frozen=True)

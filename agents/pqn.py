@@ -47,6 +47,9 @@ class PQN(Agent, GradientSettings):
     """Widths of the dense layers."""
     architecture: Architecture = "small"
     """paper is the coding paper's network."""
+    pixel_bands: int = 1
+    """On coding, a gradient step convolves one of so many bands of a block, and takes the rest
+    from the rollout. 1 gives the exact gradient."""
     dueling: bool = False
     """Learn a state's value apart from its actions' advantages."""
     discount: float = 0.99
@@ -66,7 +69,7 @@ class PQN(Agent, GradientSettings):
         check_layers(self.hidden, self.architecture)
         check_positive(num_envs=self.num_envs, rollout_steps=self.rollout_steps)
         check_positive(epochs=self.epochs, minibatches=self.minibatches)
-        check_positive(exploration_fraction=self.exploration_fraction)
+        check_positive(exploration_fraction=self.exploration_fraction, pixel_bands=self.pixel_bands)
         check_fraction(discount=self.discount, trace_decay=self.trace_decay)
         check_fraction(final_epsilon=self.final_epsilon)
 
@@ -81,26 +84,28 @@ class PQN(Agent, GradientSettings):
         network, collector = self.q_network(params), Collector(self.env, self.num_envs, params)
         done = self.share_done(state.updates, params)
 
-        q_values = functools.partial(network.apply, state.policy)
+        q_values = functools.partial(network.play, state.policy, bands=self.pixel_bands)
         epsilon = linear_epsilon(done, self.final_epsilon, self.exploration_fraction)
         actors, steps, metrics = collector.explore(
             state.experience, q_values, epsilon, play_key, self.rollout_steps
         )
+        best, memos = steps.extra
         targets = targets_of(
             steps,
-            steps.extra,
-            lambda stored: q_values(collector.observations(stored)).max(-1),
+            best,
+            lambda stored: network.apply(state.policy, collector.observations(stored)).max(-1),
             self.discount,
             self.trace_decay,
         )
 
         def loss(policy: PyTree, minibatch: PyTree) -> jax.Array:
-            stored, action, target = minibatch
-            return td_loss(network.apply(policy, collector.observations(stored)), action, target)
+            stored, memo, action, target = minibatch
+            values = network.replay(policy, collector.observations(stored), self.pixel_bands, memo)
+            return td_loss(values, action, target)
 
         orders = gradients.shuffled(learn_key, targets.size, self.epochs, self.minibatches)
         state, value = gradients.descend_in_minibatches(
-            self, state, loss, (steps.stored, steps.action, targets), orders, done, params
+            self, state, loss, (steps.stored, memos, steps.action, targets), orders, done, params
         )
         return gradients.finish_update(state, key, actors), metrics | {"loss": Mean(value)}
 

@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 from agents.networks.conv import Conv
 from agents.networks.dense import Dense, product
 from agents.networks.own import NetworkFactory, OwnNetwork
+from agents.networks.textures import Memo, pooled_textures
 from jaxenv import coding
 from jaxenv.core import Discrete, InputError, spaces
 from jaxenv.core.errors import check_choice, check_positive
@@ -72,12 +73,25 @@ class Network:
         )
         outputs: PyTree
         if self.own is None:
-            outputs = _Layers(self).apply(weights, batch, dropout_key)
+            outputs = _Layers(self).apply(weights, batch, dropout_key)[0]
         else:
             own = OwnNetwork(self.own, self.outputs + self.dueling)
             outputs = own.expecting((math.prod(leading), own.outputs), weights, batch)
             outputs = _dueling(outputs[:, :1], outputs[:, 1:]) if self.dueling else outputs
         return outputs.reshape(*leading, self.outputs)
+
+    def play(self, weights: PyTree, batch: PyTree, bands: int) -> tuple[jax.Array, Memo | None]:
+        """`apply` on one batch, and what lets `replay` convolve one of `bands` bands of a block."""
+        is_ours = self.own is None and self.architecture == "small"
+        if is_ours and bands > 1 and isinstance(batch, coding.Observation):
+            return _Layers(self).apply(weights, batch, bands=bands)  # type: ignore[return-value]
+        return self.apply(weights, batch), None
+
+    def replay(self, weights: PyTree, batch: PyTree, bands: int, memo: Memo | None) -> jax.Array:
+        """`apply` again, on observations that were played. It is exact until the weights change."""
+        if memo is None:
+            return self.apply(weights, batch)
+        return _Layers(self).apply(weights, batch, bands=bands, memo=memo)[0]  # type: ignore[return-value]
 
 
 def check_layers(hidden: tuple[int, ...], architecture: str) -> None:
@@ -92,14 +106,26 @@ class _Layers(nn.Module):
     net: Network
 
     @nn.compact
-    def __call__(self, batch: PyTree, dropout_key: jax.Array | None = None) -> jax.Array:
+    def __call__(
+        self,
+        batch: PyTree,
+        dropout_key: jax.Array | None = None,
+        bands: int = 1,
+        memo: Memo | None = None,
+    ) -> tuple[jax.Array, Memo | None]:
         is_coding = isinstance(self.net.space, coding.Observation)
         if self.net.architecture == "paper":
             if not is_coding or batch.pixels is None:
                 raise InputError("the paper's network needs the coding task with its pixels")
             hidden = self._paper(batch, dropout_key)
+        elif is_coding:
+            hidden = batch.features if isinstance(batch, coding.Cues) else _squashed(batch.features)
+            if batch.pixels is not None:
+                textures, memo = pooled_textures(batch.pixels, self.net.dtype, bands, memo)
+                hidden = jnp.concatenate([textures, hidden], axis=-1)
+            hidden = self._dense(hidden)
         else:
-            hidden = self._dense(self._embed_coding(batch) if is_coding else self._embed(batch))
+            hidden = self._dense(self._embed(batch))
         head = functools.partial(Dense, kernel_init=_orthogonal(self.net.output_scale))
         if isinstance(batch, coding.Cues) and self.net.outputs > 1:
             outputs = self._peak(batch.features, hidden)
@@ -108,7 +134,7 @@ class _Layers(nn.Module):
             outputs = product(head(_QP_KNOTS)(hidden), _smooth_basis(_QP_KNOTS, self.net.outputs))
         else:
             outputs = head(self.net.outputs)(hidden)
-        return _dueling(head(1)(hidden), outputs) if self.net.dueling else outputs
+        return _dueling(head(1)(hidden), outputs) if self.net.dueling else outputs, memo
 
     def _peak(self, cues: jax.Array, hidden: jax.Array) -> jax.Array:
         """A parabola over the QPs. Cues are logs, so its linear part holds far from the data."""
@@ -137,21 +163,6 @@ class _Layers(nn.Module):
                     leaf = nn.relu(Conv(features, size, size)(leaf))
             parts.append(leaf.reshape(len(leaf), -1).astype(jnp.float32))
         return jnp.concatenate(parts, axis=-1)
-
-    def _embed_coding(self, batch: coding.Observation) -> jax.Array:
-        features = batch.features if isinstance(batch, coding.Cues) else _squashed(batch.features)
-        if batch.pixels is None:
-            return features
-        # A dense layer on 4x4 patches is a stride-4 convolution with a much cheaper gradient.
-        side = batch.pixels.shape[1] // 4
-        patches = (
-            batch.pixels.reshape(-1, side, 4, side, 8).swapaxes(2, 3).reshape(-1, side, side, 32)
-        )
-        hidden = nn.relu(Dense(16, dtype=self.net.dtype)(patches.astype(self.net.dtype) / 64 - 2))
-        hidden = nn.relu(Conv(16, 2, 2)(hidden))
-        hidden = nn.relu(Conv(16, 2, 2)(hidden))
-        # Pooling forgets where things lie, which leaves less to memorize from a few photos.
-        return jnp.concatenate([hidden.mean((1, 2), jnp.float32), features], axis=-1)
 
     def _paper(self, batch: coding.Observation, dropout_key: jax.Array | None) -> jax.Array:
         leaky = functools.partial(nn.leaky_relu, negative_slope=0.25)

@@ -25,7 +25,7 @@ from jaxenv import coding
 from jaxenv.coding.dataset import read_rows
 from jaxenv.coding.grid import CTU, PAPER_QPS, PAPER_SIZE, grid_of
 from jaxenv.coding.plots import episode_frames
-from jaxenv.core import InputError, sharding
+from jaxenv.core import InputError, platform, sharding
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io import animation, datafile, figures
 
@@ -101,8 +101,9 @@ class CodingTask(DatasetTask):
         batch: Json = {"num_envs": 128, "rollout_steps": 27, "hidden": (64, 64)}
         values: Json = {"discount": discount, "dueling": True, "final_epsilon": 0.3}
         once: Json = {"epochs": 1, "minibatches": 9, "learning_rate": 2e-3}
+        banded: Json = batch | once | {"pixel_bands": platform.tuning().bands}
         learners: dict[str, Learner] = {
-            "pqn": PQN(coding, total_steps=steps, weight_decay=0.1, **batch, **values, **once),
+            "pqn": PQN(coding, total_steps=steps, weight_decay=0.1, **values, **banded),
             "dqn": DQN(
                 coding,
                 total_steps=steps // 2,
@@ -113,7 +114,7 @@ class CodingTask(DatasetTask):
                 weight_decay=0.1,
                 **values,
             ),
-            "ppo": PPO(coding, total_steps=steps, discount=discount, **batch, **once),
+            "ppo": PPO(coding, total_steps=steps, discount=discount, **banded),
             "all-actions": AllActions(coding, total_steps=steps, weight_decay=0.1, **batch, **once),
             "hierarchy": Hierarchy(coding, total_steps=100_000, discount=discount),
         }

@@ -100,17 +100,17 @@ class Collector:
     def explore(
         self,
         actors: Actors,
-        q_values: Callable[[PyTree], jax.Array],
+        q_values: Callable[[PyTree], tuple[jax.Array, PyTree]],
         epsilon: jax.Array,
         key: jax.Array,
         steps: int,
     ) -> tuple[Actors, Experience, Metrics]:
-        """`collect` with epsilon-greedy actions, keeping each best value as `extra`."""
+        """`collect` with epsilon-greedy actions. `extra` is the best value, and `q_values`' memo."""
 
-        def choose(noise: jax.Array, observations: PyTree) -> tuple[jax.Array, jax.Array]:
-            values, (coin, pick) = q_values(observations), noise
+        def choose(noise: jax.Array, observations: PyTree) -> tuple[jax.Array, PyTree]:
+            (values, memo), (coin, pick) = q_values(observations), noise
             action = jnp.where(coin < epsilon, pick * values.shape[-1], values.argmax(-1))
-            return action.astype(jnp.int32), values.max(-1)
+            return action.astype(jnp.int32), (values.max(-1), memo)
 
         noise = jax.random.uniform(key, (steps, 2, self.count), jnp.float32)
         return self.collect(actors, choose, noise, steps)

@@ -39,6 +39,7 @@ class Tuning(NamedTuple):
         crops: the same for coloring episodes, and for a world model's.
         passes: how often training goes over a part of data that is too large to hold, before it
             swaps in the next. A faster device needs more to hide the reading.
+        bands: the default `pixel_bands` of PQN and PPO on coding.
     """
 
     name: str
@@ -49,10 +50,11 @@ class Tuning(NamedTuple):
     episodes: int | None
     crops: int | None
     passes: int
+    bands: int = 1
 
 
 TUNINGS = {
-    "cpu": Tuning("cpu", "bytes", False, "float32", True, None, None, 4),
+    "cpu": Tuning("cpu", "bytes", False, "float32", True, None, None, 4, 4),
     "gpu": Tuning("gpu", "words", False, "bfloat16", False, 4096, 32, 32),
     "tpu": Tuning("tpu", "lanes", True, "bfloat16", False, 1024, 8, 32),
 }
