@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from agents.hierarchy import codes
 from agents.hierarchy.image import ImageEncoder
 from agents.hierarchy.layers import Input, Layers, LayerSettings, LayersState
-from jaxenv.core import Box, spaces
+from jaxenv.core import Box, spaces, threefry
 from jaxenv.core.errors import check_fraction, check_positive
 from jaxenv.core.spaces import Space
 from jaxenv.core.types import PyTree
@@ -164,13 +164,13 @@ class Mind:
     def _choose(
         self, key: jax.Array, chances: jax.Array, explore: bool
     ) -> tuple[jax.Array, jax.Array]:
-        key, draw_key = jax.random.split(key)
+        key, draw_key = threefry.split(key)
         if explore:
             chances += self._settings.epsilon * (1 / self._grid.cells - chances)
         else:
             chances = (chances == chances.max(1, keepdims=True)).astype(jnp.float32)
         ends = jnp.cumsum(chances, axis=1)
-        draw = jax.random.uniform(draw_key, (len(ends), 1), jnp.float32) * ends[:, -1:]
+        draw = threefry.uniform(draw_key, len(ends))[:, None] * ends[:, -1:]
         return key, (ends[:, :-1] <= draw).sum(1, dtype=jnp.int32)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from flax import struct
 
 from jaxenv.adapters.observations import as_vector, vector_space
-from jaxenv.core import Box, Discrete, InputError, MultiBinary, TimeStep
+from jaxenv.core import Box, Discrete, InputError, MultiBinary, TimeStep, threefry
 from jaxenv.core.checks import checked_integers, is_traced
 from jaxenv.core.errors import check_choice, import_extra
 from jaxenv.core.spaces import Space
@@ -106,7 +106,7 @@ class _FromGymnax:
         if isinstance(self.actions, Discrete):
             action = checked_integers("action", action, self.actions.n)
             poison = jnp.where(action < 0, jnp.nan, 0)
-        key, step_key = jax.random.split(state.key)
+        key, step_key = threefry.split(state.key)
         observation, inner, reward, terminated, _ = self.env.step_env(
             step_key, state.inner, action, params
         )

@@ -40,6 +40,8 @@ class Tuning(NamedTuple):
         passes: how often training goes over a part of data that is too large to hold, before it
             swaps in the next. A faster device needs more to hide the reading.
         bands: the default `pixel_bands` of PQN and PPO on coding.
+        small_steps: a step of a loop may take microseconds, so spare it operations, and branch
+            around those that it does not need.
     """
 
     name: str
@@ -51,10 +53,11 @@ class Tuning(NamedTuple):
     crops: int | None
     passes: int
     bands: int = 1
+    small_steps: bool = False
 
 
 TUNINGS = {
-    "cpu": Tuning("cpu", "bytes", False, "float32", True, None, None, 4, 4),
+    "cpu": Tuning("cpu", "bytes", False, "float32", True, None, None, 4, 4, True),
     "gpu": Tuning("gpu", "words", False, "bfloat16", False, 4096, 32, 32),
     "tpu": Tuning("tpu", "lanes", True, "bfloat16", False, 1024, 8, 32),
 }
