@@ -50,7 +50,7 @@ class Actor(fields.Readout):
 
     def read(self, table: jax.Array, context: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Values (columns,) and logits (columns, cells) for int32 (count, hidden columns)."""
-        sums = fields.take(table, self._rows(context)).mean(1)
+        sums = fields.total(table, self._rows(context))
         return sums[:, 0], sums[:, 1:]
 
     def learn(

@@ -75,17 +75,19 @@ class Hierarchy(Agent, MindSettings):
 
     def update(self, state: Population, params: PyTree) -> tuple[Population, Metrics]:
         """Act and learn for `rollout_steps` steps."""
-        batch, think = AutoReset(self.env, len(state.action)), jax.vmap(self._mind(params).step)
+        batch, mind = AutoReset(self.env, len(state.action)), self._mind(params)
 
         def live(state: Population, _: None) -> tuple[Population, PyTree]:
             env_state, timestep = batch.step(state.env_state, state.action, params)
-            minds, action = think(state.minds, *timestep[:4])
+            minds, action = jax.vmap(mind.step)(state.minds, *timestep[:4])
             totals = state.episode_return + timestep.reward, state.episode_length + 1
             running = (jnp.where(timestep.done, 0, total) for total in totals)
             kept = state.minds.healthy & minds.healthy, (timestep.reward, timestep.done, *totals)
             return Population(minds, env_state, action, *running), kept
 
+        state = state._replace(minds=jax.vmap(mind.woven)(state.minds))
         state, (healthy, steps) = jax.lax.scan(live, state, length=self.rollout_steps)
+        state = state._replace(minds=jax.vmap(mind.unwoven)(state.minds))
         return state, episode_metrics(*steps) | {
             "average_reward": Mean(state.minds.average_reward.mean()),
             "observation": Mean(jnp.where(healthy.all(), jnp.float32(0), jnp.nan)),

@@ -26,7 +26,7 @@ class Decoder(fields.Readout):
 
     def predict(self, table: jax.Array, context: jax.Array) -> jax.Array:
         """float32 (ahead, columns, cells): probabilities, from int32 (count, hidden columns)."""
-        logits = fields.take(table, self._rows(context)).mean(1)
+        logits = fields.total(table, self._rows(context))
         return jax.nn.softmax(logits.reshape(len(logits), self.ahead, -1)).swapaxes(0, 1)
 
     def learn(

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 
 from agents.hierarchy import fields
 from agents.hierarchy.codes import Grid
+from jaxenv.core import platform
 from jaxenv.core.types import PyTree
 
 _LIKENESS_WIDTH = 0.4
@@ -54,6 +55,12 @@ class Encoder:
         mass = jnp.zeros((columns, cells), jnp.float32)
         return {"tables": tables, "attention": attention, "mass": mass}
 
+    def woven(self, weights: dict[str, PyTree]) -> dict[str, PyTree]:
+        """With each table `fields.woven`."""
+        seen = (fields.field(self.hidden, source.grid, self.radius) for source in self.sources)
+        tables = {str(i): fields.woven(weights["tables"][str(i)], s) for i, s in enumerate(seen)}
+        return weights | {"tables": tables}
+
     def step(
         self, weights: dict[str, PyTree], inputs: list[jax.Array], learn: jax.Array
     ) -> tuple[dict[str, PyTree], jax.Array]:
@@ -62,10 +69,7 @@ class Encoder:
         for i, (source, codes) in enumerate(zip(self.sources, inputs, strict=True)):
             seen = fields.field(self.hidden, source.grid, self.radius)
             rows.append(fields.active_rows(seen, codes, source.grid.cells))
-            found = fields.take(weights["tables"][str(i)], rows[i])
-            match += jnp.einsum(
-                "hs,hsc->hc", weights["attention"][str(i)], found, precision="highest"
-            )
+            match += fields.total(weights["tables"][str(i)], rows[i], weights["attention"][str(i)])
         match /= jnp.maximum(weights["mass"], 1)
         used = jnp.count_nonzero(weights["mass"], axis=1)
         resonates = match.max(1) >= self.vigilance
@@ -88,5 +92,8 @@ def _remember(table: jax.Array, source: Source, rows: jax.Array, added: jax.Arra
         return fields.add(table, rows, added[:, None])
     cells = source.grid.cells
     alike = jnp.asarray(fields.likeness(cells, True, _LIKENESS_WIDTH))
+    if table.ndim == 3:
+        spread = fields.take(alike, rows[0] % cells).reshape(-1, 1, 1)
+        return table + jnp.multiply(*platform.computed_once((spread, added[None])))
     spread = fields.take(alike, rows % cells).reshape(len(rows), -1, 1)
     return table + (spread * added[:, None]).reshape(table.shape)

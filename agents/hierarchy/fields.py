@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from agents.hierarchy.codes import Grid
+from jaxenv.core import platform
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,10 @@ class Readout:
     def _zeros(self, width: int) -> jax.Array:
         rows = self._rows(jnp.zeros((self.count, self.hidden.columns), jnp.int32))
         return jnp.zeros((rows.size * self.hidden.cells, width), jnp.float32)
+
+    def woven(self, table: jax.Array) -> jax.Array:
+        """See `woven`."""
+        return woven(table, field(self.target, self.hidden, self.radius))
 
     def _rows(self, context: jax.Array) -> jax.Array:
         return active_rows(field(self.target, self.hidden, self.radius), context, self.hidden.cells)
@@ -54,13 +59,44 @@ def active_rows(seen: np.ndarray, codes: jax.Array, cells: int) -> jax.Array:
     return cells * jnp.arange(active.size, dtype=jnp.int32).reshape(active.shape) + active
 
 
+def woven(table: jax.Array, seen: np.ndarray) -> jax.Array:
+    """(rows of one column, columns, width) where all columns see the same; otherwise as it is.
+
+    They then pick the same rows, which a CPU reads several times faster side by side.
+    """
+    if not platform.tuning().small_steps or (seen != seen[0]).any():
+        return table
+    return table.reshape(len(seen), -1, table.shape[-1]).swapaxes(0, 1)
+
+
+def unwoven(table: jax.Array) -> jax.Array:
+    """The inverse of `woven`."""
+    return table.swapaxes(0, 1).reshape(-1, table.shape[-1]) if table.ndim == 3 else table
+
+
 def take(table: jax.Array, rows: jax.Array | np.ndarray) -> jax.Array:
     """`table[rows]`, for rows that are all in range."""
     return table.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def total(table: jax.Array, rows: jax.Array, weights: jax.Array | None = None) -> jax.Array:
+    """float32 (columns, width): the mean of each column's rows, or their weighted sum."""
+    if table.ndim == 2:
+        if weights is None:
+            return take(table, rows).mean(1)
+        return jnp.einsum("hs,hsc->hc", weights, take(table, rows), precision="highest")
+    found = take(table.reshape(len(table), -1), rows[0])  # only long rows are vectorized
+    if weights is not None:
+        found = platform.computed_once(found * weights.T.repeat(table.shape[-1], 1))
+    sums = platform.computed_once(found.mean(0) if weights is None else found.sum(0))
+    return sums.reshape(table.shape[1:])
+
+
 def add(table: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
-    """Add to distinct rows, in place."""
+    """Add (columns, 1, width) to each column's distinct rows, in place."""
+    if table.ndim == 3:
+        flat = platform.computed_once(values.ravel())
+        return add(table.reshape(len(table), -1), rows[0], flat).reshape(table.shape)
     return table.at[rows].add(
         values, unique_indices=True, mode="promise_in_bounds", wrap_negative_indices=False
     )

@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from agents.hierarchy.bundle import Bundle
 from agents.hierarchy.mind import Mind, MindSettings, MindState
 from agents.training.engine import Place, Snapshot
 from agents.training.learner import Mean, Metrics
 from agents.training.trees import check_fits, named, with_named
 from jaxenv.adapters.host import first_value, from_gymnasium_space, make_env
-from jaxenv.core import Discrete, InputError
+from jaxenv.core import Discrete, InputError, platform
 from jaxenv.core.types import PyTree
 
 if TYPE_CHECKING:
@@ -35,7 +36,6 @@ class Runner:
         env: the Gymnasium environment.
         episodes: the return and length of each finished episode.
         observation: what it sees now.
-        state: the agent, which each step uses up.
     """
 
     def __init__(
@@ -45,16 +45,28 @@ class Runner:
         self.episodes: list[tuple[float, int]] = []
         self._actions = from_gymnasium_space(self.env.action_space)
         observations = from_gymnasium_space(self.env.observation_space)
-        mind, key = (
-            Mind(MindSettings(**settings), observations, self._actions),
-            jax.random.PRNGKey(seed),
+        mind = self._mind = Mind(MindSettings(**settings), observations, self._actions)
+        key = jax.random.PRNGKey(seed)
+        state = mind.init(key) if policy is None else mind.recall(policy, key)
+        self._bundle = Bundle(jax.eval_shape(mind.woven, state))
+        think = functools.partial(_think, mind, self._bundle)
+        options = platform.short_call_options()
+        self._think = jax.jit(
+            think, static_argnums=(2, 3), donate_argnums=0, compiler_options=options
         )
-        self._think = jax.jit(functools.partial(_think, mind), static_argnums=3, donate_argnums=0)
-        self.state = mind.init(key) if policy is None else mind.recall(policy, key)
-        self.state = jax.tree.map(jnp.array, self.state)  # its own buffers, to be used up
+        self.state = state
         self.observation = self.env.reset(seed=seed)[0]
         self._feedback = np.array([0, False, True], np.float32)  # as if an episode was cut off
         self._return, self._length = 0.0, 0
+
+    @property
+    def state(self) -> MindState:
+        """The agent, which the next step uses up."""
+        return self._mind.unwoven(self._bundle.unpack(self._state))
+
+    @state.setter
+    def state(self, state: MindState) -> None:
+        self._state = self._bundle.pack(self._mind.woven(jax.tree.map(jnp.array, state)))
 
     @property
     def policy(self) -> PyTree:
@@ -64,7 +76,7 @@ class Runner:
     @property
     def average_reward(self) -> float:
         """A running average, at rate 0.01, of the reward that the agent learns from."""
-        return float(self.state.average_reward)
+        return float(self._bundle.unpack(self._state).average_reward)
 
     def step(self, learn: bool = True) -> float:
         """Choose an action and play it. Returns the environment's reward."""
@@ -88,9 +100,12 @@ class Runner:
         observation = np.asarray(observation) - first_value(self.env.observation_space)
         if observation.dtype.kind == "f" and np.isnan(observation).any():
             raise InputError("the environment gave a NaN observation; nothing was learned from it")
-        self.state, action = self._think(self.state, observation, self._feedback, learn)
+        news = self._feedback, observation
+        if observation.dtype == np.float32:  # each transfer costs as much as a small layer
+            news = (np.append(*news),)
+        self._state, action = self._think(self._state, news, observation.shape, learn)
         if isinstance(self._actions, Discrete):
-            return int(action) + first_value(self.env.action_space)
+            return np.asarray(action).item() + first_value(self.env.action_space)
         return np.asarray(action)
 
 
@@ -103,9 +118,13 @@ def runner_for(
 
 
 def _think(
-    mind: Mind, state: MindState, observation: jax.Array, feedback: jax.Array, learn: bool
-) -> tuple[MindState, jax.Array]:
-    return mind.step(state, observation, feedback[0], feedback[1] > 0, feedback[2] > 0, learn)
+    mind: Mind, bundle: Bundle, packed: PyTree, news: PyTree, shape: tuple[int, ...], learn: bool
+) -> tuple[PyTree, jax.Array]:
+    reward, terminated, truncated = news[0][:3]
+    observation = news[1] if len(news) > 1 else news[0][3:].reshape(shape)
+    feedback = reward, terminated > 0, truncated > 0
+    state, action = mind.step(bundle.unpack(packed), observation, *feedback, learn)
+    return bundle.pack(state), action
 
 
 class HostEngine:
@@ -144,7 +163,7 @@ class HostEngine:
         shapes = {name: leaf.shape for name, leaf in named(self._runners[0].policy).items()}
         check_fits("the policy to start from", named(first), shapes)
         for runner in self._runners:
-            runner.state = runner.state.holding(jax.tree.map(jnp.array, first))
+            runner.state = runner.state.holding(first)
 
     def restore(self, snapshot: Snapshot, updates: int) -> None:
         """Give each runner its agent."""

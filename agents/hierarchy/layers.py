@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -10,11 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from agents.hierarchy import fields
 from agents.hierarchy.actor import Actor, ActorMemory, Feedback
 from agents.hierarchy.codes import Grid
 from agents.hierarchy.decoder import Decoder
 from agents.hierarchy.encoder import Encoder, Source
-from jaxenv.core import InputError
+from jaxenv.core import InputError, platform
 from jaxenv.core.errors import check_choice, check_fraction, check_positive
 from jaxenv.core.types import PyTree, select
 
@@ -118,6 +120,18 @@ class Layers(LayerSettings):
             {name: actor.init()[1] for name, actor in self._actors.items()},
         )
 
+    def woven(self, state: LayersState) -> LayersState:
+        """The same, laid out for many steps in a row. Never store it: `unwoven` turns it back."""
+        parts: PyTree = self._decoders | {
+            f"encoder{i}": self._encoder(i) for i in range(self.layers)
+        }
+        changed = {name: part.woven(state.weights[name]) for name, part in parts.items()}
+        return state._replace(weights=state.weights | changed)
+
+    def unwoven(self, state: LayersState) -> LayersState:
+        """The inverse of `woven`."""
+        return state._replace(weights=jax.tree.map(fields.unwoven, state.weights))
+
     def step(
         self,
         state: LayersState,
@@ -142,19 +156,24 @@ class Layers(LayerSettings):
         clock = state.clock + 1
         ticks = [clock % 2**layer == 0 for layer in range(self.layers)]
 
-        # A layer that does not tick is computed and dropped: under vmap a cond would cost more.
-        for layer, tick in enumerate(ticks):
-            name, below = f"encoder{layer}", [recent[layer - 1]] if layer else codes
-            weights[name], code = self._encoder(layer).step(weights[name], below, learn & tick)
-            recent[layer] = jnp.where(tick, jnp.stack([recent[layer][1], code]), recent[layer])
+        def encode(layer: int, own: PyTree) -> PyTree:
+            below, tick = [recent[layer - 1]] if layer else codes, ticks[layer]
+            learned, code = self._encoder(layer).step(own[0], below, learn & tick)
+            return learned, jnp.where(tick, jnp.stack([own[1][1], code]), own[1])
 
-        def decode(name: str, layer: int, came: jax.Array) -> None:
+        def decode(name: str, layer: int, came: jax.Array, own: PyTree) -> PyTree:
             decoder, has_predicted = self._decoders[name], ticks[layer] & (clock > 2**layer)
-            weights[name] = decoder.learn(
-                weights[name], state.contexts[layer], chances[name], came, learn & has_predicted
+            table = decoder.learn(
+                own[0], state.contexts[layer], own[1], came, learn & has_predicted
             )
-            fresh = decoder.predict(weights[name], contexts[layer])
-            chances[name] = jnp.where(ticks[layer], fresh, chances[name])
+            return table, jnp.where(ticks[layer], decoder.predict(table, contexts[layer]), own[1])
+
+        def at_tick(layer: int, work: Callable[[PyTree], PyTree], *own: PyTree) -> PyTree:
+            return platform.skipped_unless(ticks[layer], work, own) if layer else work(own)
+
+        for layer in range(self.layers):
+            name, work = f"encoder{layer}", functools.partial(encode, layer)
+            weights[name], recent[layer] = at_tick(layer, work, weights[name], recent[layer])
 
         for layer in reversed(range(self.layers)):
             context = [recent[layer][1]]
@@ -163,14 +182,16 @@ class Layers(LayerSettings):
                 context.append(select(ticks[layer + 1], upcoming[0], upcoming[1]))
             contexts[layer] = jnp.where(ticks[layer], jnp.stack(context), contexts[layer])
             if layer:
-                decode(f"decoder{layer}", layer, recent[layer - 1])
+                name = f"decoder{layer}"
+                work = functools.partial(decode, name, layer, recent[layer - 1])
+                weights[name], chances[name] = at_tick(layer, work, weights[name], chances[name])
 
         feedback = Feedback(jnp.float32(reward), jnp.bool_(terminated), jnp.bool_(truncated))
         outputs: list[jax.Array | None] = []
         for i, (signal, code) in enumerate(zip(self.inputs, codes, strict=True)):
             name = f"input{i}"
             if signal.role == "predicted":
-                decode(name, 0, code)
+                weights[name], chances[name] = decode(name, 0, code, (weights[name], chances[name]))
                 outputs.append(chances[name][0])
             elif signal.role == "action":
                 actor, both = self._actors[name], (state.contexts[0], contexts[0])

@@ -125,6 +125,14 @@ class Mind:
             jnp.ones((), bool),
         )
 
+    def woven(self, state: MindState) -> MindState:
+        """See `Layers.woven`."""
+        return state._replace(layers=self._layers.woven(state.layers))
+
+    def unwoven(self, state: MindState) -> MindState:
+        """The inverse of `woven`."""
+        return state._replace(layers=self._layers.unwoven(state.layers))
+
     def step(
         self,
         state: MindState,

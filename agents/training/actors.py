@@ -105,7 +105,7 @@ class Collector:
         key: jax.Array,
         steps: int,
     ) -> tuple[Actors, Experience, Metrics]:
-        """`collect` with epsilon-greedy actions. `extra` is the best value, and `q_values`' memo."""
+        """`collect` with epsilon-greedy actions. `extra` is the best value, and the memo."""
 
         def choose(noise: jax.Array, observations: PyTree) -> tuple[jax.Array, PyTree]:
             (values, memo), (coin, pick) = q_values(observations), noise

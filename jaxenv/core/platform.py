@@ -95,6 +95,31 @@ def read_in_place(read: Callable[..., Values], *arguments: object) -> Values:
     )
 
 
+def skipped_unless(needed: jax.Array, work: Callable[[Values], Values], values: Values) -> Values:
+    """`work(values)`, which must change nothing unless `needed`; a CPU then leaves it out.
+
+    Under `vmap` it runs for all if any needs it. A loop of at most one turn never copies the
+    values, as a `cond` may.
+    """
+    if not tuning().small_steps:
+        return work(values)
+    return lax.fori_loop(0, _anywhere(needed).astype(jnp.int32), lambda _, v: work(v), values)
+
+
+@jax.custom_batching.custom_vmap
+def _anywhere(flags: jax.Array) -> jax.Array:
+    return flags.any()
+
+
+_anywhere.def_vmap(lambda _, __, flags: (_anywhere(flags), False))
+
+
+def short_call_options() -> dict[str, str]:
+    """Compiler options for a call so short that waking a second core costs more than it saves."""
+    is_cpu = jax.default_backend() == "cpu"
+    return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if is_cpu else {}
+
+
 def on_host(
     function: Callable[[np.ndarray], np.ndarray], like: jax.ShapeDtypeStruct, values: jax.Array
 ) -> jax.Array:

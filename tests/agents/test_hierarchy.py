@@ -8,6 +8,7 @@ import toys
 from agents.hierarchy import Hierarchy, Input, Layers, Runner, codes
 from agents.hierarchy.image import ImageEncoder
 from agents.training import TrainingError, fit
+from jaxenv.adapters.gymnax import from_gymnax
 from jaxenv.core import Box, Discrete, InputError, MultiBinary
 
 KEY = jax.random.key(0)
@@ -109,3 +110,15 @@ def test_the_runner_on_the_host_shapes_rewards_and_can_stop_learning():
         runner.step(learn=False)
     toys.same_trees(runner.policy, before)
     assert before["input1"].any()
+
+
+def test_the_cpus_layout_and_skipped_layers_change_no_result(monkeypatch):
+    def trained(platform):
+        monkeypatch.setenv("JAXENV_TUNE_FOR", platform)
+        env, params = from_gymnax("CartPole-v1")
+        agent = Hierarchy(env, population=2, layers=3, total_steps=40, rollout_steps=20)
+        return jax.jit(lambda key: agent.train(key, params)[0].policy)(jax.random.key(0))
+
+    ours, plain = trained("cpu"), trained("gpu")
+    assert np.abs(plain["decoder2"]).max() > 0
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), ours, plain)
