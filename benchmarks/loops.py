@@ -13,7 +13,7 @@ import timing
 
 from jaxenv import coding, coloring
 from jaxenv.coloring.counting import histogram, lookup
-from jaxenv.core import Box, Discrete, TimeStep, mesh, sharding
+from jaxenv.core import Box, Discrete, TimeStep, mesh, sharding, threefry
 from jaxenv.core.types import Json, PyTree
 
 
@@ -29,7 +29,11 @@ def episodes(env: PyTree, batch: int, key: jax.Array, params: PyTree) -> jax.Arr
     state, first = jax.vmap(env.reset, (0, None))(keys, params)
     space = env.action_space(params)
     # Drawing the actions is the agent's work, so one draw is varied cheaply from step to step.
-    drawn = jax.vmap(space.sample)(jax.random.split(action_key, len(keys)))
+    if space.shape:
+        words = threefry.bits(action_key, len(keys) * math.prod(space.shape) // 4)
+        drawn = (words.view(jnp.uint8) & 1).reshape(len(keys), *space.shape)
+    else:
+        drawn = jax.vmap(space.sample)(jax.random.split(action_key, len(keys)))
 
     def step(carry: PyTree, t: jax.Array) -> tuple[PyTree, None]:
         action = (drawn + t) % space.n if drawn.ndim == 1 else jnp.roll(drawn, t, axis=1)

@@ -15,6 +15,7 @@ from jaxenv.coloring.counting import histogram, lookup
 from jaxenv.coloring.params import Params
 from jaxenv.coloring.rewards import Tally, either_bit, next_tally, rewards, start_tally
 from jaxenv.coloring.settings import Settings
+from jaxenv.core import threefry
 from jaxenv.core.checks import Numbers, checked_integers, is_traced
 from jaxenv.core.errors import InputError
 from jaxenv.core.platform import computed_once
@@ -185,7 +186,7 @@ def _with_labels(
     built = geometry.build(draw_key, labels, areas, scored, slots, s)
 
     share = jnp.where(built.scored, areas, 0).sum() / math.prod(s.size)
-    sampled_background = jax.random.uniform(mask_key, s.size, jnp.float32) < share
+    sampled_background = threefry.uniform(mask_key, s.size) < share
     mask = jnp.where(labels > 0, lookup(built.scored, labels, s.products), sampled_background)
     colors = state.colors
     if s.warm_start_steps:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxenv.coloring.patches import BITS, SIDE
-from jaxenv.core.platform import computed_once
+from jaxenv.core.platform import computed_once, tuning
 from jaxenv.core.types import PyTree
 
 Taps = list[tuple[jax.Array, jax.Array | int]]  # positions along an axis, and their weights
@@ -82,6 +82,10 @@ def _gathered(stack: jax.Array, place: Place, points: list[jax.Array]) -> jax.Ar
         *depth, y, x = clipped
         stack = stack.reshape(-1, *stack.shape[2:])
         at = _patch(place, depth, y >> BITS, x >> BITS), y & SIDE - 1, x & SIDE - 1
+    if tuning().small_steps and stack.size < 2**31:  # XLA would write each index to memory
+        lengths = stack.shape[: len(at)]
+        at = (jnp.ravel_multi_index(at, lengths, mode="clip"),)
+        stack = stack.reshape(-1, *stack.shape[len(lengths) :])
     values = stack.at[at].get(mode="promise_in_bounds", wrap_negative_indices=False)
     return jnp.where(inside if values.ndim == inside.ndim else inside[..., None], values, 0)
 

@@ -13,7 +13,7 @@ from jaxenv.coloring.counting import histogram, lookup
 from jaxenv.coloring.geometry import Geometry, packing
 from jaxenv.coloring.params import Params
 from jaxenv.coloring.settings import Settings
-from jaxenv.core.platform import computed_once
+from jaxenv.core.platform import computed_once, largest
 
 _COLORS_AT_ONCE = 4
 _MOST_COLORS_AT_ONCE = 64
@@ -109,6 +109,7 @@ def _tables(
         assert tally is not None
         ringed = tally.ringed.astype(jnp.float32)
         by_ring = (parted(ringed) - ringed / steps) / (ringed.sum(-1, keepdims=True) + 1)
+        by_ring = by_ring if settings.products else computed_once(by_ring)
     else:
         by_other = (parted(kept) - kept / steps)[:, 0] / jnp.maximum(core_sizes[:, 0], 1)
         touched = geometry.touched.astype(jnp.float32)
@@ -169,6 +170,8 @@ def _ring_counts(
         counts = overlaps(equal_to(digits, jnp.arange(known)), flat, products)
         counts = jnp.pad(counts, ((0, 2 ** len(digits) - known), (0, 0)))
         return counts.reshape(-1, *rings.shape[:2]).transpose(1, 2, 0)
+    if not products:
+        return _in_one_pass(flat, digits, start, stop).reshape(*rings.shape[:2], -1)
     width = min(_COLORS_AT_ONCE, 2 ** len(digits))
 
     def count(group: jax.Array, counts: jax.Array) -> jax.Array:
@@ -178,3 +181,28 @@ def _ring_counts(
     counts = jnp.zeros((2 ** len(digits) // width, width, len(flat)), jnp.int32)
     counts = jax.lax.fori_loop(start // width, -(-stop // width), count, counts)
     return counts.reshape(-1, *rings.shape[:2]).transpose(1, 2, 0)
+
+
+def _in_one_pass(
+    rings: jax.Array, digits: jax.Array, start: int | jax.Array, stop: int | jax.Array
+) -> jax.Array:
+    """int32 (rings, colors). Reading the rings is the cost, so each is read once for 32 colors."""
+    colors = 2 ** len(digits)
+
+    def count(width: int, first: int | jax.Array) -> jax.Array:
+        found = overlaps(rings, equal_to(digits, first + jnp.arange(width)), False)
+        return jnp.tile(found, colors // width)  # `first` is a multiple of the width, or less
+
+    if isinstance(stop, int):
+        return count(stop, 0)
+    widths = [w for w in (4, 8, 16, 32) if w <= colors] or [colors]
+    most = largest(stop - start)
+    choice = sum((most > width).astype(jnp.int32) for width in widths[:-1])
+
+    def group(k: jax.Array, counts: jax.Array) -> jax.Array:
+        branches = [lambda w=w: count(w, start // w * w + k * w) for w in widths]
+        fresh = jax.lax.switch(choice, branches)
+        return jnp.where(jnp.arange(colors) >= start + k * widths[-1], fresh, counts)
+
+    counts = jnp.zeros((len(rings), colors), jnp.int32)
+    return jax.lax.fori_loop(0, -(-most // widths[-1]), group, counts)

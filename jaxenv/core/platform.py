@@ -103,15 +103,16 @@ def skipped_unless(needed: jax.Array, work: Callable[[Values], Values], values: 
     """
     if not tuning().small_steps:
         return work(values)
-    return lax.fori_loop(0, _anywhere(needed).astype(jnp.int32), lambda _, v: work(v), values)
+    return lax.fori_loop(0, largest(needed.astype(jnp.int32)), lambda _, v: work(v), values)
 
 
 @jax.custom_batching.custom_vmap
-def _anywhere(flags: jax.Array) -> jax.Array:
-    return flags.any()
+def largest(values: jax.Array) -> jax.Array:
+    """The maximum, over the axes of every `vmap` too, so that a branch on it stays a branch."""
+    return values.max()
 
 
-_anywhere.def_vmap(lambda _, __, flags: (_anywhere(flags), False))
+largest.def_vmap(lambda _, __, values: (largest(values), False))
 
 
 def short_call_options() -> dict[str, str]:

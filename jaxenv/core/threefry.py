@@ -5,6 +5,8 @@ On a CPU, JAX runs Threefry (Salmon et al., 2011) as a loop of some seventy smal
 
 from __future__ import annotations
 
+import math
+
 import jax
 import jax.numpy as jnp
 
@@ -29,11 +31,11 @@ def bits(key: jax.Array, count: int) -> jax.Array:
     return jnp.bitwise_xor(*_words(key, count))
 
 
-def uniform(key: jax.Array, count: int) -> jax.Array:
-    """`jax.random.uniform(key, (count,), jnp.float32)`."""
+def uniform(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """`jax.random.uniform(key, shape, jnp.float32)`."""
     if not _applies(key):
-        return jax.random.uniform(key, (count,), jnp.float32)
-    return (bits(key, count) >> 9).astype(jnp.float32) / 2**23
+        return jax.random.uniform(key, shape, jnp.float32)
+    return (bits(key, math.prod(shape)) >> 9).astype(jnp.float32).reshape(shape) / 2**23
 
 
 def _applies(key: jax.Array) -> bool:

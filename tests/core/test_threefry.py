@@ -9,13 +9,13 @@ from jaxenv.core import threefry
 @pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey])
 def test_the_numbers_are_those_of_jax_random(make):
     def drawn(key, split, bits, uniform):
-        return jax.random.key_data(split(key)), bits(key, 5), uniform(key, 300)
+        return jax.random.key_data(split(key)), bits(key, 5), uniform(key, (3, 100))
 
     ours = threefry.split, threefry.bits, threefry.uniform
     theirs = (
         jax.random.split,
         lambda key, n: jax.random.bits(key, (n,), jnp.uint32),
-        lambda key, n: jax.random.uniform(key, (n,), jnp.float32),
+        jax.random.uniform,
     )
     keys = jax.random.split(make(7), 3)
     both = jax.jit(jax.vmap(lambda key: (drawn(key, *ours), drawn(key, *theirs))))(keys)
