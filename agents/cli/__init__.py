@@ -76,7 +76,7 @@ def _main(arguments: list[str], is_ours: bool) -> int:
         return _fail(f"unknown command {typed!r}; did you mean {nearest!r}?", 2)
     try:
         with _stopping_on_signals(is_ours), _short_warnings():
-            return _run(name, arguments[len(name.split()) :])
+            return _run(name, arguments[len(name.split()) :], is_ours)
     except _Terminated:
         return _stopped(signal.SIGTERM)
     except KeyboardInterrupt:
@@ -86,12 +86,15 @@ def _main(arguments: list[str], is_ours: bool) -> int:
         return 141
 
 
-def _run(name: str, arguments: list[str]) -> int:
+def _run(name: str, arguments: list[str], is_ours: bool) -> int:
     import jax
 
+    from agents.cli.cache import keep_programs
     from agents.training import TrainingError
     from jaxenv.core.errors import InputError, first_line
 
+    if is_ours:
+        keep_programs()
     module, function = _COMMANDS[name][0].split(".")
     try:
         getattr(importlib.import_module(f"agents.cli.{module}"), function)(arguments)

@@ -34,8 +34,9 @@ def build(
     part: tuple[int, int] = (1, 1),
     workers: int | None = None,
     overwrite: bool = False,
+    every_qp: bool = False,
 ) -> None:
-    """Code each photo at every QP with x265, and measure what a vision model loses.
+    """Code each photo with x265 over a range of QPs, and measure what a vision model loses.
 
     Run it again after an interruption, and it goes on where it stopped.
 
@@ -55,6 +56,7 @@ def build(
         part: Build only part I of N, counted from 1, to join later with `jaxenv merge`.
         workers: Photos to work on at once; by default one for each core.
         overwrite: Replace the output if it exists.
+        every_qp: With the paper's blocks and QPs, code all 30 in place of interpolating from seven.
     """
     check_output(output, overwrite)
     cache = output.with_name(f"{output.name}.parts")
@@ -66,6 +68,7 @@ def build(
             size=size,
             block=block,
             qps=qps,
+            every_qp=every_qp,
             views=views,
             bit_depth=bit_depth,
             group_by_folder=group_by_folder,

@@ -69,7 +69,7 @@ class RunOptions:
     profile: bool = False
     """Write a trace of one chunk of training, for Perfetto or XProf."""
     compile_cache: Path | None = None
-    """A folder in which to keep compiled programs between runs."""
+    """Where to keep compiled programs between runs; by default in your cache folder."""
     coordinator: str | None = None
     """HOST:PORT of process 0, for several hosts. Cloud TPU, SLURM and Open MPI 4 need no flags."""
     num_processes: int | None = None

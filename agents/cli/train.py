@@ -37,6 +37,7 @@ def _train(parsed: flags.Parsed) -> None:
     options, task = parsed.options, parsed.task
     if options.compile_cache:
         jax.config.update("jax_compilation_cache_dir", str(as_path(options.compile_cache)))
+        jax.config.update("jax_compilation_cache_max_size", -1)  # a bucket has no lock to evict by
         compilation_cache.reset_cache()  # in case something has compiled already
     if options.output is None and jax.process_count() > 1:
         raise InputError("several processes need one shared run folder: add -o DIR")

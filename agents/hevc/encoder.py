@@ -28,6 +28,7 @@ from jaxenv.coding.build.rates import rate_table
 from jaxenv.coding.build.survey import Survey
 from jaxenv.coding.build.task_model import USUAL_INPUT, Guide, as_model
 from jaxenv.coding.grid import CTU, MAX_QP, MIN_QP, check_block, scale_between
+from jaxenv.coding.params import Padded
 from jaxenv.core import InputError
 from jaxenv.core.errors import check_choice, check_positive, remark
 from jaxenv.core.types import PyTree
@@ -233,11 +234,14 @@ class Encoder:
     def _played(self, picture: coding.Dataset) -> Planner:
         task = self.task
         params = task.params(picture, distortion=next(iter(picture.distortions)))
+        count = coding.max_steps(params)
+        if type(self.run.agent) in map(type, CodingTask().learners().values()):
+            params = Padded(params)  # a user's own agent may read the grid
 
         @functools.cache
         def actions(level: float) -> np.ndarray:
             options = {k: np.float32(b[0] * (b[1] / b[0]) ** level) for k, b in task.ranges.items()}
-            return np.asarray(_play(self.run.agent, self._policy, params, options))
+            return np.asarray(_play(self.run.agent, self._policy, params, options))[:count]
 
         def qps(level: float) -> np.ndarray:
             own = min(max(level, 0), 1) if task.ranges else 0.5

@@ -97,11 +97,11 @@ def step(state: State, action: ArrayLike, params: Params) -> tuple[State, TimeSt
 
 def observe(state: State, params: Params) -> Observation:
     """The observation of a state, so that learners can store states instead of pixels."""
-    count = max_steps(params)
+    count, columns = params.extent()
     playing = state.position < count
     pixels, fixed = params.data.seen(state.index, state.position)
-    left = jnp.where(state.position % params.grid[1] > 0, state.recent[-1], 0)
-    values = [] if params.cues_only else [state.recent[0], left, state.position, count]
+    left = jnp.where(state.position % columns > 0, state.recent[-1], 0)
+    values = [] if params.cues_only else [state.recent[-columns], left, state.position, count]
     if params.observe_sensitivity:
         values.append(fixed[_FIXED_FEATURES])
     if state.weight is not None:
@@ -204,7 +204,7 @@ def _first_timestep(state: State, params: Params) -> TimeStep[Observation]:
 
 @jax.jit
 def _step(state: State, action: jax.Array, params: Params) -> tuple[State, TimeStep[Observation]]:
-    count = max_steps(params)
+    count = params.extent()[0]
     finest, bpp, distortion = params.data.costs(state.index, state.position, action)
     saved = finest - bpp
     poison = jnp.where((action < 0) | (state.index < 0), jnp.nan, jnp.float32(0))
@@ -228,6 +228,6 @@ def _step(state: State, action: jax.Array, params: Params) -> tuple[State, TimeS
 def _timestep(state: State, reward: jax.Array, params: Params) -> TimeStep[Observation]:
     info = {"bits_saved": state.bits_saved, "distortion": state.distortion}
     if state.budget is not None and state.spent is not None:
-        info["budget_used"] = state.spent / (max_steps(params) * state.budget)
-    terminated = state.position >= max_steps(params)
+        info["budget_used"] = state.spent / (params.extent()[0] * state.budget)
+    terminated = state.position >= params.extent()[0]
     return TimeStep(observe(state, params), reward, terminated, jnp.zeros((), bool), info)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 
 from jaxenv.coding.dataset import KIND, Dataset, read_rows
 from jaxenv.coding.grid import grid_text
-from jaxenv.coding.tables import LaneTables, Tables, laid_out
+from jaxenv.coding.tables import LaneTables, Tables, laid_out, padded
 from jaxenv.core import platform
 from jaxenv.core.checks import Numbers, checked_weight, is_traced
 from jaxenv.core.errors import InputError, check_choice
@@ -21,6 +22,7 @@ from jaxenv.io import datafile
 from jaxenv.io.files import PathLike
 
 _PICTURES_AT_ONCE = 64
+_FEWEST_PADDED = 256
 _SENSITIVITY_FLOOR = 1e-2
 
 
@@ -147,6 +149,10 @@ class Params(EnvParams):
             **{k: self._checked(k, v) for k, v in zip(self._weights, weights, strict=True)},
         )
 
+    def extent(self) -> tuple[int | jax.Array, int | jax.Array]:
+        """How many blocks a picture has, and how many are in each row."""
+        return self.grid[0] * self.grid[1], self.grid[1]
+
     def _checked(self, name: str, value: PyTree) -> PyTree:
         return (_checked_range if name.endswith("_range") else checked_weight)(name, value)
 
@@ -159,6 +165,25 @@ class Params(EnvParams):
             f"coding.Params({len(self)} pictures, {grid_text(self.grid, self.block)}, "
             f"distortion={self.distortion!r}, {shown})"
         )
+
+
+class Padded(Params):
+    """The same episodes with idle steps at their end, so that many grids share one program."""
+
+    _weights = (*Params._weights, "real")  # noqa: SLF001
+    real: tuple[jax.Array, jax.Array]
+
+    def __init__(self, params: Params) -> None:
+        count = max(4 ** math.ceil(math.log2(math.prod(params.grid)) / 2), _FEWEST_PADDED)
+        columns = max(min(count, _FEWEST_PADDED), 2 ** (params.grid[1] - 1).bit_length())
+        data = padded(params.source.read(np.arange(len(params))), count)
+        kept = {name: value for name, value in vars(params).items() if name != "source"}
+        real = tuple(map(np.int32, params.extent()))
+        self._set(**kept | {"data": data, "grid": (count // columns, columns), "real": real})
+
+    def extent(self) -> tuple[jax.Array, jax.Array]:
+        """Of the picture itself."""
+        return self.real
 
 
 def _fixed_features(dataset: Dataset, legacy_flags: bool) -> np.ndarray:

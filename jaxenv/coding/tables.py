@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -131,6 +132,17 @@ def laid_out(
         planes = planes.reshape(count, ctus + 1, -1, _LANES)
     arrays = planes, numbers, ctus, bpp.shape[1], features.shape[-1]
     return LaneTables(*arrays)
+
+
+def padded(tables: Tables | LaneTables, count: int) -> Tables | LaneTables:
+    """Host tables with blocks of zeros added, up to `count` in each picture."""
+
+    def grown(table: np.ndarray, rows: int) -> np.ndarray:
+        return np.pad(table, [(0, 0), (0, rows - table.shape[1])] + [(0, 0)] * (table.ndim - 2))
+
+    if isinstance(tables, Tables):
+        return jax.tree.map(lambda table: grown(table, count), tables)
+    return dataclasses.replace(jax.tree.map(lambda t: grown(t, count + 8), tables), ctus=count)
 
 
 def _at(table: jax.Array, *position: ArrayLike) -> jax.Array:

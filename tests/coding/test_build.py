@@ -2,6 +2,7 @@ import json
 import shutil
 
 import av
+import jax
 import numpy as np
 import pytest
 import skimage.data
@@ -10,7 +11,7 @@ from PIL import Image
 
 from jaxenv import coding
 from jaxenv.coding import bitstream
-from jaxenv.coding.build import Classifier, build_dataset, folder
+from jaxenv.coding.build import Classifier, build_dataset, folder, resnet
 from jaxenv.coding.build.rates import rate_table
 from jaxenv.core import InputError
 from jaxenv.io import images
@@ -71,8 +72,17 @@ def test_a_messy_folder_builds(tmp_path, cli, tiny_model):
     dataset = coding.load(output)
     assert dataset.names == ("0.png", "mes été/un café.JPG")
     assert list(dataset.distortions) == ["cam", "task", "masked_error", "squared_error"]
-    real = len(bitstream.encode(images.resize(toys.photo(), (64, 128)), 30))
-    assert dataset.bpp[0, 8].sum() * 64**2 / 8 == pytest.approx(real, rel=1e-4)
+    exact = build_dataset(photos, model=tiny_model, size=(64, 128), every_qp=True, warn=print)
+    picture, measured = images.resize(toys.photo(), (64, 128)), dataset.provenance["measured_qps"]
+    real = np.array([len(bitstream.encode(picture, qp)) for qp in dataset.qps]) * 8 / 64**2
+    rows = np.isin(dataset.qps, measured)
+    np.testing.assert_allclose(exact.bpp[0].sum(1), real, 1e-4)
+    np.testing.assert_allclose(dataset.bpp[0, rows].sum(1), real[rows], 1e-4)
+    np.testing.assert_allclose(dataset.bpp[0].sum(1), real, 0.15)
+    for kind, table in dataset.distortions.items():
+        np.testing.assert_allclose(table[:, rows], exact.distortions[kind][:, rows], 1e-5)
+    errors = dataset.distortions["squared_error"]  # QP 25 lies halfway from 22 to 28
+    np.testing.assert_allclose(errors[:, 3] ** 2, errors[:, 0] * errors[:, 6], 1e-4)
     for kind in ("task", "squared_error"):
         assert (dataset.distortions[kind][:, 29] > dataset.distortions[kind][:, 0]).all()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["data", "photos"]
@@ -147,3 +157,21 @@ def test_bad_input_gets_one_line(tmp_path, refused, monkeypatch):
     assert "multiples of 64" in refused(*build, "--size", 64, 100)
     monkeypatch.setattr(images, "MAX_PIXELS", 1000)
     assert "0.png: over the limit of 1,000 pixels" in refused(*build)
+
+
+def test_the_resnets_own_gradients_are_jaxs():
+    def plain(x):
+        y = jax.lax.conv_general_dilated(
+            x, kernel, (2, 2), [(1, 1)] * 2, dimension_numbers=("NHWC", "HWIO", "NHWC")
+        )
+        return resnet._max_pool.fun(y)
+
+    random = np.random.RandomState(0)
+    kernel = random.randint(-1, 2, (3, 3, 2, 3)).astype(np.float32)
+    layer = {"kernel": kernel, "turned": kernel[::-1, ::-1].swapaxes(2, 3), "bias": 0.0}
+    image = random.randint(2, size=(1, 13, 12, 2)).astype(np.float32)  # full of ties
+    ours, theirs = (
+        jax.jit(jax.grad(lambda x, f=f: (f(x) ** 2).sum()))(image)
+        for f in (lambda x: resnet._max_pool(resnet._conv(layer, x, 2)), plain)
+    )
+    np.testing.assert_array_equal(ours, theirs)

@@ -2,6 +2,7 @@ import itertools
 
 import golden
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import toys
@@ -10,7 +11,8 @@ from hypothesis import strategies as st
 from numpy_coding import CodingEpisode
 
 from jaxenv import coding
-from jaxenv.core import InputError
+from jaxenv.coding.params import Padded
+from jaxenv.core import InputError, rollout
 
 KEY = jax.random.key(0)
 
@@ -144,3 +146,25 @@ def test_the_state_is_small_and_the_pixels_are_held_once():
     if jax.default_backend() == "cpu":
         assert params.data.pixels.unsafe_buffer_pointer() == dataset.pixels.ctypes.data
     assert len(repr(params)) < 120 and len(repr(dataset)) < 120
+
+
+@pytest.mark.parametrize("options", [{}, {"budget_range": (0.1, 0.1)}])
+def test_padding_changes_no_step_and_grids_share_a_shape(tuned_for, options):
+    def made(rows, columns):
+        random = np.random.default_rng(0)
+        luma = random.integers(256, size=(1, 64 * rows, 64 * columns), dtype=np.uint8)
+        table = np.sort(random.random((1, 30, rows * columns)), 1)
+        return coding.Params(
+            coding.Dataset.from_arrays(luma, luma, table[:, ::-1], table), **options
+        )
+
+    def played(params):
+        def choose(_, seen):
+            return (seen.features[13] * 7 % 30).astype(jnp.int32)
+
+        return rollout(coding, choose, KEY, params, num_steps=6, record=lambda _, step: step)[1]
+
+    plain, padded = (jax.jit(played)(each(made(2, 3))) for each in (lambda p: p, Padded))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-6, 1e-6), plain, padded)
+    shapes = [jax.eval_shape(lambda p: p, Padded(made(*grid))) for grid in ((2, 3), (5, 1))]
+    assert jax.tree.flatten(shapes[0]) == jax.tree.flatten(shapes[1])

@@ -16,7 +16,7 @@ import jaxenv
 from jaxenv.coding import bitstream
 from jaxenv.coding.build.classifier import DEFAULT_MODEL
 from jaxenv.coding.build.loading import load_model, stored_name
-from jaxenv.coding.build.measure import measure
+from jaxenv.coding.build.measure import QUICK_QPS, measure
 from jaxenv.coding.build.photos import find_masks, find_photos, read_mask
 from jaxenv.coding.build.task_model import Guide, TaskModel
 from jaxenv.coding.dataset import Dataset, concatenate, load
@@ -40,6 +40,7 @@ def build_dataset(
     size: tuple[int, int] = (PAPER_SIZE, PAPER_SIZE),
     block: int = CTU,
     qps: Sequence[int] = PAPER_QPS,
+    every_qp: bool = False,
     views: int = 1,
     bit_depth: int | None = None,
     group_by_folder: bool = False,
@@ -49,7 +50,7 @@ def build_dataset(
     progress: Progress | None = None,
     warn: Callable[[str], None] = warnings.warn,
 ) -> Dataset:
-    """Resize each photo, code it at every QP, and measure its rates and distortions.
+    """Resize each photo, code it, and measure its rates and distortions at each QP.
 
     Args:
         photos: a folder, searched with its subfolders.
@@ -58,6 +59,7 @@ def build_dataset(
         size: (height, width), multiples of the block.
         block: the side of the blocks that get a QP each: 64, 32 or 16.
         qps: the rising QPs to choose from, from 0 to 51.
+        every_qp: with the paper's blocks and QPs, code all 30 in place of interpolating from seven.
         views: pictures to make of each photo: itself, then random crops, every other one mirrored.
         bit_depth: how many bits of a 16-bit photo are in use; by default the fewest that hold it.
         group_by_folder: photos in one subfolder share a source, so `split` keeps them together.
@@ -91,6 +93,8 @@ def build_dataset(
         "model_input": reader and list(reader.input_size),
         "model_sha256": getattr(reader, "fingerprint", None),
     }
+    if quick := not every_qp and (block, qps) == (CTU, PAPER_QPS):
+        recipe["measured_qps"] = list(QUICK_QPS)
     # Results are filed by content, so an edited photo or model or a changed setting is never stale.
     settings = json.dumps([recipe, block, qps]).encode()
     if reader and cache and not recipe["model_sha256"]:
@@ -99,14 +103,14 @@ def build_dataset(
 
     def measured(picture: np.ndarray, guide: Guide) -> Dataset:
         if cache is None:
-            return measure(picture, guide, block, qps)
+            return measure(picture, guide, block, qps, quick)
         digest = hashlib.sha256(settings + picture.tobytes())
         if isinstance(guide, np.ndarray):
             digest.update(guide.tobytes())
         path = as_path(cache) / f"photo-{digest.hexdigest()[:32]}.safetensors"
         with contextlib.suppress(InputError):
             return load(path)
-        dataset = measure(picture, guide, block, qps)
+        dataset = measure(picture, guide, block, qps, quick)
         dataset.save(path)
         return dataset
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from jaxenv.coding import bitstream
 from jaxenv.coding.build.classifier import Classifier
-from jaxenv.coding.build.rates import rate_table
+from jaxenv.coding.build.rates import between_qps, rate_table
 from jaxenv.coding.build.survey import Survey, squared_error
 from jaxenv.coding.build.task_model import USUAL_INPUT, Guide, as_model
 from jaxenv.coding.dataset import Dataset, cam_distortion, pixel_tiles
@@ -20,20 +20,29 @@ from jaxenv.io.images import resize
 
 # These bring the tables to one scale, on which a weight of 0.1 picks QPs near the middle.
 _SCALES = {"masked_error": 0.1, "squared_error": 0.01, "calibrated": 10}
+QUICK_QPS = (22, 28, 33, 38, 43, 47, 51)
 _PROBE_QP = 43  # sensitivity is the task distortion for each bit spent at this QP
 # A picture's real distortion is noisy from one QP to the next, so the damage keeps a small say.
 _CALIBRATION = 0.85
 
 
 def measure(
-    picture: np.ndarray, guide: Guide, block: int = CTU, qps: Sequence[int] = PAPER_QPS
+    picture: np.ndarray,
+    guide: Guide,
+    block: int = CTU,
+    qps: Sequence[int] = PAPER_QPS,
+    quick: bool = False,
 ) -> Dataset:
-    """Code a uint8 (height, width, 3) picture, with sides in whole blocks, at every QP."""
+    """Code a uint8 (height, width, 3) picture, with sides in whole blocks, at every QP.
+
+    With `quick`, which is for the paper's QPs, it is coded at `QUICK_QPS` and interpolated.
+    """
     shape, model = picture.shape[:2], as_model(guide)
-    survey = Survey(picture, model)
-    streams = [bitstream.encode(picture, qp, block) for qp in qps]
+    survey, coded_qps = Survey(picture, model), QUICK_QPS if quick else qps
+    streams = [bitstream.encode(picture, qp, block) for qp in coded_qps]
     decoded = [bitstream.decode(stream) for stream in streams]
-    bpp = rate_table(picture, qps, block, [len(stream) for stream in streams])
+    sizes = between_qps(np.array([[len(stream)] for stream in streams]), coded_qps, qps)
+    bpp = rate_table(picture, qps, block, sizes[:, 0].tolist(), quick)
     is_paper = (block, tuple(qps)) == (CTU, PAPER_QPS)
     has_cues = not (is_paper and isinstance(guide, Classifier | np.ndarray))
     tables, outputs = {}, None
@@ -57,7 +66,10 @@ def measure(
     tables["squared_error"] = np.stack(
         [to_tiles(squared_error(coded, picture), block).mean((1, 2)) for coded in decoded]
     )
-    tables = {kind: table * _SCALES.get(kind, 1) for kind, table in tables.items()}
+    tables = {  # the paper's table is mostly zeros, which have no logarithm
+        kind: between_qps(table, coded_qps, qps, kind != "cam") * _SCALES.get(kind, 1)
+        for kind, table in tables.items()
+    }
     probe = _nearest_probe(qps)
     sensitivity = tables["task"][probe] / bpp[probe] if "task" in tables else None
     dataset = _one_picture(picture, mask, block, qps, bpp, tables, sensitivity)

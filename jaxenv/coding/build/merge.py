@@ -66,6 +66,9 @@ def _checked(paths: Sequence[PathLike]) -> tuple[list[Header], Json]:
         if missing := [i for i in range(1, count + 1) if (i, count) not in parts]:
             raise InputError(f"part {missing[0]} of {count} is missing")
     skipped = [name for h in headers for name in h.details["provenance"].get("skipped", [])]
+    for header in headers:
+        if measured := header.details["provenance"].get("measured_qps"):
+            recipe = recipe | {"measured_qps": measured}
     return headers, recipe | {"part": [1, 1], "skipped": skipped}
 
 

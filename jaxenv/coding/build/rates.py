@@ -11,6 +11,7 @@ from jaxenv.coding.grid import CTU, block_means, to_tiles
 
 # A CTU's share of the file changes slowly with QP, so it is measured at these and interpolated.
 _SHARE_QPS = (0, 8, 16, 22, 26, 30, 34, 38, 42, 45, 48, 51)
+_QUICK_SHARE_QPS = (26, 38, 48)
 _FLAT_CTU_BITS = 16  # what a featureless CTU costs, with its part of the headers
 _TO_YUV = np.array([[0.257, -0.148, 0.439], [0.504, -0.291, -0.368], [0.098, 0.439, -0.071]], "f4")
 _DCT = np.cos(np.outer(np.arange(8), np.arange(8) + 0.5) * np.pi / 8, dtype=np.float32) / 2
@@ -20,7 +21,11 @@ _FLAT_BPP = 0.025
 
 
 def rate_table(
-    picture: np.ndarray, qps: Sequence[int], block: int, file_bytes: Sequence[int] | None = None
+    picture: np.ndarray,
+    qps: Sequence[int],
+    block: int,
+    file_bytes: Sequence[float] | None = None,
+    quick: bool = False,
 ) -> np.ndarray:
     """Bits per pixel of each block at each QP, float32 (QPs, blocks).
 
@@ -29,15 +34,26 @@ def rate_table(
         qps: rising QPs.
         block: the side of a block.
         file_bytes: the real size of the whole picture at each QP. Without it the rows are rough.
+        quick: measure the CTUs' shares at only three QPs.
     """
     if block == CTU:
         between = (qp for qp in (_SHARE_QPS if file_bytes else (43,)) if qps[0] < qp < qps[-1])
-        bpp = _by_tiles(picture, qps, [qps[0], *between, qps[-1]])
+        bpp = _by_tiles(picture, qps, _QUICK_SHARE_QPS if quick else [qps[0], *between, qps[-1]])
     else:
         bpp = block_means(rate_maps(picture, qps), picture.shape[:2], block).reshape(len(qps), -1)
     if file_bytes:
         bpp *= 8 * np.array(file_bytes)[:, None] / block**2 / bpp.sum(axis=1, keepdims=True)
     return np.ascontiguousarray(bpp, np.float32)
+
+
+def between_qps(
+    rows: np.ndarray, measured: Sequence[int], qps: Sequence[int], geometric: bool = True
+) -> np.ndarray:
+    """A row for each of `qps`, from those measured. Sizes and errors change about exponentially."""
+    if tuple(measured) == tuple(qps):
+        return rows
+    shares = np.stack([np.interp(qps, measured, one) for one in np.eye(len(measured))], 1)
+    return np.prod(rows ** shares[..., None], 1) if geometric else shares @ rows
 
 
 def rate_maps(picture: np.ndarray, qps: Sequence[int]) -> np.ndarray:
@@ -60,5 +76,4 @@ def rate_maps(picture: np.ndarray, qps: Sequence[int]) -> np.ndarray:
 def _by_tiles(picture: np.ndarray, qps: Sequence[int], measured: Sequence[int]) -> np.ndarray:
     tiles = to_tiles(picture)
     bits = np.stack([bitstream.tile_bits(tiles, qp) for qp in measured]) + _FLAT_CTU_BITS
-    # Sizes fall about exponentially with QP.
-    return np.exp([np.interp(qps, measured, np.log(column)) for column in bits.T]).T / CTU**2
+    return between_qps(bits, measured, qps) / CTU**2

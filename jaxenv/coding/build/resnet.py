@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxenv.core.platform import computed_once
 from jaxenv.core.types import PyTree
 
 Weights = dict[str, PyTree]
 STAGES = 4
+_convolved = functools.partial(
+    jax.lax.conv_general_dilated, dimension_numbers=("NHWC", "HWIO", "NHWC"), precision="highest"
+)
 
 
 def convert(tensors: Mapping[str, np.ndarray]) -> Weights:
@@ -29,7 +35,9 @@ def convert(tensors: Mapping[str, np.ndarray]) -> Weights:
             )
         )
         scale = gain / np.sqrt(variance + 1e-5)
-        return {"kernel": kernel.transpose(2, 3, 1, 0) * scale, "bias": bias - mean * scale}
+        kernel = kernel.transpose(2, 3, 1, 0) * scale
+        turned = np.ascontiguousarray(kernel[::-1, ::-1].swapaxes(2, 3))
+        return {"kernel": kernel, "turned": turned, "bias": bias - mean * scale}
 
     def block(name: str) -> Weights:
         depth = 3 if f"{name}.conv3.weight" in tensors else 2
@@ -54,11 +62,7 @@ def convert(tensors: Mapping[str, np.ndarray]) -> Weights:
 
 def stem(weights: Weights, images: jax.Array) -> jax.Array:
     """Normalized float32 (batch, height, width, 3) to features at a quarter of the size."""
-    features = jax.nn.relu(_conv(weights["stem"], images, 2))
-    padding = ((0, 0), (1, 1), (1, 1), (0, 0))
-    return jax.lax.reduce_window(
-        features, -jnp.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), padding
-    )
+    return _max_pool(jax.nn.relu(_conv(weights["stem"], images, 2)))
 
 
 def stages(weights: Weights, features: jax.Array, start: int = 0, stop: int = STAGES) -> jax.Array:
@@ -71,7 +75,7 @@ def stages(weights: Weights, features: jax.Array, start: int = 0, stop: int = ST
 
 def logits(weights: Weights, features: jax.Array) -> jax.Array:
     """The last stage's features to float32 (batch, classes)."""
-    pooled = features.mean((1, 2))
+    pooled = computed_once(features).mean((1, 2))  # fused with the layers, it doubles their time
     return jnp.dot(pooled, weights["classes"], precision="highest") + weights["class_bias"]
 
 
@@ -87,12 +91,53 @@ def _block(block: Weights, features: jax.Array, stride: int) -> jax.Array:
 
 
 def _conv(layer: Weights, features: jax.Array, stride: int) -> jax.Array:
-    margin = layer["kernel"].shape[0] // 2
-    return layer["bias"] + jax.lax.conv_general_dilated(
-        features,
-        layer["kernel"],
-        (stride, stride),
-        [(margin, margin)] * 2,
-        dimension_numbers=("NHWC", "HWIO", "NHWC"),
-        precision="highest",
+    """Its gradient uses the stored `turned` kernel, as turning one takes longer than using it."""
+    margin, space = len(layer["kernel"]) // 2, features.shape[1:3]
+
+    @jax.custom_vjp
+    def convolve(features: jax.Array, layer: Weights) -> jax.Array:
+        return _convolved(features, layer["kernel"], (stride, stride), [(margin, margin)] * 2)
+
+    def backward(turned: jax.Array, change: jax.Array) -> tuple[jax.Array, None]:
+        padding = [(margin, margin + (side - 1) % stride) for side in space]
+        return _convolved(change, turned, (1, 1), padding, (stride, stride)), None
+
+    convolve.defvjp(lambda features, layer: (convolve(features, layer), layer["turned"]), backward)
+    return layer["bias"] + convolve(features, layer)
+
+
+@jax.custom_jvp
+def _max_pool(features: jax.Array) -> jax.Array:
+    padding = ((0, 0), (1, 1), (1, 1), (0, 0))
+    return jax.lax.reduce_window(
+        features, -jnp.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), padding
     )
+
+
+@_max_pool.defjvp
+def _first_maximum(primals: PyTree, tangents: PyTree) -> tuple[jax.Array, jax.Array]:
+    """JAX's own rule, with masks in place of a scatter."""
+    pooled = _max_pool(*primals)
+    rows, columns = pooled.shape[1:3]
+
+    def taps(values: jax.Array, fill: float) -> list[jax.Array]:
+        # Each parity of row and column apart, so that the taps are plain slices.
+        ends = 2 * rows + 1 - values.shape[1], 2 * columns + 1 - values.shape[2]
+        edges = (0, 0), (1, ends[0]), (1, ends[1]), (0, 0)
+        padded = jnp.pad(values, edges, constant_values=fill)
+        parts = [
+            jnp.unstack(each, axis=3)
+            for each in jnp.unstack(
+                padded.reshape(len(values), rows + 1, 2, columns + 1, 2, -1), axis=2
+            )
+        ]
+        return [
+            parts[y % 2][x % 2][:, y // 2 : y // 2 + rows, x // 2 : x // 2 + columns]
+            for y, x in itertools.product(range(3), range(3))
+        ]
+
+    first = jnp.zeros(pooled.shape, jnp.int32)
+    for k, tap in reversed(list(enumerate(taps(primals[0], -np.inf)))):
+        first = jnp.where(tap == pooled, k, first)
+    first = computed_once(first)
+    return pooled, sum(jnp.where(first == k, tap, 0) for k, tap in enumerate(taps(tangents[0], 0)))
