@@ -22,6 +22,7 @@ from agents.networks.unet import ImageNetwork
 from agents.training import gradients
 from agents.training.gradients import GradientSettings, TrainState
 from agents.training.learner import Agent, Mean, Metrics, Pace
+from agents.training.muon import muon
 from jaxenv import coloring
 from jaxenv.coloring.settings import Settings
 from jaxenv.core import InputError, MultiBinary, mesh, platform, rollout
@@ -167,14 +168,16 @@ class Counterfactual(Agent, GradientSettings):
             tries = jax.lax.slice_in_dim(tries.repeat(block, axis), 0, side, axis=axis)
 
         def improve(state: coloring.State, _: None) -> tuple[coloring.State, jax.Array]:
-            def gains_of(bits: jax.Array) -> jax.Array:
-                return jnp.diff(self.env.action_rewards(state, bits, params))[..., 0]  # type: ignore[attr-defined]
-
             first, second = (
                 tries >> (state.played + k).astype(jnp.uint32) & 1 == 1 for k in (0, 16)
             )
-            # In a tie every pixel would change sides, so those that want to change try again.
-            gains = gains_of(jnp.where((gains_of(first) > 0) == first, first, second))
+
+            def attempt(_: int, tried: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+                gains = jnp.diff(self.env.action_rewards(state, tried[0], params))[..., 0]  # type: ignore[attr-defined]
+                # In a tie every pixel would change sides, so those that want to change try again.
+                return jnp.where((gains > 0) == first, first, second), gains
+
+            gains = jax.lax.fori_loop(0, 2, attempt, (first, jnp.zeros(s.size, jnp.float32)))[1]
             return self.env.step(state, gains > 0, params)[0], gains
 
         last, gains = jax.lax.scan(improve, state, length=s.last_step)
@@ -205,7 +208,7 @@ class Counterfactual(Agent, GradientSettings):
 
     def _descent(self) -> GradientSettings:
         """Muon takes a U-Net further than Adam does in the same time."""
-        own = self.optimizer or functools.partial(gradients.muon, self)
+        own = self.optimizer or functools.partial(muon, self)
         return GradientSettings(learning_rate=self.learning_rate, anneal=self.anneal, optimizer=own)
 
     def _network(self, settings: Settings) -> ImageNetwork | OwnNetwork:

@@ -18,7 +18,7 @@ from agents.training.learner import Learner, Metrics
 from agents.training.programs import Programs
 from agents.training.sweeps import Member
 from agents.training.trees import Named, check_fits, named, with_named, within
-from jaxenv.core import InputError, mesh
+from jaxenv.core import InputError, mesh, platform
 from jaxenv.core.types import PyTree
 
 
@@ -140,7 +140,8 @@ class DeviceEngine:
 
     def compile(self) -> None:
         """Compile every program, and place the validation data."""
-        self.programs = {name: traced.lower().compile() for name, traced in self._traced.items()}
+        options = {"init": platform.single_use_options()}
+        self.programs = {k: v.lower().compile(options.get(k)) for k, v in self._traced.items()}
         if "validation" in self.programs:
             self._validation = self._held_out.part(0)
 

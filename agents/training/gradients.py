@@ -161,24 +161,6 @@ def merge_time(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), tree)
 
 
-def muon(settings: GradientSettings, rate: float | jax.Array) -> optax.GradientTransformation:
-    """Muon (Jordan et al., 2024) for kernels, with steps of Adam's size, and Adam for the rest."""
-
-    def as_matrix(leaf: jax.Array) -> PyTree:
-        *inputs, outputs = range(max(leaf.ndim, 1))
-        return optax.contrib.MuonDimensionNumbers(tuple(inputs), outputs) if inputs else None
-
-    orthogonal = optax.contrib.muon(
-        rate,
-        ns_steps=3,
-        beta=0.9,
-        weight_decay=settings.weight_decay,
-        consistent_rms=0.2,
-        muon_weight_dimension_numbers=lambda weights: jax.tree.map(as_matrix, weights),
-    )
-    return optax.chain(optax.clip_by_global_norm(settings.max_gradient_norm), orthogonal)
-
-
 def _optimizer(settings: GradientSettings, rate: float | jax.Array) -> optax.GradientTransformation:
     if isinstance(settings.optimizer, optax.GradientTransformation):
         return settings.optimizer

@@ -186,7 +186,7 @@ def _ring_counts(
 def _in_one_pass(
     rings: jax.Array, digits: jax.Array, start: int | jax.Array, stop: int | jax.Array
 ) -> jax.Array:
-    """int32 (rings, colors). Reading the rings is the cost, so each is read once for 32 colors."""
+    """int32 (rings, colors). Reading the rings is the cost, so each is read once for 16 colors."""
     colors = 2 ** len(digits)
 
     def count(width: int, first: int | jax.Array) -> jax.Array:
@@ -194,8 +194,8 @@ def _in_one_pass(
         return jnp.tile(found, colors // width)  # `first` is a multiple of the width, or less
 
     if isinstance(stop, int):
-        return count(stop, 0)
-    widths = [w for w in (4, 8, 16, 32) if w <= colors] or [colors]
+        return jnp.where(jnp.arange(colors) < stop, count(stop, 0), 0)
+    widths = [w for w in (4, 16) if w <= colors] or [colors]
     most = largest(stop - start)
     choice = sum((most > width).astype(jnp.int32) for width in widths[:-1])
 

@@ -121,6 +121,14 @@ def short_call_options() -> dict[str, str]:
     return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if is_cpu else {}
 
 
+def single_use_options() -> dict[str, bool | int]:
+    """Compiler options for a program that runs once, where compiling is the whole wait."""
+    if jax.default_backend() != "cpu":
+        return {}
+    older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+    return {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True} | older
+
+
 def on_host(
     function: Callable[[np.ndarray], np.ndarray], like: jax.ShapeDtypeStruct, values: jax.Array
 ) -> jax.Array:

@@ -5,6 +5,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import toys
 from hypothesis import given, settings
@@ -14,6 +15,8 @@ from agents import pieces, runs
 from agents.cli import flags
 from agents.counterfactual import Counterfactual, Supervised, offsets_of
 from agents.segmentation import segment
+from agents.training.gradients import GradientSettings
+from agents.training.muon import muon
 from jaxenv import coloring
 from jaxenv.core import rollout
 
@@ -146,3 +149,12 @@ def test_both_ways_averages_each_pair_with_itself():
     np.testing.assert_allclose(
         both.logits(policy, image, params.settings)[inner], expected, atol=1e-6
     )
+
+
+def test_muon_on_stacks_takes_the_steps_of_muon_on_each_array():
+    random, shapes = np.random.RandomState(0), [(6, 4), (4,), (6, 4), (2, 7), (5,)]
+    weights, slopes = ([random.randn(*s).astype(np.float32) for s in shapes] for _ in range(2))
+    plain = optax.contrib.muon(0.1, ns_steps=3, beta=0.9, consistent_rms=0.2)
+    both = muon(GradientSettings(max_gradient_norm=1e9), 0.1), plain
+    steps = jax.jit(lambda: [each.update(slopes, each.init(weights), weights)[0] for each in both])
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), *steps())

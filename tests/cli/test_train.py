@@ -201,7 +201,7 @@ def test_a_sweep_is_scored_and_reported_with_other_seeds_pooled(tmp_path, cli, d
 
 def test_the_command_keeps_its_programs_in_the_users_cache_folder(tmp_path, train):
     home = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "JAX_COMPILATION_CACHE_DIR": ""}
-    process = train("--total-steps", 96, "-o", "run", env=home)
+    process = train("--total-steps", 96, "--minibatches", 1, "-o", "run", env=home)
     printed = process.communicate()[0]
     assert process.returncode == 0, printed
     assert any("chunk" in path.name for path in (tmp_path / "cache" / "jaxenv").rglob("*-cache"))
