@@ -235,7 +235,7 @@ class Encoder:
         task = self.task
         params = task.params(picture, distortion=next(iter(picture.distortions)))
         count = coding.max_steps(params)
-        if type(self.run.agent) in map(type, CodingTask().learners().values()):
+        if type(self.run.agent) in map(type, CodingTask(name="coding").learners().values()):
             params = Padded(params)  # a user's own agent may read the grid
 
         @functools.cache

@@ -100,7 +100,7 @@ class Runner:
         observation = np.asarray(observation) - first_value(self.env.observation_space)
         if observation.dtype.kind == "f" and np.isnan(observation).any():
             raise InputError("the environment gave a NaN observation; nothing was learned from it")
-        news = self._feedback, observation
+        news: tuple[np.ndarray, ...] = self._feedback, observation
         if observation.dtype == np.float32:  # each transfer costs as much as a small layer
             news = (np.append(*news),)
         self._state, action = self._think(self._state, news, observation.shape, learn)

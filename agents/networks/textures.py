@@ -62,7 +62,8 @@ def _textures(pixels: jax.Array, dtype: DTypeLike) -> jax.Array:
         nested = pixels.reshape(batch * rows, 2, 2, 4, columns, 2, 2, 8)
         hidden = nested.transpose(0, 4, 1, 5, 2, 6, 3, 7).reshape(-1, 32).astype(dtype) / 64 - 2
         for layer, joined in zip(layers, (4, 4, 1), strict=True):
-            kernel, bias = (layer.get_variable("params", k).astype(dtype) for k in _WEIGHTS)
+            weights: list[jax.Array] = [layer.get_variable("params", k) for k in _WEIGHTS]
+            kernel, bias = (part.astype(dtype) for part in weights)
             bias = platform.computed_once(jnp.tile(bias, joined))  # or adding it is not vectorized
             hidden = product(hidden, kernel.reshape(-1, _WIDTH)).reshape(-1, len(bias))
             hidden = nn.relu(hidden + bias)

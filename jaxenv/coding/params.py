@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import os
+from typing import ClassVar
 
 import jax
 import numpy as np
@@ -51,7 +52,12 @@ class Params(EnvParams):
         indices: use only the pictures at these positions.
     """
 
-    _weights = ("distortion_weight", "overshoot_weight", "weight_range", "budget_range")
+    _weights: ClassVar[tuple[str, ...]] = (
+        "distortion_weight",
+        "overshoot_weight",
+        "weight_range",
+        "budget_range",
+    )
     data: Tables | LaneTables
     distortion_weight: jax.Array
     overshoot_weight: jax.Array

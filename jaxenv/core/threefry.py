@@ -21,7 +21,9 @@ def split(key: jax.Array) -> jax.Array:
     if not _applies(key):
         return jax.random.split(key)
     words = jnp.stack(_words(key, 2), -1)
-    return words if key.dtype == jnp.uint32 else jax.random.wrap_key_data(words, dtype=key.dtype)
+    if key.dtype == jnp.uint32:
+        return words
+    return jax.random.wrap_key_data(words, impl=jax.random.key_impl(key))
 
 
 def bits(key: jax.Array, count: int) -> jax.Array:

@@ -140,4 +140,5 @@ def _first_maximum(primals: PyTree, tangents: PyTree) -> tuple[jax.Array, jax.Ar
     for k, tap in reversed(list(enumerate(taps(primals[0], -np.inf)))):
         first = jnp.where(tap == pooled, k, first)
     first = computed_once(first)
-    return pooled, sum(jnp.where(first == k, tap, 0) for k, tap in enumerate(taps(tangents[0], 0)))
+    chosen = (jnp.where(first == k, tap, 0) for k, tap in enumerate(taps(tangents[0], 0)))
+    return pooled, functools.reduce(jnp.add, chosen)
