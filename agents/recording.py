@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
-import jax
 import numpy as np
 
 from agents import runs
 from agents.hierarchy.host import runner_for
+from agents.model_based import ModelBased
+from agents.model_based.real import Follower, Played
+from agents.model_based.sprites import Scene
 from agents.tasks.base import DatasetTask
 from agents.training.progress import progress_bar
 from agents.world_model import LearnedParams
+from agents.world_model.real import Policy, player
 from jaxenv import sequences
 from jaxenv.adapters.host import from_gymnasium_space, make_env
 from jaxenv.core import Discrete, InputError
 from jaxenv.core.errors import check_fraction, check_seed
+from jaxenv.core.types import PyTree
 from jaxenv.io.files import PathLike
+from jaxenv.sequences import backdrops
 
 __all__ = ["record"]
-
-Policy = Callable[[np.ndarray, bool], int]
 
 
 def record(
@@ -69,6 +70,8 @@ def record(
 def _trained_policy(run: runs.Run, name: str, seed: int) -> Policy:
     label, run = run.label, runs.opened(run, run.task.name)
     if run.task.name == f"gym:{name}":
+        if isinstance(run.agent, ModelBased):
+            return _model_based(run.agent, run.policy)
         runner = runner_for(run.agent, name, seed, run.policy)
         return lambda picture, _: runner.choose(picture, learn=False)
     params = None if isinstance(run.task, DatasetTask) else run.task.training_params()
@@ -76,12 +79,17 @@ def _trained_policy(run: runs.Run, name: str, seed: int) -> Policy:
         raise InputError(f"{label} was trained on {run.task.name}, not on gym:{name}")
     if Discrete(params.num_actions) != from_gymnasium_space(make_env(name).action_space):
         raise InputError(f"{label} plays {params.num_actions} actions, which {name} does not")
-    act, weights = jax.jit(run.agent.act), jax.device_put(run.policy)
-    frames: list[jax.Array] = []
+    return player(run.agent, run.policy, params)
+
+
+def _model_based(agent: ModelBased, weights: PyTree) -> Policy:
+    """It is not told of rewards, which it does not read, or of the random actions."""
+    choose, scene = agent.player(weights), Scene(**weights["scene"])
+    follower, action = Follower(scene, scene.backdrop), 0
 
     def policy(picture: np.ndarray, first: bool) -> int:
-        frame = sequences.prepare(np.atleast_3d(picture), params.preparation)
-        frames[:] = frame if first else frames[1], frame
-        return int(act(weights, np.stack(frames, axis=-1), params))
+        nonlocal action
+        follower.follow(Played(picture, action, 0.0, False, first), backdrops.gray(picture))
+        return (action := int(choose(follower.moment)))
 
     return policy

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib.util
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import cast
@@ -15,18 +17,23 @@ from agents.all_actions import AllActions
 from agents.dqn import DQN
 from agents.hierarchy import Hierarchy
 from agents.hierarchy.host import runner_for
+from agents.model_based import ModelBased
 from agents.ppo import PPO
 from agents.pqn import PQN
+from agents.tasks import model_based
 from agents.tasks.base import NOT_STORED, Report, Task, mean_rows, seed_rows
 from agents.training import Agent, Learner
+from agents.training.fitting import FEWEST_UPDATES
+from agents.training.sweeps import Kind
 from jaxenv.adapters.host import from_gymnasium_space, make_env
 from jaxenv.core import Discrete, HasActionRewards, Observable, rollout, sharding
 from jaxenv.core.errors import check_positive
 from jaxenv.core.types import AnyEnv, Json, PyTree
 from jaxenv.io import animation
 
-_EVALUATION_SEED = 2**31 - 1
+EVALUATION_SEED = 2**31 - 1
 _EPISODES_AT_ONCE = 25
+_SHORTEST_ROUND = 200
 # CartPole pays 1 for every step, which says little; falling is the event to learn from.
 _HIERARCHY_SETTINGS: Json = {"CartPole-v1": {"reward_scale": 0.0, "terminal_reward": -10.0}}
 
@@ -49,15 +56,14 @@ class EpisodicTask(Task):
         """From (episodes, random play and then each policy, 2) returns and lengths."""
         random, *each = mean_rows(episodes, ("return", "length"))
         table, title = {"random": random, **seed_rows("agent", each)}, "new episodes"
-        return Report(
-            f"Mean of {self.episodes} {title}", table, {"episodes": self.episodes}, (), each
-        )
+        count = len(episodes)
+        return Report(f"Mean of {count} {title}", table, {"episodes": count}, (), each)
 
     def _score(
         self, agent: Agent, policies: list[PyTree], params: PyTree, folder: Path | None
     ) -> Report:
         """Play a JAX environment."""
-        keys = jax.random.split(jax.random.key(_EVALUATION_SEED), self.episodes)
+        keys = jax.random.split(jax.random.key(EVALUATION_SEED), self.episodes)
         if folder:
             play = functools.partial(
                 agent.play,
@@ -127,33 +133,47 @@ class GymnaxTask(JaxTask):
 class GymTask(EpisodicTask):
     """A Gymnasium environment."""
 
-    episodes: int = 10
-    """How many new episodes to score on."""
+    episodes: int | None = None  # type: ignore[assignment]
+    """How many new episodes to score on; by default 10, and 20 for model-based."""
     episode_limit: int = 10_000
     """Scoring cuts an episode off after this many steps, unless the environment has a limit."""
 
+    def __post_init__(self) -> None:
+        check_positive(episodes=1 if self.episodes is None else self.episodes)
+
     def learners(self) -> dict[str, Learner]:
-        """Only the hierarchy learns from single steps on the host."""
-        return {
-            "hierarchy": Hierarchy(
-                cast(AnyEnv, self._member), **_HIERARCHY_SETTINGS.get(self._member, {})
-            )
-        }
+        """Those that play on the host."""
+        env, settings = cast(AnyEnv, self._member), _HIERARCHY_SETTINGS.get(self._member, {})
+        return {"hierarchy": Hierarchy(env, **settings), "model-based": ModelBased(env)}
+
+    def suited(
+        self, learner: Kind, default: Kind, params: PyTree, given: Collection[str], devices: int
+    ) -> Kind:
+        """A short model-based run has shorter rounds."""
+        if not isinstance(learner, ModelBased) or "round_steps" in given:
+            return super().suited(learner, default, params, given, devices)
+        steps = max(
+            learner.total_steps // FEWEST_UPDATES, min(learner.total_steps, _SHORTEST_ROUND)
+        )
+        return dataclasses.replace(learner, round_steps=min(steps, learner.round_steps))
 
     def training_params(self) -> None:
         """A Gymnasium environment holds its own."""
 
     def evaluate(self, learner: Learner, policies: list[PyTree], folder: Path | None) -> Report:
         """Mean return and length, beside those of an untrained agent, which plays at random."""
-        assert isinstance(learner, Hierarchy)
         check_positive(episode_limit=self.episode_limit)
         spec = make_env(self._member).spec
         limit = (spec.max_episode_steps if spec else None) or self.episode_limit
+        if isinstance(learner, ModelBased):
+            count = self.episodes or 20
+            return model_based.report(learner, policies[0], count, limit, EVALUATION_SEED, folder)
+        assert isinstance(learner, Hierarchy)
 
         def episodes(policy: PyTree) -> list[tuple[float, int]]:
             env = make_env(self._member, max_episode_steps=limit)
-            runner = runner_for(learner, env, _EVALUATION_SEED, policy)
-            while len(runner.episodes) < self.episodes:
+            runner = runner_for(learner, env, EVALUATION_SEED, policy)
+            while len(runner.episodes) < (self.episodes or 10):
                 runner.step(learn=False)
             return runner.episodes
 
@@ -168,7 +188,7 @@ class GymTask(EpisodicTask):
         renders = "rgb_array" in env.metadata.get("render_modes", ()) and len(space.shape) < 2
         if renders := renders and importlib.util.find_spec("pygame") is not None:
             env = make_env(self._member, render_mode="rgb_array")
-        runner = runner_for(learner, env, _EVALUATION_SEED, policy)
+        runner = runner_for(learner, env, EVALUATION_SEED, policy)
         frames: list[np.ndarray] = []
         while not runner.episodes and len(frames) < animation.MOST_FRAMES:
             seen = runner.observation

@@ -17,22 +17,33 @@ from agents.hierarchy import Hierarchy
 from agents.ppo import PPO
 from agents.pqn import PQN
 from agents.tasks.base import NOT_A_FLAG, DatasetTask, Report, Scores, seed_rows
-from agents.tasks.control import EpisodicTask
+from agents.tasks.control import EVALUATION_SEED, EpisodicTask
 from agents.training import Agent, Learner, config
 from agents.training.fitting import stored_policy
 from agents.training.folder import RunFolder
 from agents.world_model import LearnedEnv, LearnedParams, WorldModel, f1_by_horizon
-from agents.world_model.scores import CONTEXT, MOST_EPISODES, imagine
+from agents.world_model.real import Policy, player, real_games
+from agents.world_model.scores import (
+    CONTEXT,
+    MOST_EPISODES,
+    by_horizon,
+    draw_curves,
+    imagine,
+    reward_f1,
+)
 from jaxenv import sequences
 from jaxenv.core import InputError
-from jaxenv.core.errors import naming
+from jaxenv.core.errors import check_not_negative, naming, remark
 from jaxenv.core.types import PyTree
-from jaxenv.io import animation, figures
+from jaxenv.io import animation
 from jaxenv.io.files import absolute, load_npy
-from jaxenv.sequences.episodes import fingerprint
+from jaxenv.sequences import backdrops
+from jaxenv.sequences.episodes import fingerprint, recorded_game
 
-_HORIZONS = (1, 5, 10, 20)
 _GIF_STEPS = 60
+_LONGEST_GAME = 10_000
+_STUDIED_STEPS = 1000
+_NOTABLE, _MOST_LOST = 0.02, 0.25  # shares of what moves
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +82,9 @@ class WorldModelTask(DatasetTask, sequences.Preparation):
         """The training episodes. Unusable test data fails here, early."""
         if self.test_data:
             self._read(self.test_data, np.arange(1), self._num_actions)
-        return super().training_params()
+        params = super().training_params()
+        self._check_what_moves()
+        return params
 
     def evaluate(self, learner: Learner, policies: list[PyTree], folder: Path | None) -> Report:
         """F1 at several horizons, beside that of repeating the last frame."""
@@ -79,24 +92,36 @@ class WorldModelTask(DatasetTask, sequences.Preparation):
         data, rows = self._test_rows()
         known = self._num_actions if self.knows_its_data else None
         episodes = self._read(data, rows, known)
-        curves = [f1_by_horizon(learner, policy, episodes, max(_HORIZONS)) for policy in policies]
-
-        def row(curve: np.ndarray) -> Scores:
-            return {f"F1 at {h}": float(curve[h - 1]) for h in _HORIZONS if h <= len(curve)}
-
-        each = [row(curve["model"]) for curve in curves]
-        table = {"last frame": row(curves[0]["last frame"]), **seed_rows("model", each)}
+        curves = [f1_by_horizon(learner, policy, episodes) for policy in policies]
+        each = [by_horizon(curve["model"]) for curve in curves]
+        table = {"last frame": by_horizon(curves[0]["last frame"]), **seed_rows("model", each)}
+        rewards = reward_f1(learner, policies[0], episodes)
         if folder:
-            _draw_curves(curves[0], folder / "f1.png")
+            draw_curves(curves[0], folder / "f1.png")
             _draw_prediction(learner, policies[0], episodes, folder / "prediction.gif")
         title = f"Moving pixels, by steps ahead, on {len(episodes)} unseen episodes"
         single = {"f1": {name: curve.tolist() for name, curve in curves[0].items()}}
-        return Report(title, table, single, (), each)
+        notes = () if rewards is None else (f"F1 of the rewards, one step ahead: {rewards:.2f}",)
+        return Report(title, table, single | {"reward_f1": rewards}, notes, each)
 
     @property
     def preparation(self) -> sequences.Preparation:
         """This task's settings for frames."""
         return sequences.Preparation(**{k: vars(self)[k] for k in vars(sequences.Preparation())})
+
+    def _check_what_moves(self) -> None:
+        """Warn, with better flags, if the frames lose much of what moves in the pictures."""
+        states = load_npy(Path(self._folder) / "states.npy")
+        if states.dtype != np.uint8:
+            return
+        some = states[: -(-_STUDIED_STEPS // states.shape[1]), :_STUDIED_STEPS]
+        pictures = np.stack([backdrops.gray(picture) for episode in some for picture in episode])
+        suited = backdrops.preparation_for(*backdrops.backdrop_of(pictures), self.size)
+        lost, least = (backdrops.share_lost(pictures, p) for p in (self.preparation, suited))
+        if lost > least + _NOTABLE or lost > _MOST_LOST:
+            flags = f"--threshold {suited.threshold} --cleared-rows {suited.cleared_rows}"
+            advice = f"; with {flags}, {least:.0%} does" if lost > least + _NOTABLE else ""
+            remark(f"{self.data}: {lost:.0%} of what moves vanishes from the frames{advice}")
 
     @property
     def _folder(self) -> str:
@@ -151,10 +176,16 @@ class WorldModelTask(DatasetTask, sequences.Preparation):
 
 @dataclass(frozen=True, kw_only=True)
 class LearnedTask(EpisodicTask):
-    """A trained world model as the environment. Its scores are the model's, not the real game's."""
+    """A trained world model as the environment. It is scored in the real game too."""
 
     horizon: int = 64
     """Imagined episodes last this many steps."""
+    real_games: int = 10
+    """How many real games to score on, where the recording names one; 0 plays none."""
+
+    def __post_init__(self) -> None:
+        EpisodicTask.__post_init__(self)
+        check_not_negative(real_games=self.real_games)
 
     def anchored(self) -> Self:
         """A copy whose name finds the model from any folder."""
@@ -176,9 +207,37 @@ class LearnedTask(EpisodicTask):
         return LearnedParams(task.training_params(), policy)
 
     def evaluate(self, learner: Learner, policies: list[PyTree], folder: Path | None) -> Report:
-        """Mean imagined return, beside random play's."""
+        """Mean return in the real game and inside the model, beside random play's."""
         assert isinstance(learner, Agent)
-        return self._score(learner, policies, self.training_params(), folder)
+        params = self.training_params()
+        imagined = self._score(learner, policies, params, folder)
+        try:
+            real = self._in_real_games([player(learner, each, params) for each in policies])
+        except InputError as error:
+            note = f"No real game was played: {error}. These scores may say little about it."
+            return imagined._replace(title=f"{imagined.title}, inside the model", notes=(note,))
+
+        def joined(row: Scores, inside: Scores) -> Scores:
+            return row | {"return inside the model": inside["return"]}
+
+        return Report(
+            f"Mean of {self.real_games} new real games",
+            {name: joined(row, imagined.table[name]) for name, row in real.table.items()},
+            imagined.figures | {"real_games": self.real_games},
+            (f"Inside the model, each of {self.episodes} episodes lasted {self.horizon} steps.",),
+            list(map(joined, real.each, imagined.each)),
+        )
+
+    def _in_real_games(self, players: list[Policy]) -> Report:
+        name = recorded_game(self._model[1].data or "")
+        if not self.real_games:
+            raise InputError("real_games is 0")
+        if not name:
+            raise InputError("the recording names none")
+        if ":" in name:  # Gymnasium would import that module
+            raise InputError(f"a folder cannot run the code of {name}")
+        games = (self.real_games, _LONGEST_GAME, EVALUATION_SEED)
+        return self._report(np.stack([real_games(name, p, *games) for p in (None, *players)], 1))
 
     @functools.cached_property
     def _model(self) -> tuple[WorldModel, WorldModelTask, PyTree]:
@@ -200,16 +259,6 @@ class LearnedTask(EpisodicTask):
         if task.fingerprint() != stored["data_fingerprint"]:
             raise InputError(f"{task.data} is not the recording that {folder.path} was trained on")
         return model, task, stored_policy(folder)
-
-
-def _draw_curves(curves: dict[str, np.ndarray], path: Path) -> None:
-    figure, ((axis,),) = figures.panels(1, 1, (5, 3.4))
-    for name, curve in curves.items():
-        axis.plot(np.arange(len(curve)) + 1, curve, marker=".", label=name)
-    axis.set(xlabel="steps ahead", ylabel="F1 of the moving pixels", ylim=(0, 1))
-    axis.locator_params("x", integer=True)
-    axis.legend()
-    figures.save(figure, path)
 
 
 def _draw_prediction(

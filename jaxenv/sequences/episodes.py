@@ -225,6 +225,11 @@ def fingerprint(folder: PathLike) -> str:
     return digest.hexdigest()[:16]
 
 
+def recorded_game(folder: PathLike) -> str | None:
+    """The Gymnasium id that `record` noted, if there is one."""
+    return _notes(Path(folder)).get("environment")
+
+
 def _notes(folder: Path) -> Json:
     """What `record` wrote about a recording; nothing for a user's own files."""
     with contextlib.suppress(FileNotFoundError), naming(folder / NOTES):

@@ -1,0 +1,65 @@
+"""The settings of model-based training, and the programs that they make."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NoReturn
+
+import jax
+
+from agents.model_based.engine import RoundEngine
+from agents.model_based.imagination import Imagination, ImaginationSettings
+from agents.model_based.moments import Moment
+from agents.training.engine import Engine
+from agents.training.learner import Agent
+from agents.training.sweeps import Member
+from jaxenv.core import InputError
+from jaxenv.core.types import PyTree
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelBased(Agent, ImaginationSettings):
+    """Plays a real game, trains a model on all of that play, trains PPO inside it, and repeats.
+
+    Its environment is a Gymnasium id, with pictures and discrete actions:
+    `fit(ModelBased("ALE/Pong-v5"), None)`.
+    """
+
+    total_steps: int = 100_000
+    """Steps of the real game."""
+
+    agent_name: ClassVar[str] = "model-based"
+
+    def __post_init__(self) -> None:
+        Agent.__post_init__(self)
+        ImaginationSettings.__post_init__(self)
+        if not isinstance(self.env, str):
+            raise InputError(f"ModelBased takes a Gymnasium id, such as ALE/Pong-v5: {self.env!r}")
+
+    def host_engine(self, members: Sequence[Member]) -> Engine:
+        """The real game steps on the host, and the rest on one device."""
+        if len(members) > 1 or members[0].settings or jax.process_count() > 1:
+            raise InputError("model-based trains one seed in one process, with no sweep")
+        return RoundEngine(self, str(self.env), members[0].seed, self.num_updates(None))
+
+    def steps_per_update(self, params: PyTree) -> int:
+        """Real steps in a round."""
+        return self.round_steps
+
+    def act(self, policy: PyTree, observation: Moment, params: PyTree = None) -> jax.Array:
+        """int32 (): the action for a moment."""
+        return self.player(policy)(observation)
+
+    def player(self, policy: PyTree) -> Callable[[Moment], jax.Array]:
+        """`act` for one policy, compiled."""
+        return functools.partial(Imagination.of(self, policy).act, jax.device_put(policy["agent"]))
+
+    def init(self, key: jax.Array, params: PyTree) -> NoReturn:
+        """It has no pure functions, as the real game is on the host."""
+        raise InputError("ModelBased plays a real game on the host, so train it with fit")
+
+    def update(self, state: PyTree, params: PyTree) -> NoReturn:
+        """See `init`."""
+        self.init(state, params)

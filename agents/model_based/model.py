@@ -1,0 +1,211 @@
+"""The model of a game: distributions over the next boxes, the reward's sign and the end."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from agents.model_based import moments
+from agents.model_based.moments import Moment
+from agents.model_based.sprites import CELL, Sight
+from agents.networks.dense import Dense
+from jaxenv.core.types import PyTree
+
+_REACHES = np.array([2, 4, 4, 64], np.float32)[:, None]  # in pixels, of each mixture component
+_SHARPEST = -3.0
+_PATCH = 16  # the side in cells of the scenery that a sprite can touch
+_MOST_TALLIED = 32
+
+
+class Step(NamedTuple):
+    """Real steps. Row i + 1 follows row i unless that is a game's `last`."""
+
+    moment: Moment
+    action: jax.Array
+    reward: jax.Array
+    terminated: jax.Array
+    last: jax.Array
+
+
+class Forecast(NamedTuple):
+    """Of one step.
+
+    Attributes:
+        choices: log-probabilities (slots, components + 1); the last is of not being shown.
+        means: (slots, components, 4), of logistic distributions over a box's four numbers.
+        scales: the same shape.
+        rewards: log-probabilities (3,), of -1, 0 and 1.
+        ends: logits (3,), for each of those rewards.
+        falls: logits (slots, 16, 16), that the scenery's cells around a sprite vanish.
+    """
+
+    choices: jax.Array
+    means: jax.Array
+    scales: jax.Array
+    rewards: jax.Array
+    ends: jax.Array
+    falls: jax.Array
+
+
+class _Network(nn.Module):
+    width: int
+    outputs: int
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array, tally: jax.Array) -> tuple[jax.Array, jax.Array]:
+        hidden = Dense(self.width)(inputs)
+        for _ in range(2):
+            hidden += Dense(self.width)(nn.relu(Dense(self.width)(nn.RMSNorm()(hidden))))
+        hidden = nn.RMSNorm()(hidden)
+        # Only the end depends on the tally, so that the rest cannot learn single games by heart.
+        ending = nn.relu(Dense(16)(jnp.concatenate([4 * tally, jax.lax.stop_gradient(hidden) / 4])))
+        outputs = Dense(self.outputs, kernel_init=nn.initializers.zeros)(hidden)
+        return outputs, Dense(3, kernel_init=nn.initializers.zeros)(ending) - 6
+
+
+@dataclass(frozen=True)
+class SpriteModel:
+    """Its methods take one moment; `vmap` them for more.
+
+    Attributes:
+        size: the picture's height and width.
+        actions: how many the game has.
+        erodes: whether it reads and predicts the scenery.
+        width: of the network's layers.
+    """
+
+    size: tuple[int, int]
+    actions: int
+    erodes: bool
+    width: int
+
+    def init(self, key: jax.Array, moment: Moment) -> PyTree:
+        """Fresh weights."""
+        return self._network(moment).init(key, *self._inputs(moment, jnp.zeros((), jnp.int32)))
+
+    def forecast(self, weights: PyTree, moment: Moment, action: jax.Array) -> Forecast:
+        """What may follow an action."""
+        both: PyTree = self._network(moment).apply(weights, *self._inputs(moment, action))
+        outputs, ends = both
+        slots, count = len(moment.hidden), len(_REACHES)
+        choices, shifts, scales, falls = jnp.split(
+            outputs[3:].reshape(slots, -1), [count + 1, 5 * count + 1, 9 * count + 1], axis=1
+        )
+        box = moment.boxes[0].astype(jnp.float32)
+        middle = jnp.where(np.arange(4) < 2, np.array([*self.size, 0, 0], np.float32) / 2, box)
+        # A sprite flies on, or moves from where it is, or appears anywhere.
+        anchors = jnp.stack([box + moments.velocities(moment)[0], box, box, middle], axis=1)
+        reaches = np.where(np.arange(4) < 2, _REACHES, np.minimum(_REACHES, 4))
+        scales = jax.nn.softplus(scales.reshape(anchors.shape) + np.log(reaches) - _SHARPEST - 1)
+        return Forecast(
+            jax.nn.log_softmax(choices),
+            anchors + reaches * shifts.reshape(anchors.shape),
+            jnp.exp(scales + _SHARPEST),
+            jax.nn.log_softmax(outputs[:3]),
+            ends,
+            falls.reshape(slots, _PATCH, -1) - 4,
+        )
+
+    def loss(self, weights: PyTree, step: Step, following: Moment) -> jax.Array:
+        """float32 (): minus the log-likelihood of a real step."""
+        forecast = self.forecast(weights, step.moment, step.action)
+        # A logistic's mass within half a pixel, in a form that stays finite far from its mean.
+        errors, sharpness = following.boxes[0][:, None] - forecast.means, 1 / forecast.scales
+        masses = (
+            jax.nn.log_sigmoid((errors + 0.5) * sharpness)
+            + jax.nn.log_sigmoid((0.5 - errors) * sharpness)
+            + jnp.log(-jnp.expm1(-sharpness))
+        )
+        shown = jax.nn.logsumexp(forecast.choices[:, :-1] + masses.sum(-1), axis=1)
+        picture = -jnp.where(following.shown[0], shown, forecast.choices[:, -1]).sum()
+        if self.erodes:
+            stood, stands = (
+                self._around(step.moment, m.standing) for m in (step.moment, following)
+            )
+            falls = optax.sigmoid_binary_cross_entropy(forecast.falls, 1 - stands)
+            picture += (stood * falls).sum() / 4  # neighbors fall together
+        reward = jax.nn.one_hot(jnp.sign(step.reward).astype(jnp.int32) + 1, 3, dtype=jnp.float32)
+        ends = optax.sigmoid_binary_cross_entropy(
+            forecast.ends, step.terminated.astype(jnp.float32)
+        )
+        return jnp.where(step.last, 0, picture) + (reward * (ends - forecast.rewards)).sum()
+
+    def imagine(
+        self, weights: PyTree, moment: Moment, action: jax.Array, key: jax.Array | None
+    ) -> tuple[Moment, jax.Array, jax.Array]:
+        """A drawn next moment, reward and end; without a key, the likeliest."""
+        forecast, slots = self.forecast(weights, moment, action), len(moment.hidden)
+        if key is None:
+            noise = jnp.full((slots + 1, 5), 0.5, jnp.float32)
+            choice, reward = forecast.choices.argmax(-1), forecast.rewards.argmax()
+        else:
+            noise = jax.random.uniform(key, (slots + 1, 5), jnp.float32, 1e-6, 1 - 1e-6)
+            choice = _drawn(forecast.choices, noise[:-1, 4])
+            reward = _drawn(forecast.rewards, noise[-1, 0])
+        logistic = jnp.log(noise / (1 - noise))
+        boxes = forecast.means + forecast.scales * logistic[:-1, None, :4]
+        boxes = jnp.where((choice[:, None] == np.arange(len(_REACHES)))[..., None], boxes, 0).sum(1)
+        boxes = jnp.clip(jnp.rint(boxes), np.array([0, 0, 1, 1]), np.array(self.size * 2) - 1)
+        standing = moment.standing
+        if self.erodes:  # one draw for all cells, so that a brick falls whole
+            standing &= ~self._placed(moment, forecast.falls > logistic[-1, 1])
+        sight: PyTree = boxes.astype(jnp.int16), choice < len(_REACHES), standing
+        paid = reward.astype(jnp.float32) - 1
+        ended = forecast.ends[reward] > logistic[-1, 2]
+        return moments.after(moment, action, paid, Sight(*sight)), paid, ended
+
+    def _network(self, moment: Moment) -> _Network:
+        each = 9 * len(_REACHES) + 1 + self.erodes * _PATCH**2
+        return _Network(self.width, 3 + len(moment.hidden) * each)
+
+    def _inputs(self, moment: Moment, action: jax.Array) -> tuple[jax.Array, jax.Array]:
+        parts = [moments.features(moment, self.size, self.actions, fine=True)]
+        parts.append(2 * jax.nn.one_hot(action, self.actions, dtype=jnp.float32))
+        if self.erodes:
+            parts.append(self._around(moment, moment.standing).ravel() / 2)
+        tally = jnp.minimum(moment.tally, _MOST_TALLIED - 1)
+        return jnp.concatenate(parts), jax.nn.one_hot(
+            tally, _MOST_TALLIED, dtype=jnp.float32
+        ).ravel()
+
+    @staticmethod
+    def _corners(moment: Moment) -> jax.Array:
+        """int32 (slots, 2): where each patch starts, in cells padded by half a patch."""
+        boxes = moment.boxes[0].astype(jnp.int32)
+        return (boxes[:, :2] + boxes[:, 2:] // 2) // CELL
+
+    def _around(self, moment: Moment, standing: jax.Array) -> jax.Array:
+        """float32 (slots, 16, 16): the scenery around each sprite that is shown."""
+        rows, columns = jnp.moveaxis(
+            self._corners(moment)[..., None] + np.arange(_PATCH, dtype=np.int32) - _PATCH // 2, 1, 0
+        )
+        octets = standing.at[rows[:, :, None], columns[:, None] >> 3].get(
+            mode="fill", fill_value=0, wrap_negative_indices=False
+        )
+        bits = octets >> (7 - columns[:, None] % 8).astype(jnp.uint8) & 1
+        return (bits * moment.shown[0][:, None, None]).astype(jnp.float32)
+
+    def _placed(self, moment: Moment, patches: jax.Array) -> jax.Array:
+        """The inverse of `_around`, from bool (slots, 16, 16)."""
+        rows, octets = moment.standing.shape
+        canvas, half = jnp.zeros((rows + _PATCH, octets + _PATCH // 4), jnp.uint8), _PATCH // 2
+        placed = canvas
+        for (y, x), patch, shown in zip(
+            self._corners(moment), patches, moment.shown[0], strict=True
+        ):
+            wide = jax.lax.dynamic_slice_in_dim(
+                jnp.pad(patch & shown, ((0, 0), (8, 8))), 8 - x % 8, _PATCH + 8, axis=1
+            )
+            placed |= jax.lax.dynamic_update_slice(canvas, jnp.packbits(wide, axis=1), (y, x // 8))
+        return placed[half : half + rows, half // 8 : half // 8 + octets]
+
+
+def _drawn(log_probabilities: jax.Array, uniform: jax.Array) -> jax.Array:
+    below = jnp.exp(log_probabilities).cumsum(-1)[..., :-1] < uniform[..., None]
+    return below.sum(-1, dtype=jnp.int32)

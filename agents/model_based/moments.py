@@ -1,0 +1,99 @@
+"""A moment of a game, real or imagined, and the numbers that the networks read of it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from agents.model_based.sprites import Sight
+
+HISTORY = 4
+_LONGEST_HIDDEN = 63
+_PERIODS = np.array([128, 32, 8], np.float32)
+
+
+class Moment(NamedTuple):
+    """All that the model knows of a game. The newest comes first.
+
+    Attributes:
+        boxes: int16 (4, slots, 4); a sprite that is not shown keeps its last box.
+        shown: bool (4, slots).
+        hidden: int32 (slots,), the steps since each was shown.
+        actions: int32 (3,).
+        tally: int32 (2 + slots,): the game's negative and positive rewards, and how often each
+            sprite has vanished. They tell when it ends.
+        standing: as in `Sight`.
+    """
+
+    boxes: jax.Array
+    shown: jax.Array
+    hidden: jax.Array
+    actions: jax.Array
+    tally: jax.Array
+    standing: jax.Array
+
+    @property
+    def sight(self) -> Sight:
+        """The newest picture, on the host."""
+        return Sight(*map(np.asarray, (self.boxes[0], self.shown[0], self.standing)))
+
+
+def opening(sight: Sight) -> Moment:
+    """A game's first moment."""
+    boxes, shown = (jnp.stack([part] * HISTORY) for part in sight[:2])
+    counts = (
+        jnp.zeros(n, jnp.int32) for n in (len(sight.shown), HISTORY - 1, len(sight.shown) + 2)
+    )
+    hidden, actions, tally = counts
+    return Moment(boxes, shown, hidden, actions, tally, jnp.asarray(sight.standing))
+
+
+def after(moment: Moment, action: jax.Array, reward: jax.Array, sight: Sight) -> Moment:
+    """The next moment."""
+
+    def pushed(older: jax.Array, new: jax.Array) -> jax.Array:
+        return jnp.concatenate([jnp.asarray(new, older.dtype)[None], older[:-1]])
+
+    hidden = jnp.where(sight.shown, 0, jnp.minimum(moment.hidden + 1, _LONGEST_HIDDEN))
+    # A sprite that is covered for a step or two has not vanished.
+    events = jnp.concatenate([jnp.stack([reward < 0, reward > 0]), hidden == 3])
+    return Moment(
+        pushed(moment.boxes, jnp.where(sight.shown[:, None], sight.boxes, moment.boxes[0])),
+        pushed(moment.shown, jnp.asarray(sight.shown)),
+        hidden,
+        pushed(moment.actions, action),
+        moment.tally + events,
+        jnp.asarray(sight.standing),
+    )
+
+
+def velocities(moment: Moment) -> jax.Array:
+    """float32 (3, slots, 4): how each box changed in each step; 0 where either end is not shown."""
+    boxes = moment.boxes.astype(jnp.float32)
+    return jnp.where((moment.shown[:-1] & moment.shown[1:])[..., None], boxes[:-1] - boxes[1:], 0)
+
+
+def features(moment: Moment, size: tuple[int, int], actions: int, fine: bool) -> jax.Array:
+    """float32 (features,): places, speeds and distances. `fine` adds what tells pixels apart."""
+    boxes, shown = moment.boxes[0].astype(jnp.float32), moment.shown[0][:, None]
+    centers = boxes[:, :2] + boxes[:, 2:] / 2
+    one, other = np.triu_indices(len(boxes), 1)
+    apart = jnp.where(shown[one] & shown[other], centers[one] - centers[other], 0)
+    moves = jnp.clip(velocities(moment) / 4, -6, 6)
+    parts = [
+        centers * (4 / np.array(size, np.float32)) - 2,
+        moves[:2, :, :2] / 2,
+        shown,
+        apart / 40,
+        jnp.tanh(apart / 12),
+        jax.nn.one_hot(moment.actions[: 3 if fine else 2], actions, dtype=jnp.float32),
+    ]
+    if fine:
+        angles = boxes[:, :2, None] * (2 * np.pi / _PERIODS)
+        parts += [jnp.sin(angles), jnp.cos(angles), jnp.tanh(apart / 4), boxes[:, 2:] / 8]
+        parts += [moves[2, :, :2] / 2, 2 * moves[:2, :, 2:], jnp.tanh(2 * jnp.diff(moves, axis=0))]
+        parts += [moment.shown[1:], jnp.minimum(moment.hidden / 4, 6), moment.hidden % 2]
+    return jnp.concatenate([part.astype(jnp.float32).ravel() for part in parts])

@@ -1,0 +1,63 @@
+"""The report of a model-based run: real games first, and the model's own beside them."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from agents.model_based import ModelBased, scores
+from agents.model_based.imagination import Imagination
+from agents.model_based.real import RealGame
+from agents.tasks.base import Report, Scores, mean_rows
+from agents.world_model.scores import by_horizon, draw_curves
+from jaxenv.core.types import PyTree
+from jaxenv.io import animation
+
+
+def report(
+    learner: ModelBased, policy: PyTree, count: int, limit: int, seed: int, folder: Path | None
+) -> Report:
+    """From `count` new games of at most `limit` steps, and as many of random play."""
+    programs = Imagination.of(learner, policy)
+    with contextlib.closing(
+        RealGame(str(learner.env), learner.sticky_actions, seed, limit)
+    ) as game:
+        games, random = scores.play(programs, policy, game, count), _at_random(game, count)
+    real = scores.totals(games.steps.reward, games.steps.last)
+    rows = mean_rows(np.stack([random, real], 1), ("return", "length"))
+    imagined = scores.imagined_returns(programs, policy, games, jax.random.key(seed))
+    agent: Scores = rows[1] | {"return inside the model": float(imagined.mean())}
+    seen = scores.foresight(programs.model, policy, games)
+    curves = {name: seen[name] for name in ("model", "last frame")}
+    if folder:
+        draw_curves(curves, folder / "f1.png")
+        animation.save_gif(
+            scores.side_by_side(programs.model, policy, games), folder / "episode.gif"
+        )
+    frames = (
+        f"{name}: {', '.join(f'{k} {v:.2f}' for k, v in by_horizon(curve).items())}"
+        for name, curve in curves.items()
+    )
+    events = (f"{k} {'none' if seen[k] is None else f'{seen[k]:.2f}'}" for k in ("rewards", "ends"))
+    notes = (
+        "In these games, which the model has not seen, the moving pixels by steps ahead:",
+        *(f"  {line}" for line in frames),
+        f"F1 one step ahead: {', '.join(events)}. Inside the model a reward counts as its sign.",
+    )
+    figures = {"episodes": count, "returns": real[:, 0].tolist()}
+    figures["f1"] = seen | {name: curve.tolist() for name, curve in curves.items()}
+    table = {"random": rows[0], "agent": agent}
+    return Report(f"Mean of {count} new real games", table, figures, notes, [agent])
+
+
+def _at_random(game: RealGame, count: int) -> np.ndarray:
+    rewards, last, ended = [], [], 0
+    while ended < count:
+        played = game.step(None)
+        rewards.append(played.reward)
+        last.append(played.last)
+        ended += played.last
+    return scores.totals(np.array(rewards), np.array(last))

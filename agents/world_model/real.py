@@ -1,0 +1,47 @@
+"""An agent that was trained inside a world model, in the real game."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from agents.training import Agent
+from agents.world_model.env import LearnedParams
+from jaxenv import sequences
+from jaxenv.adapters.host import first_value, make_env
+from jaxenv.core.types import PyTree
+
+Policy = Callable[[np.ndarray, bool], int]
+
+
+def player(agent: Agent, weights: PyTree, params: LearnedParams) -> Policy:
+    """`(picture, whether it is a game's first) -> action`."""
+    act, weights = jax.jit(agent.act), jax.device_put(weights)
+    frames: list[np.ndarray] = []
+
+    def policy(picture: np.ndarray, first: bool) -> int:
+        frame = np.asarray(sequences.prepare(np.atleast_3d(picture), params.preparation))
+        frames[:] = frame if first else frames[1], frame
+        return int(act(weights, np.stack(frames, axis=-1), params))
+
+    return policy
+
+
+def real_games(name: str, policy: Policy | None, count: int, limit: int, seed: int) -> np.ndarray:
+    """float (count, 2): returns and lengths; of random play where the policy is None."""
+    totals = np.zeros((count, 2))
+    with contextlib.closing(make_env(name, max_episode_steps=limit)) as env:
+        env.action_space.seed(seed)
+        for game, total in enumerate(totals):
+            picture, ends = env.reset(seed=None if game else seed)[0], [False]
+            while not any(ends):
+                if policy is None:
+                    action = env.action_space.sample()
+                else:
+                    action = policy(picture, not total[1]) + first_value(env.action_space)
+                picture, reward, *ends, _ = env.step(action)
+                total += float(reward), 1
+    return totals
