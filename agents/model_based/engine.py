@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from agents.model_based import sprites
-from agents.model_based.imagination import Imagination, ImaginationSettings, Learning
+from agents.model_based.imagination import Imagination, ImaginationSettings, Learning, weights_of
 from agents.model_based.model import Step
 from agents.model_based.moments import Moment
 from agents.model_based.real import Follower, RealGame, stacked, steps_of
@@ -103,7 +103,7 @@ class RoundEngine:
 
     def policies(self) -> PyTree:
         """The scene, the model and the agent, with a leading axis of one member."""
-        weights = {"model": self._state.model.policy, "agent": self._state.agent.policy}
+        weights = {"model": weights_of(self._state.model), "agent": self._state.agent.policy}
         return jax.tree.map(lambda leaf: np.array(leaf)[None], self._described | weights)
 
     def validate(self) -> np.ndarray:
@@ -159,6 +159,7 @@ class RoundEngine:
         if self._given is None:
             return state
         weights = named({name: {"policy": self._given[name]} for name in state._fields})
+        weights.pop("model/policy/nearest", None)
         own = within(named(state), "model/policy", "agent/policy")
         check_fits("the policy to start from", weights, {k: v.shape for k, v in own.items()})
         return with_named(state, weights)

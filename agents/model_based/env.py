@@ -59,7 +59,7 @@ class ImaginedGame:
 
     def seen(self, moment: Moment) -> jax.Array:
         """float32 (features,): what the agent observes, in the model and in the real game."""
-        return moments.features(moment, self.model.size, self.model.actions, fine=False)
+        return moments.features(moment, self.model.size, self.model.actions)
 
     def observation_space(self, params: Params) -> Box:
         """That of `seen`."""

@@ -34,12 +34,12 @@ class ImaginationSettings:
     """Recorded steps that the model learns from, for each real step."""
     imagined_ratio: int = 160
     """Steps that the agent plays inside the model, for each real step."""
-    horizon: int = 96
+    horizon: int = 64
     """An imagined episode's steps."""
     recent_steps: int = 20_000
     """Imagined episodes start from so many of the latest real steps."""
-    width: int = 128
-    """Of the model's layers."""
+    width: int = 64
+    """Of each sprite's layers in the model."""
     hidden: tuple[int, ...] = (64, 64)
     """Widths of the agent's layers."""
     model_learning_rate: float = 3e-3
@@ -69,6 +69,11 @@ class Learning(NamedTuple):
 
     model: TrainState
     agent: TrainState
+
+
+def weights_of(model: TrainState) -> PyTree:
+    """What `SpriteModel.imagine` takes."""
+    return model.policy | {"nearest": model.experience}
 
 
 @dataclass(frozen=True)
@@ -109,8 +114,9 @@ class Imagination:
         """Fresh weights, and episodes from the `count` recorded steps."""
         model_key, agent_key = jax.random.split(key)
         first = jax.tree.map(lambda leaf: leaf[0], recording.moment)
+        nearest = self.model.nearest(recording.moment)
         model = gradients.start(
-            self._descent, model_key, lambda key: self.model.init(key, first), lambda _: None
+            self._descent, model_key, lambda key: self.model.init(key, first), lambda _: nearest
         )
         return Learning(model, self.agent.init(agent_key, self._params(model, recording, count)))
 
@@ -124,7 +130,10 @@ class Imagination:
             steps = jax.tree.map(lambda leaf: leaf[rows], recording)
             steps = steps._replace(last=steps.last | (rows == count - 1))
             following = jax.tree.map(lambda leaf: leaf[rows + 1], recording.moment)
-            return jax.vmap(self.model.loss, (None, 0, 0))(weights, steps, following).mean()
+            # So that it learns to do without what is far away, wherever it can.
+            sees_far = np.arange(_MODEL_BATCH) % 4 > 0
+            losses = jax.vmap(self.model.loss, (None, 0, 0, 0))(weights, steps, following, sees_far)
+            return losses.mean()
 
         def fit(model: TrainState, rows: jax.Array) -> tuple[TrainState, jax.Array]:
             value, slopes = jax.value_and_grad(loss)(model.policy, rows)
@@ -134,7 +143,8 @@ class Imagination:
 
         key, rows_key = jax.random.split(state.model.key)
         rows = jax.random.randint(rows_key, (updates, _MODEL_BATCH), 0, count, jnp.int32)
-        model, losses = jax.lax.scan(fit, state.model._replace(key=key), rows)
+        model = state.model._replace(key=key, experience=self.model.nearest(recording.moment))
+        model, losses = jax.lax.scan(fit, model, rows)
         params = self._params(model, recording, count)
         player, played = jax.lax.scan(
             lambda player, _: agent.update(player, params),
@@ -160,4 +170,4 @@ class Imagination:
 
     def _params(self, model: TrainState, recording: Step, count: jax.Array) -> Params:
         first = jnp.maximum(count - self.settings.recent_steps, 0)
-        return Params(model.policy, recording.moment, first, count)
+        return Params(weights_of(model), recording.moment, first, count)

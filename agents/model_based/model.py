@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import ArrayLike
 
 from agents.model_based import moments
 from agents.model_based.moments import Moment
@@ -19,6 +20,7 @@ from jaxenv.core.types import PyTree
 
 _REACHES = np.array([2, 4, 4, 64], np.float32)[:, None]  # in pixels, of each mixture component
 _SHARPEST = -3.0
+_TEMPERATURE = 0.5  # within a component, whose tails no game has
 _PATCH = 16  # the side in cells of the scenery that a sprite can touch
 _MOST_TALLIED = 32
 
@@ -54,19 +56,24 @@ class Forecast(NamedTuple):
 
 
 class _Network(nn.Module):
+    """Each sprite has layers of its own, so that a mistake about one does not spread to all."""
+
     width: int
     outputs: int
 
     @nn.compact
-    def __call__(self, inputs: jax.Array, tally: jax.Array) -> tuple[jax.Array, jax.Array]:
-        hidden = Dense(self.width)(inputs)
-        for _ in range(2):
-            hidden += Dense(self.width)(nn.relu(Dense(self.width)(nn.RMSNorm()(hidden))))
-        hidden = nn.RMSNorm()(hidden)
+    def __call__(self, views: jax.Array, tally: jax.Array) -> tuple[jax.Array, jax.Array]:
+        outputs = []
+        for view in views:
+            hidden = Dense(self.width)(view)
+            for _ in range(2):
+                hidden += Dense(self.width)(nn.relu(Dense(self.width)(nn.RMSNorm()(hidden))))
+            last = Dense(self.outputs, kernel_init=nn.initializers.zeros)
+            outputs.append(last(nn.RMSNorm()(hidden)))
+        each = jnp.stack(outputs)
         # Only the end depends on the tally, so that the rest cannot learn single games by heart.
-        ending = nn.relu(Dense(16)(jnp.concatenate([4 * tally, jax.lax.stop_gradient(hidden) / 4])))
-        outputs = Dense(self.outputs, kernel_init=nn.initializers.zeros)(hidden)
-        return outputs, Dense(3, kernel_init=nn.initializers.zeros)(ending) - 6
+        ending = nn.relu(Dense(16)(jnp.concatenate([4 * tally, views.ravel() / 4])))
+        return each, Dense(3, kernel_init=nn.initializers.zeros)(ending) - 6
 
 
 @dataclass(frozen=True)
@@ -87,34 +94,40 @@ class SpriteModel:
 
     def init(self, key: jax.Array, moment: Moment) -> PyTree:
         """Fresh weights."""
-        return self._network(moment).init(key, *self._inputs(moment, jnp.zeros((), jnp.int32)))
+        return self._network.init(key, *self._inputs(moment, jnp.zeros((), jnp.int32), True))
 
-    def forecast(self, weights: PyTree, moment: Moment, action: jax.Array) -> Forecast:
-        """What may follow an action."""
-        both: PyTree = self._network(moment).apply(weights, *self._inputs(moment, action))
+    def forecast(
+        self, weights: PyTree, moment: Moment, action: jax.Array, sees_far: ArrayLike = True
+    ) -> Forecast:
+        """What may follow an action. Without `sees_far`, a sprite knows only what is near it."""
+        inputs = self._inputs(moment, action, sees_far)
+        both: PyTree = self._network.apply({"params": weights["params"]}, *inputs)
         outputs, ends = both
         slots, count = len(moment.hidden), len(_REACHES)
         choices, shifts, scales, falls = jnp.split(
-            outputs[3:].reshape(slots, -1), [count + 1, 5 * count + 1, 9 * count + 1], axis=1
+            outputs[:, 3:], [count + 1, 5 * count + 1, 9 * count + 1], axis=1
         )
         box = moment.boxes[0].astype(jnp.float32)
         middle = jnp.where(np.arange(4) < 2, np.array([*self.size, 0, 0], np.float32) / 2, box)
         # A sprite flies on, or moves from where it is, or appears anywhere.
-        anchors = jnp.stack([box + moments.velocities(moment)[0], box, box, middle], axis=1)
+        onward = box + moments.velocities(moment)[0] * (np.arange(4) < 2)
+        anchors = jnp.stack([onward, box, box, middle], axis=1)
         reaches = np.where(np.arange(4) < 2, _REACHES, np.minimum(_REACHES, 4))
         scales = jax.nn.softplus(scales.reshape(anchors.shape) + np.log(reaches) - _SHARPEST - 1)
         return Forecast(
             jax.nn.log_softmax(choices),
             anchors + reaches * shifts.reshape(anchors.shape),
             jnp.exp(scales + _SHARPEST),
-            jax.nn.log_softmax(outputs[:3]),
+            jax.nn.log_softmax(outputs[:, :3].sum(0)),
             ends,
             falls.reshape(slots, _PATCH, -1) - 4,
         )
 
-    def loss(self, weights: PyTree, step: Step, following: Moment) -> jax.Array:
+    def loss(
+        self, weights: PyTree, step: Step, following: Moment, sees_far: jax.Array
+    ) -> jax.Array:
         """float32 (): minus the log-likelihood of a real step."""
-        forecast = self.forecast(weights, step.moment, step.action)
+        forecast = self.forecast(weights, step.moment, step.action, sees_far)
         # A logistic's mass within half a pixel, in a form that stays finite far from its mean.
         errors, sharpness = following.boxes[0][:, None] - forecast.means, 1 / forecast.scales
         masses = (
@@ -149,9 +162,10 @@ class SpriteModel:
             choice = _drawn(forecast.choices, noise[:-1, 4])
             reward = _drawn(forecast.rewards, noise[-1, 0])
         logistic = jnp.log(noise / (1 - noise))
-        boxes = forecast.means + forecast.scales * logistic[:-1, None, :4]
+        boxes = forecast.means + _TEMPERATURE * forecast.scales * logistic[:-1, None, :4]
         boxes = jnp.where((choice[:, None] == np.arange(len(_REACHES)))[..., None], boxes, 0).sum(1)
-        boxes = jnp.clip(jnp.rint(boxes), np.array([0, 0, 1, 1]), np.array(self.size * 2) - 1)
+        halves = jnp.clip(2 * boxes, 0, 2 * max(self.size) - 1).astype(jnp.int32)
+        boxes = jnp.take_along_axis(weights["nearest"], halves[..., None], 2, mode="clip")[..., 0]
         standing = moment.standing
         if self.erodes:  # one draw for all cells, so that a brick falls whole
             standing &= ~self._placed(moment, forecast.falls > logistic[-1, 1])
@@ -160,17 +174,33 @@ class SpriteModel:
         ended = forecast.ends[reward] > logistic[-1, 2]
         return moments.after(moment, action, paid, Sight(*sight)), paid, ended
 
-    def _network(self, moment: Moment) -> _Network:
-        each = 9 * len(_REACHES) + 1 + self.erodes * _PATCH**2
-        return _Network(self.width, 3 + len(moment.hidden) * each)
+    def nearest(self, real: Moment) -> jax.Array:
+        """int16 (slots, 4, half pixels): the nearest number that each box has had in these moments.
 
-    def _inputs(self, moment: Moment, action: jax.Array) -> tuple[jax.Array, jax.Array]:
-        parts = [moments.features(moment, self.size, self.actions, fine=True)]
-        parts.append(2 * jax.nn.one_hot(action, self.actions, dtype=jnp.float32))
+        `imagine` finds it in `weights["nearest"]`, and keeps to it, so that errors cannot drift.
+        """
+        boxes, numbers = real.boxes[:, 0], np.arange(max(self.size), dtype=np.float32)
+        slots, parts = np.indices(boxes.shape[1:], np.int32)
+        seen = jnp.zeros((*slots.shape, len(numbers)), bool)
+        seen = seen.at[slots, parts, boxes].max(real.shown[:, 0, :, None])
+        halves = np.arange(2 * len(numbers), dtype=np.float32)[:, None] / 2 + 0.25
+        distances = jnp.where(seen[:, :, None], np.abs(halves - numbers), np.inf)
+        return distances.argmin(-1).astype(jnp.int16)
+
+    @property
+    def _network(self) -> _Network:
+        return _Network(self.width, 4 + 9 * len(_REACHES) + self.erodes * _PATCH**2)
+
+    def _inputs(
+        self, moment: Moment, action: jax.Array, sees_far: ArrayLike
+    ) -> tuple[jax.Array, jax.Array]:
+        own, far = moments.views(moment, self.size)
+        played = jax.nn.one_hot(jnp.append(action, moment.actions), self.actions, dtype=jnp.float32)
+        parts = [own, far * sees_far, jnp.tile(played.ravel(), (len(own), 1))]
         if self.erodes:
-            parts.append(self._around(moment, moment.standing).ravel() / 2)
+            parts.append(self._around(moment, moment.standing).reshape(len(own), -1) / 2)
         tally = jnp.minimum(moment.tally, _MOST_TALLIED - 1)
-        return jnp.concatenate(parts), jax.nn.one_hot(
+        return jnp.concatenate(parts, 1), jax.nn.one_hot(
             tally, _MOST_TALLIED, dtype=jnp.float32
         ).ravel()
 

@@ -12,6 +12,7 @@ from agents.model_based.sprites import Sight
 
 HISTORY = 4
 _LONGEST_HIDDEN = 63
+_NEAR = 28  # pixels
 _PERIODS = np.array([128, 32, 8], np.float32)
 
 
@@ -76,24 +77,46 @@ def velocities(moment: Moment) -> jax.Array:
     return jnp.where((moment.shown[:-1] & moment.shown[1:])[..., None], boxes[:-1] - boxes[1:], 0)
 
 
-def features(moment: Moment, size: tuple[int, int], actions: int, fine: bool) -> jax.Array:
-    """float32 (features,): places, speeds and distances. `fine` adds what tells pixels apart."""
-    boxes, shown = moment.boxes[0].astype(jnp.float32), moment.shown[0][:, None]
-    centers = boxes[:, :2] + boxes[:, 2:] / 2
-    one, other = np.triu_indices(len(boxes), 1)
+def features(moment: Moment, size: tuple[int, int], actions: int) -> jax.Array:
+    """float32 (features,): places, speeds and distances, as the agent reads them."""
+    shown, centers = moment.shown[0][:, None], _centers(moment)
+    one, other = np.triu_indices(len(centers), 1)
     apart = jnp.where(shown[one] & shown[other], centers[one] - centers[other], 0)
-    moves = jnp.clip(velocities(moment) / 4, -6, 6)
     parts = [
         centers * (4 / np.array(size, np.float32)) - 2,
-        moves[:2, :, :2] / 2,
+        _moves(moment)[:2, :, :2] / 2,
         shown,
         apart / 40,
         jnp.tanh(apart / 12),
-        jax.nn.one_hot(moment.actions[: 3 if fine else 2], actions, dtype=jnp.float32),
+        jax.nn.one_hot(moment.actions[:2], actions, dtype=jnp.float32),
     ]
-    if fine:
-        angles = boxes[:, :2, None] * (2 * np.pi / _PERIODS)
-        parts += [jnp.sin(angles), jnp.cos(angles), jnp.tanh(apart / 4), boxes[:, 2:] / 8]
-        parts += [moves[2, :, :2] / 2, 2 * moves[:2, :, 2:], jnp.tanh(2 * jnp.diff(moves, axis=0))]
-        parts += [moment.shown[1:], jnp.minimum(moment.hidden / 4, 6), moment.hidden % 2]
     return jnp.concatenate([part.astype(jnp.float32).ravel() for part in parts])
+
+
+def views(moment: Moment, size: tuple[int, int]) -> tuple[jax.Array, jax.Array]:
+    """Two of float32 (slots, features): each sprite with what is near it, and all the others."""
+    boxes, centers, moves = moment.boxes[0].astype(jnp.float32), _centers(moment), _moves(moment)
+    slots, shown = len(boxes), moment.shown[0]
+    others = np.nonzero(~np.eye(slots, dtype=bool))[1].reshape(slots, slots - 1)
+    moves = jnp.moveaxis(moves, 0, 1)
+    apart = centers[others] - centers[:, None]
+    speeds = moves[:, :2, :2].reshape(slots, 4)[others] / 2
+    pairs = [jnp.tanh(apart / 4), jnp.tanh(apart / 12), apart / 24, speeds]
+    pairs += [boxes[others, 2:] / 8, jnp.ones_like(apart[..., :1])]
+    far = jnp.concatenate(pairs, -1) * shown[others, None]
+    closeness = 2 * jnp.exp(-((apart / _NEAR) ** 2).sum(-1)) * shown[:, None]
+    angles = boxes[:, :2, None] * (2 * np.pi / _PERIODS)
+    own = [centers * (4 / np.array(size, np.float32)) - 2, jnp.sin(angles), jnp.cos(angles)]
+    own += [boxes[:, 2:] / 8, moves / 2, jnp.tanh(2 * jnp.diff(moves, axis=1)), moment.shown.T]
+    own += [jnp.minimum(moment.hidden / 4, 6), moment.hidden % 2, far * closeness[..., None]]
+    parts = [part.astype(jnp.float32).reshape(slots, -1) for part in own]
+    return jnp.concatenate(parts, 1), far.reshape(slots, -1) / 2
+
+
+def _centers(moment: Moment) -> jax.Array:
+    boxes = moment.boxes[0].astype(jnp.float32)
+    return boxes[:, :2] + boxes[:, 2:] / 2
+
+
+def _moves(moment: Moment) -> jax.Array:
+    return jnp.clip(velocities(moment) / 4, -6, 6)
