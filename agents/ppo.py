@@ -112,12 +112,11 @@ class PPO(Agent, GradientSettings):
             action = distribution.sample(noise)
             return action, (distribution.log_prob(action), value[:, 0], (actor_memo, critic_memo))
 
-        draw = jax.random.normal if "log_std" in state.policy else jax.random.gumbel
         shape = self.rollout_steps, collector.count, actor.outputs
         actors, steps, metrics = collector.collect(
             state.experience,
             choose,
-            draw(play_key, shape, jnp.float32),
+            _noise(state.policy, play_key, shape),
             self.rollout_steps,
             lambda action: self._playable(action, params),
         )
@@ -153,6 +152,14 @@ class PPO(Agent, GradientSettings):
         outputs = self._actor(params).apply(policy["actor"], observation)
         return self._playable(_distribution(policy, outputs).mode(), params)
 
+    def draw(
+        self, policy: PyTree, key: jax.Array, observation: PyTree, params: PyTree
+    ) -> jax.Array:
+        """An action drawn from the policy, as in training."""
+        outputs = self._actor(params).apply(policy["actor"], observation)
+        noise = _noise(policy, key, outputs.shape)
+        return self._playable(_distribution(policy, outputs).sample(noise), params)
+
     def value(self, policy: PyTree, observation: PyTree, params: PyTree) -> jax.Array:
         """The critic's estimate, float32 with the observation's leading axes."""
         return self._critic(params).apply(policy["critic"], observation)[..., 0]
@@ -185,6 +192,11 @@ class PPO(Agent, GradientSettings):
             return action
         action = action.reshape((*action.shape[:-1], *space.shape))
         return jnp.clip(action, space.low, space.high).astype(space.dtype)
+
+
+def _noise(policy: PyTree, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    draw = jax.random.normal if "log_std" in policy else jax.random.gumbel
+    return draw(key, shape, jnp.float32)
 
 
 def _distribution(policy: PyTree, outputs: jax.Array) -> _Categorical | _Gaussian:

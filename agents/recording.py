@@ -7,6 +7,7 @@ import numpy as np
 from agents import runs
 from agents.hierarchy.host import runner_for
 from agents.model_based import ModelBased
+from agents.model_based.imagination import Imagination
 from agents.model_based.real import Follower, Played
 from agents.model_based.sprites import Scene
 from agents.tasks.base import DatasetTask
@@ -84,7 +85,8 @@ def _trained_policy(run: runs.Run, name: str, seed: int) -> Policy:
 
 def _model_based(agent: ModelBased, weights: PyTree) -> Policy:
     """It is not told of rewards, which it does not read, or of the random actions."""
-    choose, scene = agent.player(weights), Scene(**weights["scene"])
+    choose = Imagination.of(agent, weights).player(weights["agent"])
+    scene = Scene(**weights["scene"])
     follower, action = Follower(scene, scene.backdrop), 0
 
     def policy(picture: np.ndarray, first: bool) -> int:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -32,7 +34,7 @@ class ImaginationSettings:
     """Real steps between two rounds of learning. The first round is played at random."""
     replay_ratio: int = 80
     """Recorded steps that the model learns from, for each real step."""
-    imagined_ratio: int = 160
+    imagined_ratio: int = 280
     """Steps that the agent plays inside the model, for each real step."""
     horizon: int = 64
     """An imagined episode's steps."""
@@ -50,7 +52,7 @@ class ImaginationSettings:
     """Gamma: the worth of a reward one step later."""
     entropy_weight: float = 0.01
     """The bonus for keeping the policy random."""
-    epsilon: float = 0.1
+    epsilon: float = 0.05
     """The chance of a random action in the real game, during training."""
     sticky_actions: float = 0.0
     """An Atari game's chance of repeating the last action. Atari 100k has 0, and ALE's own 0.25."""
@@ -156,11 +158,18 @@ class Imagination:
         return Learning(model, player), {k: Mean(jnp.mean(v)) for k, v in means.items()}
 
     @functools.partial(jax.jit, static_argnums=0)
-    def act(self, weights: PyTree, moment: Moment) -> jax.Array:
-        """int32 (): the agent's likeliest action."""
-        params: PyTree = None, jax.tree.map(lambda leaf: leaf[None], moment), 0, 1
-        seen = ImaginedGame(self.model, 1).seen(moment)
-        return self.agent.act(weights, seen, Params(*params))
+    def act(self, weights: PyTree, moment: Moment, seed: PyTree = None) -> jax.Array:
+        """int32 (): the agent's likeliest action, or with a seed, a drawn one."""
+        starts: PyTree = None, jax.tree.map(lambda leaf: leaf[None], moment), 0, 1
+        seen, params = ImaginedGame(self.model, 1).seen(moment), Params(*starts)
+        if seed is None:
+            return self.agent.act(weights, seen, params)
+        return self.agent.draw(weights, jax.random.key(seed), seen, params)
+
+    def player(self, weights: PyTree) -> Callable[[Moment], jax.Array]:
+        """It draws its actions: the likeliest can keep one rally going forever."""
+        weights, seeds = jax.device_put(weights), itertools.count()
+        return lambda moment: self.act(weights, moment, next(seeds))
 
     @property
     def _descent(self) -> GradientSettings:

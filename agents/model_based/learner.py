@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NoReturn
 
@@ -49,12 +48,8 @@ class ModelBased(Agent, ImaginationSettings):
         return self.round_steps
 
     def act(self, policy: PyTree, observation: Moment, params: PyTree = None) -> jax.Array:
-        """int32 (): the action for a moment."""
-        return self.player(policy)(observation)
-
-    def player(self, policy: PyTree) -> Callable[[Moment], jax.Array]:
-        """`act` for one policy, compiled."""
-        return functools.partial(Imagination.of(self, policy).act, jax.device_put(policy["agent"]))
+        """int32 (): the likeliest action for a moment."""
+        return Imagination.of(self, policy).act(policy["agent"], observation)
 
     def init(self, key: jax.Array, params: PyTree) -> NoReturn:
         """It has no pure functions, as the real game is on the host."""

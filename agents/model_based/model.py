@@ -72,8 +72,12 @@ class _Network(nn.Module):
             outputs.append(last(nn.RMSNorm()(hidden)))
         each = jnp.stack(outputs)
         # Only the end depends on the tally, so that the rest cannot learn single games by heart.
-        ending = nn.relu(Dense(16)(jnp.concatenate([4 * tally, views.ravel() / 4])))
-        return each, Dense(3, kernel_init=nn.initializers.zeros)(ending) - 6
+        # Ends are rare, so it has a short and steep way to them.
+        counted = tally @ self.param("tally", nn.initializers.zeros, (3 * len(tally),)).reshape(
+            -1, 3
+        )
+        ending = nn.relu(Dense(16)(views.ravel() / 4))
+        return each, 16 * counted + Dense(3, kernel_init=nn.initializers.zeros)(ending) - 6
 
 
 @dataclass(frozen=True)

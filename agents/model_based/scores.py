@@ -45,7 +45,7 @@ class Games(NamedTuple):
 def play(programs: Imagination, policy: PyTree, game: RealGame, count: int) -> Games:
     """So many games, from which nothing is learned."""
     scene = sprites.Scene(**policy["scene"])
-    choose = functools.partial(programs.act, jax.device_put(policy["agent"]))
+    choose = programs.player(policy["agent"])
     pictures: list[np.ndarray] = []
     steps, frames, ended = [], [], 0
     for step, picture in steps_of(game, Follower(scene, game.picture), choose, EPSILON):
@@ -101,8 +101,8 @@ def imagined_returns(
 
     def game(policy: PyTree, firsts: Moment, key: jax.Array, row: jax.Array) -> jax.Array:
         params = Params(policy["model"], firsts, row, row + 1)
-        act = functools.partial(programs.agent.act, policy["agent"], params=params)
-        return rollout(env, lambda _, seen: act(seen), key, params)[1].reward.sum()
+        act = functools.partial(programs.agent.draw, policy["agent"], params=params)
+        return rollout(env, act, key, params)[1].reward.sum()
 
     keys, rows = jax.random.split(key, len(lengths)), np.arange(len(lengths), dtype=np.int32)
     return np.asarray(jax.jit(jax.vmap(game, (None, None, 0, 0)))(policy, firsts, keys, rows))
