@@ -15,7 +15,7 @@ from agents.training.progress import progress_bar
 from agents.world_model import LearnedParams
 from agents.world_model.real import Policy, player
 from jaxenv import sequences
-from jaxenv.adapters.host import from_gymnasium_space, make_env
+from jaxenv.adapters.host import first_value, from_gymnasium_space, make_env
 from jaxenv.core import Discrete, InputError
 from jaxenv.core.errors import check_fraction, check_seed
 from jaxenv.core.types import PyTree
@@ -70,17 +70,20 @@ def record(
 
 def _trained_policy(run: runs.Run, name: str, seed: int) -> Policy:
     label, run = run.label, runs.opened(run, run.task.name)
-    if run.task.name == f"gym:{name}":
-        if isinstance(run.agent, ModelBased):
-            return _model_based(run.agent, run.policy)
+    space = make_env(name).action_space
+    if run.task.name != f"gym:{name}":
+        params = None if isinstance(run.task, DatasetTask) else run.task.training_params()
+        if not isinstance(params, LearnedParams):
+            raise InputError(f"{label} was trained on {run.task.name}, not on gym:{name}")
+        if Discrete(params.num_actions) != from_gymnasium_space(space):
+            raise InputError(f"{label} plays {params.num_actions} actions, which {name} does not")
+        counted = player(run.agent, run.policy, params)
+    elif isinstance(run.agent, ModelBased):
+        counted = _model_based(run.agent, run.policy)
+    else:
         runner = runner_for(run.agent, name, seed, run.policy)
         return lambda picture, _: runner.choose(picture, learn=False)
-    params = None if isinstance(run.task, DatasetTask) else run.task.training_params()
-    if not isinstance(params, LearnedParams):
-        raise InputError(f"{label} was trained on {run.task.name}, not on gym:{name}")
-    if Discrete(params.num_actions) != from_gymnasium_space(make_env(name).action_space):
-        raise InputError(f"{label} plays {params.num_actions} actions, which {name} does not")
-    return player(run.agent, run.policy, params)
+    return lambda picture, first: counted(picture, first) + first_value(space)
 
 
 def _model_based(agent: ModelBased, weights: PyTree) -> Policy:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import jax
@@ -71,16 +72,33 @@ def bare_counts(batch: int, key: jax.Array, params: coloring.Params) -> jax.Arra
     return jax.lax.scan(step, first, jnp.arange(coloring.max_steps(params), dtype=jnp.int32))[0]
 
 
+def repeated(play: Callable[..., PyTree], rounds: int, key: jax.Array, params: PyTree) -> PyTree:
+    """Several plays in one program, which then reuses its memory, as training does."""
+
+    def once(_: PyTree, key: jax.Array) -> tuple[PyTree, None]:
+        return play(key, params), None
+
+    first = jax.tree.map(jnp.zeros_like, jax.eval_shape(play, key, params))
+    return jax.lax.scan(once, first, jax.random.split(key, rounds))[0]
+
+
 def measured(play: Callable[..., PyTree], params: PyTree, steps: int, at_least: float) -> Json:
     """Time `play(key, params)` over all devices."""
-    params = sharding.distribute(params)
+    return measured_in_turns({"": play}, params, steps, at_least)[""]
+
+
+def measured_in_turns(
+    plays: Mapping[str, Callable[..., PyTree]], params: PyTree, steps: int, at_least: float
+) -> dict[str, Json]:
+    """`measured` for rivals."""
+    params, runs, rows = sharding.distribute(params), {}, {}
     keys = mesh.on_every_device(np.asarray(jax.random.PRNGKey(0)))
-    program, compile_seconds = timing.compiled(mesh.on_devices(play), keys, params)
-    return {
-        "steps/s": round(steps / timing.seconds(lambda: program(keys, params), at_least)),
-        "compile s": compile_seconds,
-        "memory MB": round(timing.program_bytes(program) / 1e6),
-    }
+    for name, play in plays.items():
+        program, spent = timing.compiled(mesh.on_devices(play), keys, params)
+        runs[name] = functools.partial(program, keys, params)
+        rows[name] = {"compile s": spent, "memory MB": round(timing.program_bytes(program) / 1e6)}
+    times = timing.in_turns(runs, 3, at_least)
+    return {name: {"steps/s": round(steps / times[name])} | row for name, row in rows.items()}
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""PPO's training speed on CartPole beside Rejax's, with the same settings.
+"""Training speed beside Rejax's, with the same settings: PPO on CartPole, PQN and PPO on coding.
 
 Usage: pip install distrax && pip install --no-deps rejax && python benchmarks/ppo.py
 (--no-deps keeps the installed gymnax and jax.)
@@ -6,54 +6,56 @@ Usage: pip install distrax && pip install --no-deps rejax && python benchmarks/p
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import importlib.util
 from pathlib import Path
 
 import jax
+import numpy as np
 import timing
 import tyro
 
 from agents.cli.common import Output
 from agents.ppo import PPO
-from jaxenv.adapters.gymnax import from_gymnax, with_one_done_flag
-from jaxenv.core.types import Json
+from agents.tasks import default_agent
+from jaxenv import coding
+from jaxenv.adapters.gymnax import from_gymnax
+from jaxenv.core.types import Json, PyTree
 
 
 def main(total_steps: int = 262_144, output: Output = Path("results")) -> None:
     """Train each learner as one compiled program.
 
     Args:
-        total_steps: Environment steps to train for.
+        total_steps: Steps of CartPole to train for; coding takes an eighth as many.
         output: The folder to write to.
     """
     env, params = from_gymnax("CartPole-v1")
-    agent, key = PPO(env, total_steps=total_steps, anneal=False), jax.random.PRNGKey(0)
-    trainers: Json = {"jaxenv": lambda key: agent.train(key, params)[0]}
-    if importlib.util.find_spec("rejax"):
-        import gymnax
-        import rejax
+    sample = coding.sample_dataset()
+    pictures = coding.Params(sample.subset(np.arange(240) % len(sample)))
+    jobs: Json = {"PPO, CartPole": (PPO(env, total_steps=total_steps, anneal=False), params)}
+    for name in ("pqn", "ppo"):
+        agent = default_agent("coding", pictures, name, total_steps=total_steps // 8, anneal=False)
+        steps = agent.num_updates(pictures) * agent.steps_per_update(pictures)
+        jobs[f"{name.upper()}, coding"] = dataclasses.replace(agent, total_steps=steps), pictures
+    timing.report("ppo", {name: compared(*job) for name, job in jobs.items()}, output)
 
-        peer = rejax.PPO.create(
-            env=with_one_done_flag(gymnax.make("CartPole-v1")[0]),
-            env_params=params,
-            agent_kwargs={"hidden_layer_sizes": agent.hidden, "activation": "tanh"},
-            num_envs=agent.num_envs,
-            num_steps=agent.rollout_steps,
-            num_epochs=agent.epochs,
-            num_minibatches=agent.minibatches,
-            learning_rate=agent.learning_rate,
-            max_grad_norm=agent.max_gradient_norm,
-            total_timesteps=total_steps,
-            eval_freq=total_steps,
-            skip_initial_evaluation=True,
-        ).replace(eval_callback=lambda *_: ())
-        trainers["Rejax"] = lambda key: peer.train(key)[0]
-    rows = {}
-    for name, train in trainers.items():
-        program, compile_seconds = timing.compiled(train, key)
-        rate = total_steps / timing.seconds(lambda program=program: program(key))  # type: ignore[misc]
-        rows[name] = {"steps/s": round(rate), "compile s": compile_seconds}
-    timing.report("ppo", rows, output)
+
+def compared(agent: PyTree, params: PyTree) -> Json:
+    """Steps per second of ours and, if it is installed, of Rejax."""
+    trainers: Json = {"jaxenv": (lambda key, params: agent.train(key, params)[0], params)}
+    if importlib.util.find_spec("rejax"):
+        import rejax_peers
+
+        peer = rejax_peers.on_coding if agent.env is coding else rejax_peers.on_cartpole
+        trainers["Rejax"] = peer(agent, params)
+    runs, row, key = {}, {}, jax.random.PRNGKey(0)
+    for name, (train, data) in trainers.items():
+        program, row[f"{name}, compile s"] = timing.compiled(train, key, data)
+        runs[name] = functools.partial(program, key, data)
+    spent = timing.in_turns(runs)
+    return {f"{k}, steps/s": round(agent.total_steps / v) for k, v in spent.items()} | row
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 import timing
 import tyro
-from loops import bare_gather, episodes, measured
+from loops import bare_gather, episodes, measured, measured_in_turns, repeated
 from numpy_coding import CodingEpisode
 
 from agents.cli.common import Output
@@ -24,6 +24,8 @@ from jaxenv.core.types import Json
 from jaxenv.io import figures
 
 Rows = Iterator[tuple[str, int, Json]]
+_PICTURES = 2400  # 1.7 GB, which no cache holds
+_ROUNDS = 4
 
 
 def coding_rows(dataset: coding.Dataset, batches: tuple[int, ...], at_least: float) -> Rows:
@@ -39,12 +41,13 @@ def coding_rows(dataset: coding.Dataset, batches: tuple[int, ...], at_least: flo
 
     yield "coding, NumPy", 1, {"steps/s": round(steps / timing.seconds(plain, at_least))}
     for batch in batches:
-        play, gather = (
-            functools.partial(episodes, coding, batch),
-            functools.partial(bare_gather, batch),
-        )
-        yield "bare gather", batch, measured(gather, params, batch * steps, at_least)
-        yield "coding", batch, measured(play, params, batch * steps, at_least)
+        play = functools.partial(episodes, coding, batch)
+        rivals = {"bare gather": functools.partial(bare_gather, batch), "coding": play}
+        # With new pictures in each round, a small batch cannot stay in the cache either.
+        rounds = -(-len(dataset) // batch)
+        rivals = {name: functools.partial(repeated, each, rounds) for name, each in rivals.items()}
+        rows = measured_in_turns(rivals, params, rounds * batch * steps, at_least)
+        yield from ((name, batch, row) for name, row in rows.items())
         yield "coding, features only", batch, measured(play, features, batch * steps, at_least)
 
 
@@ -69,11 +72,12 @@ def coloring_rows(counts: tuple[int, ...], batches: tuple[int, ...], at_least: f
 
         yield f"{name}, NumPy", 1, {"steps/s": round(steps / timing.seconds(plain, at_least))}
         for batch in batches:
-            play = functools.partial(episodes, coloring, batch)
-            yield name, batch, measured(play, params, batch * steps, at_least)
-    play = functools.partial(episodes, coloring, batches[-1])
-    augmented = measured(play, coloring.Params(dataset, augment=True), batch * steps, at_least)
-    yield f"{name}, augmented", batch, augmented
+            play = functools.partial(
+                repeated, functools.partial(episodes, coloring, batch), _ROUNDS
+            )
+            yield name, batch, measured(play, params, _ROUNDS * batch * steps, at_least)
+    params = coloring.Params(dataset, augment=True)
+    yield f"{name}, augmented", batch, measured(play, params, _ROUNDS * batch * steps, at_least)
 
 
 def main(
@@ -91,7 +95,7 @@ def main(
         only: Measure one environment.
         batches: Episodes at once, over all devices; by default a range that suits the hardware.
         data: A coding dataset; by default the sample.
-        pictures: Repeat the coding dataset up to this many pictures.
+        pictures: Repeat the coding dataset up to this many pictures; the sample to 2,400.
         instances: The instances in each coloring scene.
         seconds: The least time to spend on each figure.
         output: The folder to write to.
@@ -107,6 +111,7 @@ def main(
 
         if only != "coloring":
             dataset = coding.load(data) if data else coding.sample_dataset()
+            pictures = pictures or (None if data else _PICTURES)
             dataset = dataset.subset(np.arange(pictures) % len(dataset)) if pictures else dataset
             rows += coding_rows(dataset, sizes((16, 128, 1024, 4096), (256, 4096, 65536)), seconds)
         if only != "coding":

@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 import platform
 import resource
-import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import jax
+import numpy as np
 
 from agents.tables import print_table
 from agents.training import Learner
@@ -33,13 +33,23 @@ def compiled(
 
 def seconds(run: Callable[[], PyTree], at_least: float = 1.0, repeats: int = 3) -> float:
     """The median time of a call, after one to warm up, waiting for its results each time."""
-    jax.block_until_ready(run())
-    times: list[float] = []
-    while len(times) < repeats or sum(times) < at_least:
-        start = time.perf_counter()
-        jax.block_until_ready(run())
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return in_turns({"": run}, repeats, at_least)[""]
+
+
+def in_turns(
+    runs: Mapping[str, Callable[[], PyTree]], rounds: int = 7, at_least: float = 0.0
+) -> dict[str, float]:
+    """`seconds` of rivals. They take turns, so that a machine's slow spells hit all alike."""
+    times: list[list[float]] = []
+    spent = 0.0
+    while len(times) <= rounds or spent < at_least * len(runs):
+        times.append([])
+        for run in runs.values():
+            start = time.perf_counter()
+            jax.block_until_ready(run())
+            times[-1].append(time.perf_counter() - start)
+        spent += sum(times[-1]) if len(times) > 1 else 0
+    return dict(zip(runs, np.median(times[1:], axis=0).tolist(), strict=True))
 
 
 def program_bytes(program: jax.stages.Compiled) -> int:

@@ -119,7 +119,7 @@ def test_notebooks_run_and_draw_and_print_no_arrays(path, tmp_path, tiny_model):
 
 
 def test_the_throughput_benchmark_reports_each_row(tmp_path):
-    throughput.main(only="coding", batches=(4,), seconds=0, output=tmp_path)
+    throughput.main(only="coding", batches=(4,), pictures=4, seconds=0, output=tmp_path)
     rows = json.loads((tmp_path / "throughput.json").read_text())["rows"]
     assert {"coding, NumPy x 1", "bare gather x 4", "coding x 4"} < set(rows)
     assert (tmp_path / "throughput.png").exists()

@@ -9,6 +9,9 @@ import pytest
 from agents.networks import conv
 from agents.networks.blocks import fold, unfold
 from agents.networks.dense import Dense
+from agents.networks.policies import Network
+from jaxenv import coding
+from jaxenv.core import Box
 
 
 @pytest.mark.parametrize(
@@ -76,3 +79,24 @@ def test_forward_mode_and_second_derivatives_are_flaxs(ours, flaxs):
         return jax.jvp(layer.apply, at, along), jax.jvp(gradient, at, along)
 
     chex.assert_trees_all_close(derivatives(ours), derivatives(flaxs), atol=1e-3)
+
+
+def test_one_band_gives_the_played_outputs_and_on_average_the_whole_gradient():
+    space = coding.Observation(Box(0, 255, (64, 64, 2), np.uint8), Box(-1, 1, (15,)))
+    network, random = Network(space, 3, (8,), "small", np.float32), np.random.RandomState(0)
+    block = np.uint8(
+        random.randint(256, size=(1, 64, 64, 2)) * np.linspace(0, 1, 64)[:, None, None]
+    )
+    batch = coding.Observation(
+        block.repeat(4, 0), np.ones((4, 15), np.float32)
+    )  # one for each band
+    weights = jax.jit(network.init)(jax.random.key(0))
+    played, memo = jax.jit(lambda w: network.play(w, batch, 4))(weights)
+
+    def with_gradient(outputs):
+        return jax.jit(lambda w: (outputs(w), jax.grad(lambda w: outputs(w).sum())(w)))(weights)
+
+    whole = with_gradient(lambda w: network.apply(w, batch))
+    banded = with_gradient(lambda w: network.replay(w, batch, 4, memo))
+    assert memo.band.tolist() == [0, 1, 2, 3] and np.abs(memo.rest).max() > 0.01
+    chex.assert_trees_all_close((played, banded), (whole[0], whole), atol=1e-5)

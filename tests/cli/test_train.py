@@ -125,7 +125,12 @@ def test_a_world_model_then_an_agent_inside_it_then_a_recording_by_that_agent(tm
     small = ("--total-steps", 48, "--width", 4, "--size", 32, 32, "--cleared-rows", 5)
     assert "last frame" in cli("train", "world-model", "--data", pong, *small, "-o", model)
     assert (model / "prediction.gif").exists() and (model / "f1.png").exists()
-    cli("train", f"model:{model}", *TINY, "--horizon", 4, "--episodes", 2, "-o", agent)
+    inside = ("--horizon", 4, "--episodes", 2, "--real-games", 1)
+    cli("train", f"model:{model}", *TINY, *inside, "-o", agent)
+    scores = json.loads((agent / "summary.json").read_text())["scores"]["agent"]
+    assert scores["return"] < -15 and abs(scores["return inside the model"]) < 4
+    (pong / "recording.json").write_text('{"format_version": 1, "environment": "os:Pong-v0"}')
+    assert "No real game was played: a folder cannot run" in cli("evaluate", agent)
     options = ("--episodes", 1, "--steps", 4, "--run", agent, "--epsilon", 0)
     for seed in "01":
         cli("record", "ALE/Pong-v5", *options, "--seed", seed, "-o", tmp_path / seed)
