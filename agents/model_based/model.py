@@ -128,7 +128,7 @@ class SpriteModel:
         )
 
     def loss(
-        self, weights: PyTree, step: Step, following: Moment, sees_far: jax.Array
+        self, weights: PyTree, step: Step, following: Moment, sees_far: ArrayLike
     ) -> jax.Array:
         """float32 (): minus the log-likelihood of a real step."""
         forecast = self.forecast(weights, step.moment, step.action, sees_far)

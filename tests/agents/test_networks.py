@@ -83,7 +83,7 @@ def test_forward_mode_and_second_derivatives_are_flaxs(ours, flaxs):
 
 def test_one_band_gives_the_played_outputs_and_on_average_the_whole_gradient():
     space = coding.Observation(Box(0, 255, (64, 64, 2), np.uint8), Box(-1, 1, (15,)))
-    network, random = Network(space, 3, (8,), "small", np.float32), np.random.RandomState(0)
+    network, random = Network(space, 3, (8,), "small", np.float32, None), np.random.RandomState(0)
     block = np.uint8(
         random.randint(256, size=(1, 64, 64, 2)) * np.linspace(0, 1, 64)[:, None, None]
     )

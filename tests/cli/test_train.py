@@ -209,4 +209,4 @@ def test_the_command_keeps_its_programs_in_the_users_cache_folder(tmp_path, trai
     process = train("--total-steps", 96, "--minibatches", 1, "-o", "run", env=home)
     printed = process.communicate()[0]
     assert process.returncode == 0, printed
-    assert any("chunk" in path.name for path in (tmp_path / "cache" / "jaxenv").rglob("*-cache"))
+    assert list((tmp_path / "cache" / "jaxenv").rglob("jit_mapped*-cache"))
