@@ -1,14 +1,11 @@
-"""Agents with no model, on as many real steps of a game as `--agent model-based` has.
+"""PQN with no model, on as many real steps of a game as `--agent model-based` has.
 
-They observe the same sprites, and are scored the same way.
+It observes the same sprites, and is scored the same way.
 Usage: python benchmarks/model_based.py [--game ALE/Pong-v5] [--seeds 0 1 2]
 """
 
 from __future__ import annotations
 
-import functools
-import itertools
-from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -19,23 +16,18 @@ import tyro
 from jax.experimental import io_callback
 
 from agents.cli.common import Output
-from agents.dqn import DQN
 from agents.model_based import ModelBased, moments, scores, sprites
 from agents.model_based.real import Follower, RealGame, steps_of
-from agents.ppo import PPO
 from agents.pqn import PQN
 from agents.tasks.control import EVALUATION_SEED
-from agents.training import Agent
 from jaxenv.core import Box, Discrete, TimeStep
 from jaxenv.core.types import Json, PyTree
 
 _STUDIED = ModelBased.round_steps
 _GAMES, _LONGEST_GAME = 20, 10_000
-AGENTS: dict[str, Callable[..., Agent]] = {
-    "PPO": functools.partial(PPO, num_envs=8, rollout_steps=32, epochs=8, discount=0.98),
-    "PQN": functools.partial(PQN, num_envs=8, rollout_steps=32, epochs=8, discount=0.98),
-    "DQN": functools.partial(DQN, num_envs=4, discount=0.98),
-}
+# The best on Pong of two settings each of PQN, PPO and DQN, on another seed.
+_SETTINGS: Json = {"num_envs": 8, "epochs": 8, "learning_rate": 2e-3, "discount": 0.98}
+_SETTINGS |= {"trace_decay": 0.8, "exploration_fraction": 0.1, "final_epsilon": 0.02}
 
 
 class HostGames:
@@ -89,28 +81,20 @@ class HostGames:
         return TimeStep(seen, reward, jnp.zeros((), bool), jnp.zeros((), bool), {})
 
 
-def trained(kind: Callable[..., Agent], name: str, seed: int) -> Callable[[int, float], float]:
-    """Train. Returns `(games, chance of a random action) -> mean return of new games`."""
+def real_returns(name: str, seed: int) -> np.ndarray:
+    """Train, then play new games. Returns each one's return and length."""
     env = HostGames(name, seed)
-    agent = kind(env, total_steps=ModelBased.total_steps - _STUDIED)
+    agent = PQN(env, total_steps=ModelBased.total_steps - _STUDIED, **_SETTINGS)
     policy = jax.jit(agent.train)(jax.random.PRNGKey(seed), None)[0].policy
-
-    @jax.jit
-    def choose(moment: moments.Moment, draw: int) -> jax.Array:
-        if isinstance(agent, PPO):
-            return agent.draw(policy, jax.random.key(draw), env.seen(moment), None)
-        return agent.act(policy, env.seen(moment), None)
-
-    def score(games: int, epsilon: float) -> float:
-        game, draws = RealGame(name, 0.0, EVALUATION_SEED, _LONGEST_GAME), itertools.count()
-        follower, total, ended = Follower(env.scene, game.picture), 0.0, 0
-        steps = steps_of(game, follower, lambda moment: choose(moment, next(draws)), epsilon)
-        while ended < games:
-            step, _ = next(steps)
-            total, ended = total + float(step.reward), ended + int(step.last)
-        return total / games
-
-    return score
+    choose = jax.jit(lambda moment: agent.act(policy, env.seen(moment), None))
+    game = RealGame(name, 0.0, EVALUATION_SEED, _LONGEST_GAME)
+    steps = steps_of(game, Follower(env.scene, game.picture), choose, scores.EPSILON)
+    played, ended = [], 0
+    while ended < _GAMES:
+        step, _ = next(steps)
+        played.append((step.reward, step.last))
+        ended += int(step.last)
+    return scores.totals(*np.transpose(played))
 
 
 def main(
@@ -119,15 +103,15 @@ def main(
     """Report each seed's mean return over 20 games.
 
     Args:
-        game: A Gymnasium id. The agents' settings were chosen on Pong.
+        game: A Gymnasium id. PQN's settings were chosen on Pong.
         seeds: The seeds to train.
         output: The folder to write to.
     """
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # the callback runs programs too
-    rows: dict[str, Json] = {
-        name: {f"seed {seed}": trained(kind, game, seed)(_GAMES, scores.EPSILON) for seed in seeds}
-        for name, kind in AGENTS.items()
-    }
+    rows: dict[str, Json] = {}
+    for seed in seeds:
+        means = real_returns(game, seed).mean(0).tolist()
+        rows[f"PQN, seed {seed}"] = dict(zip(("return", "length"), means, strict=True))
     timing.report("model_based", rows, output)
 
 

@@ -1,5 +1,6 @@
 """Fixtures that several test folders share."""
 
+import gc
 import json
 import os
 import subprocess
@@ -26,6 +27,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+gc.set_threshold(100_000)  # tracing makes many small objects
 
 # Tests and the processes that they start compile many of the same programs. Compiling dominates
 # their time, so they also skip the backend's optimizations, and use its quicker emitters.
@@ -100,20 +103,17 @@ def spawn(tmp_path):
 
 
 @pytest.fixture
-def train(tmp_path, spawn):
-    """Start a small `jaxenv train coding`, on 17 pictures, in a process of its own."""
+def small_run(tmp_path):
+    """The arguments of a small `jaxenv train coding`, on 17 pictures."""
     toys.coding_dataset(17).save(tmp_path / "data")
-    command = (
-        "-m",
-        "agents.cli",
-        "train",
-        "coding",
-        "--data",
-        tmp_path / "data",
-        "--features-only",
-    )
-    small = ("--num-envs", 8, "--rollout-steps", 6, "--hidden", 8)
-    return lambda *arguments, **options: spawn(*command, *small, *arguments, **options)
+    small = ("--features-only", "--num-envs", 8, "--rollout-steps", 6, "--hidden", 8)
+    return "train", "coding", "--data", tmp_path / "data", *small
+
+
+@pytest.fixture
+def train(small_run, spawn):
+    """Start that run in a process of its own."""
+    return lambda *more, **options: spawn("-m", "agents.cli", *small_run, *more, **options)
 
 
 @pytest.fixture

@@ -111,12 +111,12 @@ def finished(process, status=0):
     return printed
 
 
-def wait_until(condition, process):
+def wait_until(condition, process, pause=0.02):
     deadline = time.monotonic() + PATIENCE
     while not condition():
         assert process.poll() is None, process.communicate()[0]
         assert time.monotonic() < deadline
-        time.sleep(0.002)
+        time.sleep(pause)
 
 
 def free_port():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import gc
 import importlib
 import logging
 import os
@@ -46,6 +47,7 @@ commands:
 
 example: jaxenv train coding
 For a command's options: jaxenv COMMAND --help"""
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000  # at Python's 700, collecting slows importing and tracing
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -53,6 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is not None:
         return _main(list(arguments), is_ours=False)
     sys.unraisablehook = _unless_left_over  # the process is ours
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     for name in ("asyncio", "absl"):  # their threads repeat a failed checkpoint, some of them late
         logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.CRITICAL)
     return _main(sys.argv[1:], is_ours=True)

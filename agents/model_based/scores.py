@@ -144,8 +144,8 @@ def _drawn(scene: sprites.Scene, sights: sprites.Sight, row: int) -> np.ndarray:
 
 
 def _frames(scene: sprites.Scene, pictures: np.ndarray) -> np.ndarray:
-    """Whatever is not empty space counts as lit, be it brighter or darker."""
+    """Whatever is neither empty space nor scenery counts as lit, be it brighter or darker."""
     cleared = int(scene.top) * 96 // len(scene.backdrop)
-    filled = (pictures != np.uint8(scene.blank)).view(np.uint8)[..., None]
+    filled = (pictures != np.uint8(scene.blank)) & (pictures != scene.backdrop)
     preparation = sequences.Preparation(threshold=0, cleared_rows=cleared)
-    return np.asarray(sequences.prepare(filled, preparation))
+    return np.asarray(sequences.prepare(filled.view(np.uint8)[..., None], preparation))

@@ -178,10 +178,10 @@ class GymTask(EpisodicTask):
             return runner.episodes
 
         if folder:
-            animation.save_gif(self._frames(learner, policies[0]), folder / "episode.gif")
+            animation.save_gif(self._frames(learner, policies[0], limit), folder / "episode.gif")
         return self._report(np.stack([episodes(policy) for policy in (None, *policies)], 1))
 
-    def _frames(self, learner: Hierarchy, policy: PyTree) -> list[np.ndarray]:
+    def _frames(self, learner: Hierarchy, policy: PyTree, limit: int) -> list[np.ndarray]:
         """The environment's own pictures where pygame can draw them, or else its observations."""
         env = make_env(self._member)
         space = from_gymnasium_space(env.observation_space)
@@ -190,7 +190,7 @@ class GymTask(EpisodicTask):
             env = make_env(self._member, render_mode="rgb_array")
         runner = runner_for(learner, env, EVALUATION_SEED, policy)
         frames: list[np.ndarray] = []
-        while not runner.episodes and len(frames) < animation.MOST_FRAMES:
+        while not runner.episodes and len(frames) < min(limit, animation.MOST_FRAMES):
             seen = runner.observation
             frames.append(runner.render() if renders else animation.picture_of(seen, space))
             runner.step(learn=False)

@@ -73,5 +73,6 @@ def _draw_map(axis: Axes, qps: np.ndarray, lowest: int, highest: int) -> AxesIma
     if max(qps.shape) <= _MOST_LABELED_COLUMNS:
         for (row, column), qp in np.ndenumerate(qps):
             color = "white" if 2 * qp > lowest + highest else "black"
-            axis.text(column, row, str(qp), ha="center", va="center", fontsize=7, color=color)
+            label = axis.text(column, row, qp, ha="center", va="center", fontsize=7, color=color)
+            label.set_in_layout(False)
     return axis.imshow(qps, cmap="viridis_r", vmin=lowest, vmax=highest)

@@ -58,6 +58,7 @@ class Falling(gymnasium.Env):
 
 gymnasium.register("Falling-v0", Falling)
 SMALL = {"total_steps": 1200, "round_steps": 300, "width": 32, "horizon": 12, "replay_ratio": 240}
+SMALL["imagined_ratio"] = 160
 
 
 def random_pictures(name, steps):

@@ -21,10 +21,12 @@ def rows_in(run):
     return len(RunFolder(run).metrics())
 
 
-def test_a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one(tmp_path, train):
+def test_a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one(
+    tmp_path, train, cli, small_run
+):
     whole, broken, moments = tmp_path / "whole", tmp_path / "broken", random.Random(0)
     options = ("--agent", "dqn", "--capacity", 2000, "--total-steps", 48_000, "--resume")
-    finished(train(*options, "-o", whole))
+    cli(*small_run, *options, "-o", whole)
     during_a_save = 0
 
     def saving():
@@ -35,7 +37,7 @@ def test_a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one(tmp_path
         process = train(*options, "-o", broken, "--checkpoint-seconds", 0)
         wait_until(lambda target=target: rows_in(broken) >= target, process)
         if turn % 2 == 0:
-            wait_until(saving, process)
+            wait_until(saving, process, 0.002)
         else:
             time.sleep(moments.uniform(0, 0.1))
         process.send_signal(number)
@@ -44,7 +46,7 @@ def test_a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one(tmp_path
             during_a_save += saving()
         else:
             assert "--resume" in printed and "Traceback" not in printed
-    finished(train(*options, "-o", broken))
+    cli(*small_run, *options, "-o", broken)
     whole, broken = runs.load(whole), runs.load(broken)
     toys.same_trees(whole.policy, broken.policy)
     assert toys.untimed(whole.metrics) == toys.untimed(broken.metrics)
@@ -106,16 +108,16 @@ def test_a_nan_loss_keeps_the_last_good_checkpoint(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
-def test_a_full_disk_keeps_the_last_good_checkpoint(tmp_path, train):
+def test_a_full_disk_keeps_the_last_good_checkpoint(tmp_path, train, cli, small_run):
     import resource
 
     run = tmp_path / "run"
     options = ("--minibatches", 2, "--hidden", 256, 256, "--checkpoint-seconds", 0)
-    process = train(*options, "--total-steps", 48 * 500, "-o", run)
+    process = train(*options, "--total-steps", 48 * 100, "-o", run)
     wait_until(lambda: checkpoints_in(run), process)
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (100_000, 100_000))  # writes now fail
     printed = finished(process, 1)
     assert "Is the disk full?" in printed and "Traceback" not in printed
     assert checkpoints_in(run)
-    finished(train("--hidden", 256, 256, "--resume", "-o", run))
+    cli(*small_run, "--hidden", 256, 256, "--resume", "-o", run)
     assert rows_in(run) == 100

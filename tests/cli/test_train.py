@@ -204,9 +204,9 @@ def test_a_sweep_is_scored_and_reported_with_other_seeds_pooled(tmp_path, cli, d
     assert table_of(cli("train", "coding", "-o", tmp_path / "a", "--resume")) == table_of(printed)
 
 
-def test_the_command_keeps_its_programs_in_the_users_cache_folder(tmp_path, train):
+def test_the_command_keeps_its_programs_in_the_users_cache_folder(tmp_path, spawn):
     home = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "JAX_COMPILATION_CACHE_DIR": ""}
-    process = train("--total-steps", 96, "--minibatches", 1, "-o", "run", env=home)
+    process = spawn("-m", "agents.cli", "train", "toys:Counter", *TINY, "-o", "run", env=home)
     printed = process.communicate()[0]
     assert process.returncode == 0, printed
     assert list((tmp_path / "cache" / "jaxenv").rglob("jit_mapped*-cache"))
