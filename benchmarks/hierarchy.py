@@ -6,6 +6,7 @@ Usage: python benchmarks/hierarchy.py
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import time
 from collections.abc import Callable
@@ -27,17 +28,28 @@ REWARDS: Json = {"reward_scale": 0.0, "terminal_reward": -10.0}
 WINDOW = 10_000
 
 
-def scanned(seeds: int, steps: int, population: int = 1) -> tuple[np.ndarray, float]:
-    """Mean episode lengths (seeds, windows), and agent-steps per second, inside one scan."""
+def trainer(steps: int, population: int) -> jax.stages.Compiled:
+    """`key -> metrics` of a whole run inside one scan."""
     env, params = from_gymnax("CartPole-v1")
-    window = min(WINDOW, steps)
     agent = Hierarchy(
-        env, total_steps=steps, rollout_steps=window, population=population, **REWARDS
+        env, total_steps=steps, rollout_steps=WINDOW, population=population, **REWARDS
     )
-    program, _ = timing.compiled(lambda key: agent.train(key, params)[1], jax.random.key(0))
-    start = time.perf_counter()
+    return timing.compiled(lambda key: agent.train(key, params)[1], jax.random.key(0))[0]
+
+
+def scanned(seeds: int, steps: int) -> tuple[np.ndarray, float]:
+    """Mean episode lengths (seeds, windows), and steps per second."""
+    program, start = trainer(steps, 1), time.perf_counter()
     lengths = [np.asarray(program(jax.random.key(seed))["episode_length"]) for seed in range(seeds)]
-    return np.array(lengths), population * seeds * steps / (time.perf_counter() - start)
+    return np.array(lengths), seeds * steps / (time.perf_counter() - start)
+
+
+def populations(sizes: tuple[int, ...]) -> dict[str, Json]:
+    """Agent-steps per second over each agent's first window."""
+    key = jax.random.key(0)
+    runs = {f"jaxenv, {n} at once": functools.partial(trainer(WINDOW, n), key) for n in sizes}
+    times = zip(sizes, timing.in_turns(runs, 2).items(), strict=True)
+    return {name: {"steps/s": round(n * WINDOW / spent)} for n, (name, spent) in times}
 
 
 def hosted(seed: int, steps: int) -> tuple[list[int], float]:
@@ -117,7 +129,7 @@ def main(
         axis.plot(ends, median, label=name)
         axis.fill_between(ends, curves.min(0), curves.max(0), alpha=0.2)
     rows["jaxenv, on the host"] = {"steps/s": round(by_window(hosted, 1, WINDOW)[1])}
-    rows[f"jaxenv, {population} at once"] = {"steps/s": round(scanned(1, 1000, population)[1])}
+    rows |= populations((1, population))
     axis.set(xlabel="steps", ylabel=f"episode length, median and range of {seeds} seeds")
     axis.legend()
     figures.save(figure, output / "hierarchy.png")

@@ -22,13 +22,13 @@ from jaxenv.core.types import Json, PyTree
 ENVS, BATCH, STEPS = 8, 128, 1000
 
 
-def microseconds(
+def loop(
     state: PyTree,
     add: Callable[..., PyTree],
     sample: Callable[..., PyTree] | None,
     example: jax.Array,
-) -> float:
-    """The time of one add, and of one sample if it is given, inside a scan."""
+) -> Callable[[], PyTree]:
+    """A compiled scan of adds, each with a sample if one is given."""
 
     def run(state: PyTree, drawn: PyTree) -> PyTree:
         def step(carry: PyTree, t: jax.Array) -> tuple[PyTree, None]:
@@ -48,10 +48,10 @@ def microseconds(
         held[0] = program(*held[0])
         return held[0]
 
-    return timing.seconds(call) / STEPS * 1e6
+    return call
 
 
-def ours(buffer: EpisodeBuffer, example: jax.Array, sampling: bool) -> float:
+def ours(buffer: EpisodeBuffer, example: jax.Array, sampling: bool) -> Callable[[], PyTree]:
     """Through the one-call form, as DQN uses it."""
 
     def add(state: PyTree, observation: jax.Array, ended: jax.Array) -> PyTree:
@@ -60,10 +60,10 @@ def ours(buffer: EpisodeBuffer, example: jax.Array, sampling: bool) -> float:
         return buffer.add(state, jnp.zeros(ENVS, jnp.int32), timestep)
 
     sample = (lambda state, key: buffer.sample(state, key, BATCH)) if sampling else None
-    return microseconds(buffer.init(example, jnp.int32(0)), add, sample, example)
+    return loop(buffer.init(example, jnp.int32(0)), add, sample, example)
 
 
-def peer(capacity: int, example: jax.Array) -> float:
+def peer(capacity: int, example: jax.Array) -> Callable[[], PyTree]:
     """flashbax's flat buffer, which stores each observation once but samples across episodes."""
     import flashbax
 
@@ -73,7 +73,7 @@ def peer(capacity: int, example: jax.Array) -> float:
         return buffer.add(state, (observation, jnp.zeros(ENVS, jnp.int32), jnp.ones(ENVS), ended))
 
     state = buffer.init((example, jnp.int32(0), jnp.float32(0), jnp.bool_(False)))
-    return microseconds(state, add, buffer.sample, example)
+    return loop(state, add, buffer.sample, example)
 
 
 def main(capacity: int = 100_000, output: Output = Path("results")) -> None:
@@ -86,15 +86,18 @@ def main(capacity: int = 100_000, output: Output = Path("results")) -> None:
     vector, frame = jnp.zeros(8, jnp.float32), jnp.zeros((84, 84), jnp.uint8)
     rows: dict[str, Json] = {}
     for name, example in (("8 floats", vector), ("84x84 bytes", frame)):
-        row = {"microseconds": ours(EpisodeBuffer(capacity=capacity, num_envs=ENVS), example, True)}
+        runs = {
+            "microseconds": ours(EpisodeBuffer(capacity=capacity, num_envs=ENVS), example, True)
+        }
         if importlib.util.find_spec("flashbax"):
-            row["flashbax"] = peer(capacity, example)
-        rows[f"add + sample, {name}"] = row
+            runs["flashbax"] = peer(capacity, example)
+        times = timing.in_turns(runs, at_least=2)
+        rows[f"add + sample, {name}"] = {k: spent / STEPS * 1e6 for k, spent in times.items()}
     for frames in (capacity // 10, capacity * 10):
         buffer = FrameBuffer(capacity=frames, num_envs=ENVS, history=4)
         leaves = jax.tree.leaves(jax.eval_shape(buffer.init, frame, jnp.int32(0)))
         rows[f"add, {frames:,} frames"] = {
-            "microseconds": ours(buffer, frame, False),
+            "microseconds": timing.seconds(ours(buffer, frame, False)) / STEPS * 1e6,
             "GB": sum(leaf.size * leaf.dtype.itemsize for leaf in leaves) / 1e9,
         }
     timing.report("replay", rows, output)
