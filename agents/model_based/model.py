@@ -19,6 +19,9 @@ from agents.networks.dense import Dense
 from jaxenv.core.types import PyTree
 
 _REACHES = np.array([2, 4, 4, 64], np.float32)[:, None]  # in pixels, of each mixture component
+_PLACES = np.array([0.2, 0.5, 0.8], np.float32)[:, None]  # at first, along the picture's diagonal
+_PLACE_REACH, _PLACE_GAIN = 8, 16  # the gain lets a place cross the picture in one run
+_COMPONENTS = len(_REACHES) + len(_PLACES)
 _SHARPEST = -3.0
 _TEMPERATURE = 0.5  # within a component, whose tails no game has
 _PATCH = 16  # the side in cells of the scenery that a sprite can touch
@@ -98,7 +101,9 @@ class SpriteModel:
 
     def init(self, key: jax.Array, moment: Moment) -> PyTree:
         """Fresh weights."""
-        return self._network.init(key, *self._inputs(moment, jnp.zeros((), jnp.int32), True))
+        weights = self._network.init(key, *self._inputs(moment, jnp.zeros((), jnp.int32), True))
+        places = jnp.zeros((2, len(moment.hidden), len(_PLACES), 4), jnp.float32)
+        return {"params": weights["params"], "places": places}
 
     def forecast(
         self, weights: PyTree, moment: Moment, action: jax.Array, sees_far: ArrayLike = True
@@ -108,19 +113,24 @@ class SpriteModel:
         both: PyTree = self._network.apply({"params": weights["params"]}, *inputs)
         outputs, ends = both
         slots, count = len(moment.hidden), len(_REACHES)
-        choices, shifts, scales, falls = jnp.split(
-            outputs[:, 3:], [count + 1, 5 * count + 1, 9 * count + 1], axis=1
+        choices, numbers, falls = jnp.split(
+            outputs[:, 3:], [_COMPONENTS + 1, _COMPONENTS + 1 + 8 * count], axis=1
         )
-        box = moment.boxes[0].astype(jnp.float32)
-        middle = jnp.where(np.arange(4) < 2, np.array([*self.size, 0, 0], np.float32) / 2, box)
-        # A sprite flies on, or moves from where it is, or appears anywhere.
-        onward = box + moments.velocities(moment)[0] * (np.arange(4) < 2)
-        anchors = jnp.stack([onward, box, box, middle], axis=1)
-        reaches = np.where(np.arange(4) < 2, _REACHES, np.minimum(_REACHES, 4))
-        scales = jax.nn.softplus(scales.reshape(anchors.shape) + np.log(reaches) - _SHARPEST - 1)
+        # The places of a serve are the same at every moment, or each would be learned by heart.
+        numbers = numbers.reshape(slots, 2, count, 4).swapaxes(0, 1)
+        shifts, scales = jnp.concatenate([numbers, _PLACE_GAIN * weights["places"]], axis=2)
+        box, is_place = moment.boxes[0].astype(jnp.float32), np.arange(4) < 2
+        corner = np.array([*self.size, 0, 0], np.float32)
+        # A sprite flies on, or moves from where it is, or appears anywhere, or in a usual place.
+        onward = box + moments.velocities(moment)[0] * is_place
+        appeared = [jnp.where(is_place, share * corner, box) for share in (0.5, *_PLACES)]
+        anchors = jnp.stack([onward, box, box, *appeared], axis=1)
+        reaches = np.concatenate([_REACHES, np.full_like(_PLACES, _PLACE_REACH)])
+        reaches = np.where(is_place, reaches, np.minimum(reaches, 4))
+        scales = jax.nn.softplus(scales + np.log(reaches) - _SHARPEST - 1)
         return Forecast(
             jax.nn.log_softmax(choices),
-            anchors + reaches * shifts.reshape(anchors.shape),
+            anchors + reaches * shifts,
             jnp.exp(scales + _SHARPEST),
             jax.nn.log_softmax(outputs[:, :3].sum(0)),
             ends,
@@ -167,13 +177,13 @@ class SpriteModel:
             reward = _drawn(forecast.rewards, noise[-1, 0])
         logistic = jnp.log(noise / (1 - noise))
         boxes = forecast.means + _TEMPERATURE * forecast.scales * logistic[:-1, None, :4]
-        boxes = jnp.where((choice[:, None] == np.arange(len(_REACHES)))[..., None], boxes, 0).sum(1)
+        boxes = jnp.where((choice[:, None] == np.arange(_COMPONENTS))[..., None], boxes, 0).sum(1)
         halves = jnp.clip(2 * boxes, 0, 2 * max(self.size) - 1).astype(jnp.int32)
         boxes = jnp.take_along_axis(weights["nearest"], halves[..., None], 2, mode="clip")[..., 0]
         standing = moment.standing
         if self.erodes:  # one draw for all cells, so that a brick falls whole
             standing &= ~self._placed(moment, forecast.falls > logistic[-1, 1])
-        sight: PyTree = boxes.astype(jnp.int16), choice < len(_REACHES), standing
+        sight: PyTree = boxes.astype(jnp.int16), choice < _COMPONENTS, standing
         paid = reward.astype(jnp.float32) - 1
         ended = forecast.ends[reward] > logistic[-1, 2]
         return moments.after(moment, action, paid, Sight(*sight)), paid, ended
@@ -193,7 +203,7 @@ class SpriteModel:
 
     @property
     def _network(self) -> _Network:
-        return _Network(self.width, 4 + 9 * len(_REACHES) + self.erodes * _PATCH**2)
+        return _Network(self.width, 4 + _COMPONENTS + 8 * len(_REACHES) + self.erodes * _PATCH**2)
 
     def _inputs(
         self, moment: Moment, action: jax.Array, sees_far: ArrayLike

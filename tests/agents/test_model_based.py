@@ -1,3 +1,4 @@
+import itertools
 import json
 import signal
 
@@ -14,7 +15,7 @@ from agents import runs
 from agents.model_based import ModelBased, moments, scores, sprites
 from agents.model_based.imagination import Imagination
 from agents.model_based.model import SpriteModel
-from agents.model_based.real import Follower, RealGame
+from agents.model_based.real import Follower, RealGame, stacked, steps_of
 from agents.training import TrainingError, fit
 from agents.world_model.scores import f1
 from jaxenv import sequences
@@ -78,18 +79,22 @@ def test_a_stopped_run_goes_on_and_learns_a_real_game_inside_its_model(tmp_path,
     assert [row["step"] for row in later] == [600, 900, 1200]
 
     # It draws a serve from the two columns, and never blurs them into the middle.
-    model, scene = Imagination.of(agent, policy).model, sprites.Scene(**policy["scene"])
-    game = RealGame("Falling-v0", 0.0, 1)
-    follower = Follower(scene, game.picture)
-    for _ in range(5):
-        follower.follow(game.step(1), game.picture)
-    imagine = jax.jit(jax.vmap(model.imagine, (None, None, None, 0)))
-    keys = jax.random.split(jax.random.key(0), 200)
-    served, rewards, ends = imagine(policy["model"], follower.moment, 1, keys)
-    columns = served.boxes[:, 0, scene.usual[:, 4].argmin(), 1]
-    assert all((abs(columns - column) <= 2).mean() > 0.25 for column in SERVES)
-    assert (abs(columns - 20) < 8).mean() < 0.1
-    assert (rewards == -1).mean() > 0.9 and ends.mean() < 0.1
+    programs, scene = Imagination.of(agent, policy), sprites.Scene(**policy["scene"])
+    game, player = RealGame("Falling-v0", 0.0, 99), programs.player(policy["agent"])
+    play = steps_of(game, Follower(scene, game.picture), player, 0.05)
+    steps = stacked([step for step, _ in itertools.islice(play, 900)])
+    steps = jax.tree.map(lambda leaf: leaf[(steps.reward != 0) & ~steps.last], steps)
+    draws = jax.vmap(programs.model.imagine, (None, None, None, 0))
+    keys = jax.random.split(jax.random.key(0), (len(steps.action), 50))
+    imagine = jax.jit(jax.vmap(draws, (None, 0, 0, 0)))
+    served, rewards, ends = jax.device_get(
+        imagine(policy["model"], steps.moment, steps.action, keys)
+    )
+    places = served.boxes[:, :, 0, scene.usual[:, 4].argmin(), :2]
+    left, right = ((places == (10, column)).all(-1) for column in SERVES)
+    assert min(left.mean(), right.mean()) > 0.3 and (left | right).mean() > 0.8
+    assert (left.any(1) & right.any(1)).mean() > 0.85
+    assert (rewards == steps.reward[:, None]).mean() > 0.9 and ends.mean() < 0.1
 
     # The command starts from that policy, and scores it.
     flags = [word for k, v in SMALL.items() for word in (f"--{k.replace('_', '-')}", v)]

@@ -88,7 +88,7 @@ def test_one_band_gives_the_played_outputs_and_on_average_the_whole_gradient():
         random.randint(256, size=(1, 64, 64, 2)) * np.linspace(0, 1, 64)[:, None, None]
     )
     batch = coding.Observation(
-        block.repeat(4, 0), np.ones((4, 15), np.float32)
+        jax.numpy.repeat(block, 4, 0), np.ones((4, 15), np.float32)
     )  # one for each band
     weights = jax.jit(network.init)(jax.random.key(0))
     played, memo = jax.jit(lambda w: network.play(w, batch, 4))(weights)
