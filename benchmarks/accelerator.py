@@ -27,7 +27,7 @@ import timing
 from agents.hierarchy import Hierarchy
 from agents.tasks import default_agent
 from jaxenv import coding, coloring
-from jaxenv.core import mesh, platform, spaces
+from jaxenv.core import mesh, platform, sharding, spaces
 from jaxenv.core.types import Json, PyTree
 
 Rows = Iterator[tuple[str, Json, Json]]
@@ -43,9 +43,9 @@ def steps(pictures: coding.Params, batches: tuple[int, ...], crops: int, at_leas
     for env, params, bare, each in [*cases, (coloring, cells, loops.bare_counts, crops)]:
         batch = each * jax.device_count()
         plays = functools.partial(loops.episodes, env, batch), functools.partial(bare, batch)
-        ours, theirs = (
-            loops.measured(p, params, batch * env.max_steps(params), at_least) for p in plays
-        )
+        given, count = sharding.distribute(params), batch * env.max_steps(params)
+        jobs = {i: loops.job(play, given, count) for i, play in enumerate(plays)}
+        ours, theirs = loops.in_turns(jobs, at_least).values()
         yield f"{env.task_name} steps x {batch:,}", ours, theirs
 
 
@@ -56,10 +56,11 @@ def training(pictures: coding.Params, at_least: float) -> Rows:
 
     def q_steps(policy: PyTree, batch: PyTree) -> PyTree:
         """PQN values each observation once to act, and once more to learn."""
-        acted, learned = batch, loops.keep(batch)
-        return network.apply(policy, acted), jax.grad(lambda p: network.apply(p, learned).sum())(
-            policy
+        values, memo = network.play(policy, batch, agent.pixel_bands)
+        again = functools.partial(
+            network.replay, batch=loops.keep(batch), bands=agent.pixel_bands, memo=memo
         )
+        return values, jax.grad(lambda p: again(p).sum())(policy)
 
     count = agent.steps_per_update(pictures) // agent.minibatches
     bare = _bare(q_steps, agent, pictures, count, count, at_least)

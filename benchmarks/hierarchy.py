@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -16,40 +17,52 @@ import jax
 import numpy as np
 import timing
 import tyro
+from jax.sharding import Mesh
 
 from agents.cli.common import Output
 from agents.hierarchy import Hierarchy, Runner
-from jaxenv.adapters.gymnax import from_gymnax
 from jaxenv.adapters.host import make_env
+from jaxenv.core import mesh
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io import figures
+from jaxenv.io.workers import core_count
 
 REWARDS: Json = {"reward_scale": 0.0, "terminal_reward": -10.0}
 WINDOW = 10_000
 
 
-def trainer(steps: int, population: int) -> jax.stages.Compiled:
-    """`key -> metrics` of a whole run inside one scan."""
+def trainer(steps: int, population: int, devices: int = 1) -> Callable[[int], PyTree]:
+    """`seed -> metrics` of a whole run inside one scan, compiled for so many devices."""
+    from jaxenv.adapters.gymnax import from_gymnax  # importing gymnax fixes the devices
+
     env, params = from_gymnax("CartPole-v1")
     agent = Hierarchy(
         env, total_steps=steps, rollout_steps=WINDOW, population=population, **REWARDS
     )
-    return timing.compiled(lambda key: agent.train(key, params)[1], jax.random.key(0))[0]
+    some = Mesh(np.array(jax.devices()[:devices]), (mesh.AXIS,))
+    run = mesh.on_devices(lambda seed, params: agent.train(jax.random.key(seed), params)[1], some)
+    program, _ = timing.compiled(run, np.zeros(devices, np.int32), params)
+    return lambda seed: program(np.full(devices, seed, np.int32), params)
 
 
 def scanned(seeds: int, steps: int) -> tuple[np.ndarray, float]:
     """Mean episode lengths (seeds, windows), and steps per second."""
-    program, start = trainer(steps, 1), time.perf_counter()
-    lengths = [np.asarray(program(jax.random.key(seed))["episode_length"]) for seed in range(seeds)]
+    run, start = trainer(steps, 1), time.perf_counter()
+    lengths = [np.asarray(run(seed)["episode_length"])[0] for seed in range(seeds)]
     return np.array(lengths), seeds * steps / (time.perf_counter() - start)
 
 
-def populations(sizes: tuple[int, ...]) -> dict[str, Json]:
-    """Agent-steps per second over each agent's first window."""
-    key = jax.random.key(0)
-    runs = {f"jaxenv, {n} at once": functools.partial(trainer(WINDOW, n), key) for n in sizes}
-    times = zip(sizes, timing.in_turns(runs, 2).items(), strict=True)
-    return {name: {"steps/s": round(n * WINDOW / spent)} for n, (name, spent) in times}
+def populations(size: int) -> dict[str, Json]:
+    """Agent-steps per second over each agent's first window: alone, on one device, and on all."""
+    cases = sorted({(1, 1), (size, 1), (size, math.gcd(size, jax.device_count()))})
+    runs = {
+        f"jaxenv, {count} at once" + f" on {devices} devices" * (devices > 1): functools.partial(
+            trainer(WINDOW, count, devices), 0
+        )
+        for count, devices in cases
+    }
+    times = zip(cases, timing.in_turns(runs, 3).items(), strict=True)
+    return {name: {"steps/s": round(count * WINDOW / spent)} for (count, _), (name, spent) in times}
 
 
 def hosted(seed: int, steps: int) -> tuple[list[int], float]:
@@ -129,7 +142,7 @@ def main(
         axis.plot(ends, median, label=name)
         axis.fill_between(ends, curves.min(0), curves.max(0), alpha=0.2)
     rows["jaxenv, on the host"] = {"steps/s": round(by_window(hosted, 1, WINDOW)[1])}
-    rows |= populations((1, population))
+    rows |= populations(population)
     axis.set(xlabel="steps", ylabel=f"episode length, median and range of {seeds} seeds")
     axis.legend()
     figures.save(figure, output / "hierarchy.png")
@@ -137,4 +150,5 @@ def main(
 
 
 if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", core_count())
     tyro.cli(main)

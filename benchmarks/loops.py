@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,8 @@ from jaxenv import coding, coloring
 from jaxenv.coloring.counting import histogram, lookup
 from jaxenv.core import Box, Discrete, TimeStep, mesh, sharding, threefry
 from jaxenv.core.types import Json, PyTree
+
+Name = TypeVar("Name")
 
 
 def keep(values: PyTree) -> PyTree:
@@ -82,23 +85,34 @@ def repeated(play: Callable[..., PyTree], rounds: int, key: jax.Array, params: P
     return jax.lax.scan(once, first, jax.random.split(key, rounds))[0]
 
 
+class Job(NamedTuple):
+    """A call that plays so many steps, and what else its row of a table holds."""
+
+    run: Callable[[], PyTree]
+    steps: int
+    row: Json | None = None
+
+
+def job(play: Callable[..., PyTree], params: PyTree, steps: int) -> Job:
+    """`play(key, params)`, compiled for all devices. The params must be distributed."""
+    keys = mesh.on_every_device(np.asarray(jax.random.PRNGKey(0)))
+    program, spent = timing.compiled(mesh.on_devices(play), keys, params)
+    row = {"compile s": spent, "memory MB": round(timing.program_bytes(program) / 1e6)}
+    return Job(functools.partial(program, keys, params), steps, row)
+
+
+def in_turns(jobs: Mapping[Name, Job], at_least: float) -> dict[Name, Json]:
+    """The row of each of some rivals, with its steps per second."""
+    spent = timing.in_turns({str(name): each.run for name, each in jobs.items()}, 5, at_least)
+    return {
+        name: {"steps/s": round(each.steps / spent[str(name)])} | (each.row or {})
+        for name, each in jobs.items()
+    }
+
+
 def measured(play: Callable[..., PyTree], params: PyTree, steps: int, at_least: float) -> Json:
     """Time `play(key, params)` over all devices."""
-    return measured_in_turns({"": play}, params, steps, at_least)[""]
-
-
-def measured_in_turns(
-    plays: Mapping[str, Callable[..., PyTree]], params: PyTree, steps: int, at_least: float
-) -> dict[str, Json]:
-    """`measured` for rivals."""
-    params, runs, rows = sharding.distribute(params), {}, {}
-    keys = mesh.on_every_device(np.asarray(jax.random.PRNGKey(0)))
-    for name, play in plays.items():
-        program, spent = timing.compiled(mesh.on_devices(play), keys, params)
-        runs[name] = functools.partial(program, keys, params)
-        rows[name] = {"compile s": spent, "memory MB": round(timing.program_bytes(program) / 1e6)}
-    times = timing.in_turns(runs, 3, at_least)
-    return {name: {"steps/s": round(steps / times[name])} | row for name, row in rows.items()}
+    return in_turns({"": job(play, sharding.distribute(params), steps)}, at_least)[""]
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,13 @@ import jax
 import numpy as np
 import timing
 import tyro
-from loops import bare_gather, episodes, measured, measured_in_turns, repeated
+from loops import Job, bare_gather, episodes, in_turns, job, repeated
 from numpy_coding import CodingEpisode
 
 from agents.cli.common import Output
 from agents.training import cluster
 from jaxenv import coding, coloring
+from jaxenv.core import sharding
 from jaxenv.core.types import Json
 from jaxenv.io import figures
 
@@ -39,45 +40,51 @@ def coding_rows(dataset: coding.Dataset, batches: tuple[int, ...], at_least: flo
         for t in range(steps):
             episode.step(t % 30)
 
-    yield "coding, NumPy", 1, {"steps/s": round(steps / timing.seconds(plain, at_least))}
+    params, features = sharding.distribute(params), sharding.distribute(features)
+    jobs = {("coding, NumPy", 1): Job(plain, steps)}
     for batch in batches:
-        play = functools.partial(episodes, coding, batch)
-        rivals = {"bare gather": functools.partial(bare_gather, batch), "coding": play}
         # With new pictures in each round, a small batch cannot stay in the cache either.
-        rounds = -(-len(dataset) // batch)
-        rivals = {name: functools.partial(repeated, each, rounds) for name, each in rivals.items()}
-        rows = measured_in_turns(rivals, params, rounds * batch * steps, at_least)
-        yield from ((name, batch, row) for name, row in rows.items())
-        yield "coding, features only", batch, measured(play, features, batch * steps, at_least)
+        play, rounds = functools.partial(episodes, coding, batch), -(-len(dataset) // batch)
+        for name, each, given in (
+            ("bare gather", functools.partial(bare_gather, batch), params),
+            ("coding", play, params),
+            ("coding, features only", play, features),
+        ):
+            program = functools.partial(repeated, each, rounds)
+            jobs[name, batch] = job(program, given, rounds * batch * steps)
+    return ((*name, row) for name, row in in_turns(jobs, at_least).items())
 
 
 def coloring_rows(counts: tuple[int, ...], batches: tuple[int, ...], at_least: float) -> Rows:
     """The CREMI preset at 224x224, on generated scenes with each count of instances."""
     from numpy_coloring import ColoringEpisode, draw_scored  # needs the coloring extra
 
+    def plain(dataset: coloring.Dataset, params: coloring.Params, actions: np.ndarray) -> None:
+        image, labels = dataset.example(0)
+        assert labels is not None
+        scored = draw_scored(labels, params.settings, random)
+        episode = ColoringEpisode(image, labels, scored, params)
+        episode.observe()
+        for action in actions:
+            episode.step(action)
+
+    def played(params: coloring.Params, batch: int) -> Job:
+        play = functools.partial(repeated, functools.partial(episodes, coloring, batch), _ROUNDS)
+        return job(play, sharding.distribute(params), _ROUNDS * batch * coloring.max_steps(params))
+
+    jobs, random = {}, np.random.default_rng(0)
     for cells in counts:
         dataset = coloring.touching_cells(4, (224, 224), cells)
         params, name = coloring.Params(dataset), f"coloring, {cells} instances"
-        steps, random = coloring.max_steps(params), np.random.default_rng(0)
-        actions = random.integers(2, size=(steps, 224, 224))
-
-        def plain(dataset: coloring.Dataset = dataset, params: coloring.Params = params) -> None:
-            image, labels = dataset.example(0)
-            assert labels is not None
-            scored = draw_scored(labels, params.settings, random)  # noqa: B023
-            episode = ColoringEpisode(image, labels, scored, params)
-            episode.observe()
-            for action in actions:  # noqa: B023
-                episode.step(action)
-
-        yield f"{name}, NumPy", 1, {"steps/s": round(steps / timing.seconds(plain, at_least))}
-        for batch in batches:
-            play = functools.partial(
-                repeated, functools.partial(episodes, coloring, batch), _ROUNDS
-            )
-            yield name, batch, measured(play, params, _ROUNDS * batch * steps, at_least)
-    params = coloring.Params(dataset, augment=True)
-    yield f"{name}, augmented", batch, measured(play, params, _ROUNDS * batch * steps, at_least)
+        actions = random.integers(2, size=(coloring.max_steps(params), 224, 224))
+        jobs[f"{name}, NumPy", 1] = Job(
+            functools.partial(plain, dataset, params, actions), len(actions)
+        )
+        jobs |= {(name, batch): played(params, batch) for batch in batches}
+    jobs[f"{name}, augmented", batches[-1]] = played(
+        coloring.Params(dataset, augment=True), batches[-1]
+    )
+    return ((*name, row) for name, row in in_turns(jobs, at_least).items())
 
 
 def main(
