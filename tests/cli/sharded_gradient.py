@@ -5,11 +5,14 @@ averaged, which leaves each device's own step. The first must be the weighted me
 """
 
 import collections
+from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import toys
+from jax.flatten_util import ravel_pytree
 
 from agents.all_actions import AllActions
 from agents.counterfactual import Counterfactual
@@ -48,17 +51,20 @@ averaging = mesh.mean
 
 for agent, params in agents:
 
-    def both_steps(key, params, agent=agent):
-        first, steps = agent.init(key, params), []
-        for mesh.mean in (lambda tree, _: tree, averaging):
-            after = agent.update(first, params)[0].policy
-            steps.append(jax.tree.map(lambda a, b: a - b, after, first.policy))
-        return steps
+    def step(key, params, averaged, agent=agent):
+        def switched(tree, params):
+            return jax.tree.map(
+                lambda *both: jnp.where(averaged, *both), averaging(tree, params), tree
+            )
 
-    keys = mesh.on_every_device(np.asarray(key))
-    own, together = jax.jit(mesh.on_devices(both_steps))(keys, sharding.distribute(params))
+        first = agent.init(key, params)
+        with mock.patch.object(mesh, "mean", switched):
+            after = agent.update(first, params)[0].policy
+        return ravel_pytree(after)[0] - ravel_pytree(first.policy)[0]
+
+    keys, program = mesh.on_every_device(np.asarray(key)), jax.jit(mesh.on_devices(step))
     own, together = (
-        np.hstack([x.reshape(4, -1) for x in jax.tree.leaves(t)]) for t in (own, together)
+        np.asarray(program(keys, sharding.distribute(params), a)) for a in (False, True)
     )
     assert np.ptp(own, axis=0).max() > 1e-4, agent
     expected = np.average(own, axis=0, weights=[2, 1, 1, 1])  # five examples on four devices

@@ -75,7 +75,7 @@ def test_data_and_a_stopped_run_live_in_a_bucket(tmp_path, bucket, spawn):
     assert not [name for name in bucket.objects if "partial" in name or "999999" in name]
 
 
-def test_a_mounted_bucket_needs_no_rename_of_a_folder(tmp_path, cli, monkeypatch):
+def test_a_mounted_bucket_needs_no_rename_of_a_folder(tmp_path, cli, small_run, monkeypatch):
     def only_files(rename):
         def checked(source, *others, **options):
             assert not os.path.isdir(source)
@@ -85,8 +85,8 @@ def test_a_mounted_bucket_needs_no_rename_of_a_folder(tmp_path, cli, monkeypatch
 
     for name in ("rename", "replace"):
         monkeypatch.setattr(os, name, only_files(getattr(os, name)))
-    small = ("--features-only", "--num-envs", 2, "--hidden", 4, "--checkpoint-seconds", 0)
-    for steps in (108, 216):
-        cli("train", "coding", *small, "--total-steps", steps, "-o", tmp_path / "run", "--resume")
+    options = ("--minibatches", 2, "--checkpoint-seconds", 0, "-o", tmp_path / "run", "--resume")
+    for steps in (96, 192):
+        cli(*small_run, *options, "--total-steps", steps)
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["4"]
     assert runs.load(tmp_path / "run").policy

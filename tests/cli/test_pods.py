@@ -121,8 +121,9 @@ def test_two_slurm_tasks_train_in_parts_share_the_scoring_and_one_process_goes_o
 
 
 @pytest.mark.parametrize("victim", [0, 1])
-def test_when_one_process_dies_the_other_says_so_and_exits(tmp_path, train, victim):
-    processes = pair(train, "--minibatches", 2, "--total-steps", 10**9, "-o", tmp_path / "run")
+def test_when_one_process_dies_the_other_says_so_and_exits(tmp_path, spawn, victim):
+    small = ("--num-envs", 2, "--rollout-steps", 4, "--hidden", 4, "--total-steps", 10**9)
+    processes = pair(spawn, "-m", "agents.cli", "train", "toys:Counter", *small, "-o", "run")
     wait_until(lambda: rows_in(tmp_path / "run"), processes[0])
     processes.pop(victim).kill()
     assert "lost contact with another process" in finished(processes[0], 1)
