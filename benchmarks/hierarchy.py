@@ -18,6 +18,7 @@ import numpy as np
 import timing
 import tyro
 from jax.sharding import Mesh
+from loops import Job, in_turns
 
 from agents.cli.common import Output
 from agents.hierarchy import Hierarchy, Runner
@@ -54,15 +55,11 @@ def scanned(seeds: int, steps: int) -> tuple[np.ndarray, float]:
 
 def populations(size: int) -> dict[str, Json]:
     """Agent-steps per second over each agent's first window: alone, on one device, and on all."""
-    cases = sorted({(1, 1), (size, 1), (size, math.gcd(size, jax.device_count()))})
-    runs = {
-        f"jaxenv, {count} at once" + f" on {devices} devices" * (devices > 1): functools.partial(
-            trainer(WINDOW, count, devices), 0
-        )
-        for count, devices in cases
-    }
-    times = zip(cases, timing.in_turns(runs, 3).items(), strict=True)
-    return {name: {"steps/s": round(count * WINDOW / spent)} for (count, _), (name, spent) in times}
+    jobs = {}
+    for count, devices in sorted({(1, 1), (size, 1), (size, math.gcd(size, jax.device_count()))}):
+        name = f"jaxenv, {count} at once" + f" on {devices} devices" * (devices > 1)
+        jobs[name] = Job(functools.partial(trainer(WINDOW, count, devices), 0), count * WINDOW)
+    return in_turns(jobs, at_least=0, rounds=3)
 
 
 def hosted(seed: int, steps: int) -> tuple[list[int], float]:

@@ -6,19 +6,18 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import timing
+from timing import Name
 
 from jaxenv import coding, coloring
 from jaxenv.coloring.counting import histogram, lookup
 from jaxenv.core import Box, Discrete, TimeStep, mesh, sharding, threefry
 from jaxenv.core.types import Json, PyTree
-
-Name = TypeVar("Name")
 
 
 def keep(values: PyTree) -> PyTree:
@@ -101,11 +100,11 @@ def job(play: Callable[..., PyTree], params: PyTree, steps: int) -> Job:
     return Job(functools.partial(program, keys, params), steps, row)
 
 
-def in_turns(jobs: Mapping[Name, Job], at_least: float) -> dict[Name, Json]:
+def in_turns(jobs: Mapping[Name, Job], at_least: float, rounds: int = 5) -> dict[Name, Json]:
     """The row of each of some rivals, with its steps per second."""
-    spent = timing.in_turns({str(name): each.run for name, each in jobs.items()}, 5, at_least)
+    spent = timing.in_turns({name: each.run for name, each in jobs.items()}, rounds, at_least)
     return {
-        name: {"steps/s": round(each.steps / spent[str(name)])} | (each.row or {})
+        name: {"steps/s": round(each.steps / spent[name])} | (each.row or {})
         for name, each in jobs.items()
     }
 

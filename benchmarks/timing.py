@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -20,6 +21,8 @@ from agents.training.sweeps import Member
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io.files import write_text
 from jaxenv.io.workers import core_count
+
+Name = TypeVar("Name")
 
 
 def compiled(
@@ -37,8 +40,8 @@ def seconds(run: Callable[[], PyTree], at_least: float = 1.0, repeats: int = 3) 
 
 
 def in_turns(
-    runs: Mapping[str, Callable[[], PyTree]], rounds: int = 7, at_least: float = 0.0
-) -> dict[str, float]:
+    runs: Mapping[Name, Callable[[], PyTree]], rounds: int = 7, at_least: float = 0.0
+) -> dict[Name, float]:
     """`seconds` of rivals. They take turns, so that a machine's slow spells hit all alike."""
     times: list[list[float]] = []
     spent = 0.0

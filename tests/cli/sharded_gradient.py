@@ -63,9 +63,8 @@ for agent, params in agents:
         return ravel_pytree(after)[0] - ravel_pytree(first.policy)[0]
 
     keys, program = mesh.on_every_device(np.asarray(key)), jax.jit(mesh.on_devices(step))
-    own, together = (
-        np.asarray(program(keys, sharding.distribute(params), a)) for a in (False, True)
-    )
+    placed = sharding.distribute(params)
+    own, together = (np.asarray(program(keys, placed, averaged)) for averaged in (False, True))
     assert np.ptp(own, axis=0).max() > 1e-4, agent
     expected = np.average(own, axis=0, weights=[2, 1, 1, 1])  # five examples on four devices
     np.testing.assert_allclose(together, [expected] * 4, rtol=1e-3, atol=1e-5, err_msg=repr(agent))
