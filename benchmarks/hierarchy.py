@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jax
@@ -62,18 +63,8 @@ def populations(size: int) -> dict[str, Json]:
     return in_turns(jobs, at_least=0, rounds=3)
 
 
-def hosted(seed: int, steps: int) -> tuple[list[int], float]:
-    """Our agent in Gymnasium's CartPole: episode lengths, and seconds after compiling."""
-    runner = Runner("CartPole-v1", seed, **REWARDS)
-    runner.step()
-    start = time.perf_counter()
-    for _ in range(steps):
-        runner.step()
-    return [length for _, length in runner.episodes], time.perf_counter() - start
-
-
-def peer(seed: int, steps: int) -> tuple[list[int], float]:
-    """The same for pyaogmaneo, with the same layers, codes and rewards."""
+def peer(seed: int) -> Iterator[bool]:
+    """pyaogmaneo with the same layers, codes and rewards: whether each step ended an episode."""
     import pyaogmaneo as neo
 
     neo.set_num_threads(1)
@@ -84,31 +75,39 @@ def peer(seed: int, steps: int) -> tuple[list[int], float]:
     low, span = np.where(bounded, low, 0), np.where(bounded, high - low, 1)
     signals = [neo.IODesc((2, 2, 32), neo.none), neo.IODesc((1, 1, 2), neo.action)]
     brain = neo.Hierarchy(signals, [neo.LayerDesc(hidden_size=(5, 5, 16)) for _ in range(2)])
-    seen, action, lengths, start = env.reset(seed=seed)[0], 0, [0], time.perf_counter()
-    for _ in range(steps):
+    seen, action = env.reset(seed=seed)[0], 0
+    while True:
         seen, _, terminated, truncated, _ = env.step(action)
         unit = np.where(bounded, np.clip((seen - low) / span, 0, 1), np.tanh(seen) / 2 + 0.5)
         codes = [(unit * 31 + 0.5).astype(np.int32), np.array([action], np.int32)]
         brain.step(codes, True, REWARDS["terminal_reward"] * terminated)
         action = int(brain.get_prediction_cis(1)[0])
-        lengths[-1] += 1
         if terminated or truncated:
             env.reset()
-            lengths.append(0)
-    return lengths[:-1], time.perf_counter() - start
+        yield terminated or truncated
 
 
-def by_window(
-    run: Callable[[int, int], tuple[list[int], float]], seeds: int, steps: int
-) -> tuple[np.ndarray, float]:
-    """`scanned`'s results for an agent that steps on the host."""
-    curves, spent = [], 0.0
+def peer_curves(seeds: int, steps: int) -> np.ndarray:
+    """pyaogmaneo's mean episode lengths (seeds, windows)."""
+    curves = []
     for seed in range(seeds):
-        lengths, seconds = run(seed, steps)
-        windows = (np.cumsum(lengths) - 1) // WINDOW
+        ends = np.flatnonzero(list(itertools.islice(peer(seed), steps)))
+        lengths, windows = np.diff(ends, prepend=-1), ends // WINDOW
         curves.append([np.mean(lengths, where=windows == w) for w in range(steps // WINDOW)])
-        spent += seconds
-    return np.array(curves), seeds * steps / spent
+    return np.array(curves)
+
+
+def in_gymnasium(with_peer: bool) -> dict[str, Json]:
+    """Steps per second on the host, over two windows, in turns of a tenth of one."""
+    turn, theirs = WINDOW // 10, peer(0)
+    looped, stepped = (Runner("CartPole-v1", **REWARDS) for _ in range(2))
+    jobs = {
+        "jaxenv, in Gymnasium": Job(lambda: looped.run(turn), turn),
+        "jaxenv, a call for each step": Job(lambda: sum(stepped.step() for _ in range(turn)), turn),
+    }
+    if with_peer:
+        jobs["pyaogmaneo, in Gymnasium"] = Job(lambda: sum(itertools.islice(theirs, turn)), turn)
+    return in_turns(jobs, at_least=0, rounds=20)
 
 
 def main(
@@ -125,20 +124,20 @@ def main(
         population: The size of the population whose speed is measured; thousands on a GPU.
         output: The folder to write to.
     """
-    results = {"jaxenv, in scan": scanned(seeds, total_steps)}
-    if importlib.util.find_spec("pyaogmaneo"):
-        results["pyaogmaneo"] = by_window(peer, seeds, total_steps)
-    rows: dict[str, Json] = {}
+    ours, rate = scanned(seeds, total_steps)
+    results = {"jaxenv, in scan": ours}
+    rows: dict[str, Json] = {"jaxenv, in scan": {"steps/s": round(rate)}}
+    with_peer = importlib.util.find_spec("pyaogmaneo") is not None
+    if with_peer:
+        results["pyaogmaneo, in Gymnasium"] = peer_curves(seeds, total_steps)
+    rows |= in_gymnasium(with_peer)
     figure, ((axis,),) = figures.panels(1, 1, (5.5, 3.5))
-    for name, (curves, rate) in results.items():
+    for name, curves in results.items():
         median, ends = np.median(curves, 0), WINDOW * (np.arange(curves.shape[1]) + 1)
         shown = {min(2, len(ends) - 1), len(ends) - 1}
-        rows[name] = {"steps/s": round(rate)} | {
-            f"length by {ends[i]:,}": float(median[i]) for i in sorted(shown)
-        }
+        rows[name] |= {f"length by {ends[i]:,}": float(median[i]) for i in sorted(shown)}
         axis.plot(ends, median, label=name)
         axis.fill_between(ends, curves.min(0), curves.max(0), alpha=0.2)
-    rows["jaxenv, on the host"] = {"steps/s": round(by_window(hosted, 1, WINDOW)[1])}
     rows |= populations(population)
     axis.set(xlabel="steps", ylabel=f"episode length, median and range of {seeds} seeds")
     axis.legend()

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from agents.hierarchy.host import HostEngine
+from agents.hierarchy.host_engine import HostEngine
 from agents.hierarchy.mind import Mind, MindSettings, MindState
 from agents.training.actors import episode_metrics
 from agents.training.engine import Engine

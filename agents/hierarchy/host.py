@@ -1,9 +1,11 @@
-"""The hierarchy in an ordinary Gymnasium environment: host steps around one jitted update."""
+"""The hierarchy in an ordinary Gymnasium environment, which steps on the host."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import jax
@@ -12,11 +14,9 @@ import numpy as np
 
 from agents.hierarchy.bundle import Bundle
 from agents.hierarchy.mind import Mind, MindSettings, MindState
-from agents.training.engine import Place, Snapshot
-from agents.training.learner import Mean, Metrics
-from agents.training.trees import check_fits, named, with_named
 from jaxenv.adapters.host import first_value, from_gymnasium_space, make_env
 from jaxenv.core import Discrete, InputError, platform
+from jaxenv.core.errors import check_positive
 from jaxenv.core.types import PyTree
 
 if TYPE_CHECKING:
@@ -54,6 +54,13 @@ class Runner:
         self._think = jax.jit(
             think, static_argnums=(2, 3), donate_argnums=0, compiler_options=options
         )
+        # A weak reference, or the compiled program would keep its runner alive.
+        loop = functools.partial(_loop, mind, self._bundle, weakref.WeakMethod(self._answer))
+        self._loop = jax.jit(loop, static_argnums=3, compiler_options=options)
+        self._rewards: list[float] = []
+        self._errors: list[BaseException] = []
+        self._first_observation = first_value(self.env.observation_space)
+        self._first_action = first_value(self.env.action_space)
         self.state = state
         self.observation = self.env.reset(seed=seed)[0]
         self._feedback = np.array([0, False, True], np.float32)  # as if an episode was cut off
@@ -80,9 +87,56 @@ class Runner:
 
     def step(self, learn: bool = True) -> float:
         """Choose an action and play it. Returns the environment's reward."""
-        observation, reward, terminated, truncated, _ = self.env.step(
-            self.choose(self.observation, learn)
-        )
+        return self._play(self.choose(self.observation, learn))
+
+    def run(self, steps: int, learn: bool = True) -> np.ndarray:
+        """So many `step`s in a compiled loop, which is faster. Returns rewards, float64 (steps,).
+
+        Other threads call the environment. Use `step` for one that calls JAX itself, or that
+        is bound to a thread, as rendering with OpenGL is.
+        """
+        check_positive(steps=steps)
+        news = self._feedback, self._checked(self.observation)
+        self._rewards, self._errors = [], []
+
+        def loop() -> None:
+            self._state = jax.block_until_ready(self._loop(self._state, news, steps, learn))
+
+        with ThreadPoolExecutor(1) as pool:  # so that Ctrl-C arrives here, and not inside JAX
+            try:
+                pool.submit(loop).result()
+            except BaseException as error:
+                self._errors.append(error)
+        if self._errors:
+            raise self._errors[0]
+        return np.array(self._rewards)
+
+    def render(self) -> PyTree:
+        """What the environment's render mode gives."""
+        return self.env.render()
+
+    def choose(self, observation: PyTree, learn: bool = True) -> PyTree:
+        """The action for an observation, without playing it."""
+        observation = self._checked(observation)
+        news: tuple[np.ndarray, ...] = self._feedback, observation
+        if observation.dtype == np.float32:  # each transfer costs as much as a small layer
+            news = (np.append(*news),)
+        self._state, action = self._think(self._state, news, observation.shape, learn)
+        return self._action(action)
+
+    def _checked(self, observation: PyTree) -> np.ndarray:
+        observation = np.asarray(observation) - self._first_observation
+        if observation.dtype.kind == "f" and np.isnan(observation).any():
+            raise InputError("the environment gave a NaN observation; nothing was learned from it")
+        return observation
+
+    def _action(self, action: PyTree) -> PyTree:
+        if isinstance(self._actions, Discrete):
+            return np.asarray(action).item() + self._first_action
+        return np.array(action)
+
+    def _play(self, action: PyTree) -> float:
+        observation, reward, terminated, truncated, _ = self.env.step(action)
         self._return, self._length = self._return + float(reward), self._length + 1
         if terminated or truncated:
             self.episodes.append((self._return, self._length))
@@ -91,22 +145,15 @@ class Runner:
         self._feedback = np.array([reward, terminated, truncated], np.float32)
         return float(reward)
 
-    def render(self) -> PyTree:
-        """What the environment's render mode gives."""
-        return self.env.render()
-
-    def choose(self, observation: PyTree, learn: bool = True) -> PyTree:
-        """The action for an observation, without playing it."""
-        observation = np.asarray(observation) - first_value(self.env.observation_space)
-        if observation.dtype.kind == "f" and np.isnan(observation).any():
-            raise InputError("the environment gave a NaN observation; nothing was learned from it")
-        news: tuple[np.ndarray, ...] = self._feedback, observation
-        if observation.dtype == np.float32:  # each transfer costs as much as a small layer
-            news = (np.append(*news),)
-        self._state, action = self._think(self._state, news, observation.shape, learn)
-        if isinstance(self._actions, Discrete):
-            return np.asarray(action).item() + first_value(self.env.action_space)
-        return np.asarray(action)
+    def _answer(self, action: np.ndarray, seen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Play for the compiled loop: the feedback, with whether to stop, and the observation."""
+        try:
+            self._rewards.append(self._play(self._action(action)))
+            fresh = self._checked(self.observation).reshape(seen.shape)
+            seen = fresh.astype(seen.dtype, casting="same_kind")
+        except BaseException as error:  # JAX would turn it into text, so `run` raises it
+            self._errors.append(error)
+        return np.append(self._feedback, np.float32(len(self._errors))), seen
 
 
 def runner_for(
@@ -127,88 +174,26 @@ def _think(
     return bundle.pack(state), action
 
 
-class HostEngine:
-    """The `Engine` of a Gymnasium environment: a runner for each member.
+def _loop(
+    mind: Mind,
+    bundle: Bundle,
+    answer: Callable[[], PyTree],
+    packed: PyTree,
+    news: tuple[jax.Array, jax.Array],
+    steps: jax.Array,
+    learn: bool,
+) -> PyTree:
+    def step(carry: PyTree) -> PyTree:
+        left, state, (feedback, seen) = carry
+        state, action = mind.step(state, seen, feedback[0], feedback[1] > 0, feedback[2] > 0, learn)
+        # Given the last observation too, the call cannot be moved out of the loop.
+        news = platform.on_host(lambda *given: answer()(*given), like, action, seen)
+        return left - 1, state, news
 
-    Such an environment cannot be stored, so a resumed run starts a new episode.
-    """
+    def goes_on(carry: PyTree) -> jax.Array:
+        left, _, (feedback, _) = carry
+        return (left > 0) & (feedback[3] == 0)
 
-    def __init__(
-        self, variants: Sequence[MindSettings], env: str, seeds: Sequence[int], steps: int
-    ) -> None:
-        self._steps = steps
-        pairs = zip(variants, seeds, strict=True)
-        self._runners = [runner_for(settings, env, seed) for settings, seed in pairs]
-
-    def compile(self) -> None:
-        """Each runner compiles at its first step."""
-
-    def place(self, updates: int) -> Place:
-        """Always the same."""
-        return Place(1, 0, 0, self._steps)
-
-    def span(self, updates: int) -> int:
-        """There is no data to change."""
-        return 2**31
-
-    def layout(self) -> Snapshot:
-        """The state itself, which is small."""
-        return self.snapshot()
-
-    def start(self, policy: PyTree) -> None:
-        """Give any policy's first member to every runner."""
-        if policy is None:
-            return
-        first = jax.tree.map(lambda leaf: leaf[0], policy)
-        shapes = {name: leaf.shape for name, leaf in named(self._runners[0].policy).items()}
-        check_fits("the policy to start from", named(first), shapes)
-        for runner in self._runners:
-            runner.state = runner.state.holding(first)
-
-    def restore(self, snapshot: Snapshot, updates: int) -> None:
-        """Give each runner its agent."""
-        shapes = {name: leaf.shape for name, leaf in self.snapshot().learned.items()}
-        check_fits("the checkpoint", snapshot.learned, shapes)
-        for i, runner in enumerate(self._runners):
-            own = {name: jnp.array(leaf[i]) for name, leaf in snapshot.learned.items()}
-            runner.state = with_named(runner.state, own)
-
-    def from_leaves(self, leaves: Sequence[np.ndarray]) -> Snapshot:
-        """From one runner's leaves after another's."""
-        names = list(named(self._runners[0].state))
-        return Snapshot({k: np.stack(leaves[i :: len(names)]) for i, k in enumerate(names)}, {})
-
-    def advance(self, done: int, updates: int) -> Metrics:
-        """Train. The metrics are host arrays (members,)."""
-        rows = []
-        for runner in self._runners:
-            runner.episodes = []
-            rewards = [runner.step() for _ in range(updates * self._steps)]
-            totals = np.reshape(runner.episodes, (-1, 2)).sum(0)
-            rows.append([np.mean(rewards), runner.average_reward, *totals, len(runner.episodes)])
-        reward, average, returns, lengths, ended = np.array(rows, float).T
-        return {
-            "reward": Mean(reward, np.ones(len(rows))),
-            "average_reward": Mean(average, np.ones(len(rows))),
-            "return": Mean(returns, ended),
-            "episode_length": Mean(lengths, ended),
-        }
-
-    def snapshot(self) -> Snapshot:
-        """Every runner's agent."""
-        states = (runner.state for runner in self._runners)
-        return Snapshot(named(jax.tree.map(lambda *each: np.stack(each), *states)), {})
-
-    def policies(self) -> PyTree:
-        """The weights on the host, with leading axes (members, a population of one)."""
-        policies = (runner.policy for runner in self._runners)
-        return jax.tree.map(lambda *each: np.stack(each)[:, None], *policies)
-
-    def validate(self) -> np.ndarray:
-        """There is no held-out data."""
-        raise InputError("a gym: environment takes no validation data")
-
-    def close(self) -> None:
-        """Close the environments."""
-        for runner in self._runners:
-            runner.env.close()
+    news = jnp.pad(news[0], (0, 1)), news[1]
+    like = jax.eval_shape(lambda: news)
+    return bundle.pack(jax.lax.while_loop(goes_on, step, (steps, bundle.unpack(packed), news))[1])

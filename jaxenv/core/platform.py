@@ -129,23 +129,22 @@ def single_use_options() -> dict[str, bool | int]:
     return {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True} | older
 
 
-def on_host(
-    function: Callable[[np.ndarray], np.ndarray], like: jax.ShapeDtypeStruct, values: jax.Array
-) -> jax.Array:
-    """A NumPy function of an array, under `jit` and `vmap`.
+def on_host(function: Callable[..., PyTree], like: PyTree, *values: jax.Array) -> PyTree:
+    """A NumPy function of arrays, under `jit` and `vmap`. Its results are shaped as `like`.
 
     On a CPU, `pure_callback` copies a large array on a thread of the pool that runs the program,
     and waits forever where that pool has no other. So there the buffers are read where they lie.
     """
 
-    def in_place(_: object, result: PyTree, given: PyTree) -> None:
-        np.asarray(result)[...] = function(np.asarray(given))
+    def copied(*given: PyTree) -> PyTree:
+        return function(*map(np.asarray, given))
 
-    def copied(given: jax.Array) -> np.ndarray:
-        return function(np.asarray(given))
+    def in_place(_: object, results: PyTree, *given: PyTree) -> None:
+        for result, value in zip(*map(jax.tree.leaves, (results, copied(*given))), strict=True):
+            np.asarray(result)[...] = value
 
     return lax.platform_dependent(
-        values,
+        *values,
         cpu=buffer_callback(in_place, like, vmap_method="sequential"),
         default=functools.partial(jax.pure_callback, copied, like, vmap_method="sequential"),
     )

@@ -1,9 +1,15 @@
+import functools
+import itertools
+import signal
+import threading
+
 import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import toys
+from gymnasium.envs.classic_control import CartPoleEnv
 
 from agents.hierarchy import Hierarchy, Input, Layers, Runner, codes
 from agents.hierarchy.image import ImageEncoder
@@ -110,6 +116,81 @@ def test_the_runner_on_the_host_shapes_rewards_and_can_stop_learning():
         runner.step(learn=False)
     toys.same_trees(runner.policy, before)
     assert before["input1"].any()
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "FrozenLake-v1"])
+def test_a_run_is_so_many_steps(name):
+    looped, stepped = (
+        Runner(gymnasium.make(name, max_episode_steps=9), layers=1, terminal_reward=-1)
+        for _ in range(2)
+    )
+    rewards = [*looped.run(20), *looped.run(10)]
+    np.testing.assert_allclose(rewards, [stepped.step() for _ in range(30)])
+    assert looped.episodes == stepped.episodes
+    assert len(looped.episodes) >= 3
+    np.testing.assert_array_equal(looped.observation, stepped.observation)
+    close = functools.partial(np.testing.assert_allclose, atol=1e-4)
+    jax.tree.map(close, looped.state, stepped.state)
+
+
+def test_a_run_stops_at_the_environments_own_error_and_can_go_on():
+    faults = []
+
+    def seen(observation):
+        calls.append(observation)
+        if faults and len(calls) == 4:
+            return faults.pop()(observation)
+        return observation
+
+    calls = []
+    env = gymnasium.wrappers.TransformObservation(gymnasium.make("Pendulum-v1"), seen, None)
+    runner = Runner(env, layers=1)
+    for fault, error in (
+        (lambda _: {}["key"], KeyError),
+        (lambda observation: observation[:1], ValueError),
+        (lambda observation: observation * np.nan, InputError),
+    ):
+        runner.observation = env.reset()[0]
+        calls[:], faults[:] = [], [fault]
+        with pytest.raises(error):
+            runner.run(10)
+        assert len(calls) == 4
+    runner.observation = env.reset()[0]
+    assert runner.run(5).shape == (5,)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(runner.policy))
+
+
+def test_ctrl_c_ends_a_run_and_keeps_what_it_learned(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
+    def paid(reward):
+        if next(calls) == 5:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return reward
+
+    calls = itertools.count()
+    runner = Runner(
+        gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1"), paid), layers=1
+    )
+    with pytest.raises(KeyboardInterrupt):
+        runner.run(100_000)
+    played = next(calls)
+    assert played < 100_000
+    assert runner.state.layers.clock == played
+
+
+def test_training_steps_an_unknown_environment_on_the_callers_thread():
+    threads = set()
+
+    class Bound(CartPoleEnv):
+        def step(self, action):
+            threads.add(threading.get_ident())
+            return super().step(action)
+
+    gymnasium.register("Bound-v0", Bound)
+    fit(Hierarchy("Bound-v0", layers=1, total_steps=200, rollout_steps=4), None, progress=False)
+    assert threads == {threading.get_ident()}
 
 
 def test_the_cpus_layout_and_skipped_layers_change_no_result(monkeypatch):

@@ -1,0 +1,114 @@
+"""Training runs of the hierarchy in a Gymnasium environment."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from agents.hierarchy.host import Runner, runner_for
+from agents.hierarchy.mind import MindSettings
+from agents.training.engine import Place, Snapshot
+from agents.training.learner import Mean, Metrics
+from agents.training.trees import check_fits, named, with_named
+from jaxenv.core import InputError
+from jaxenv.core.types import PyTree
+
+_ON_ANY_THREAD = tuple(f"gymnasium.envs.{k}." for k in ("box2d", "classic_control", "toy_text"))
+
+
+class HostEngine:
+    """The `Engine` of a Gymnasium environment: a runner for each member.
+
+    Such an environment cannot be stored, so a resumed run starts a new episode.
+    """
+
+    def __init__(
+        self, variants: Sequence[MindSettings], env: str, seeds: Sequence[int], steps: int
+    ) -> None:
+        self._steps = steps
+        pairs = zip(variants, seeds, strict=True)
+        self._runners = [runner_for(settings, env, seed) for settings, seed in pairs]
+
+    def compile(self) -> None:
+        """Each runner compiles at its first step."""
+
+    def place(self, updates: int) -> Place:
+        """Always the same."""
+        return Place(1, 0, 0, self._steps)
+
+    def span(self, updates: int) -> int:
+        """There is no data to change."""
+        return 2**31
+
+    def layout(self) -> Snapshot:
+        """The state itself, which is small."""
+        return self.snapshot()
+
+    def start(self, policy: PyTree) -> None:
+        """Give any policy's first member to every runner."""
+        if policy is None:
+            return
+        first = jax.tree.map(lambda leaf: leaf[0], policy)
+        shapes = {name: leaf.shape for name, leaf in named(self._runners[0].policy).items()}
+        check_fits("the policy to start from", named(first), shapes)
+        for runner in self._runners:
+            runner.state = runner.state.holding(first)
+
+    def restore(self, snapshot: Snapshot, updates: int) -> None:
+        """Give each runner its agent."""
+        shapes = {name: leaf.shape for name, leaf in self.snapshot().learned.items()}
+        check_fits("the checkpoint", snapshot.learned, shapes)
+        for i, runner in enumerate(self._runners):
+            own = {name: jnp.array(leaf[i]) for name, leaf in snapshot.learned.items()}
+            runner.state = with_named(runner.state, own)
+
+    def from_leaves(self, leaves: Sequence[np.ndarray]) -> Snapshot:
+        """From one runner's leaves after another's."""
+        names = list(named(self._runners[0].state))
+        return Snapshot({k: np.stack(leaves[i :: len(names)]) for i, k in enumerate(names)}, {})
+
+    def advance(self, done: int, updates: int) -> Metrics:
+        """Train. The metrics are host arrays (members,)."""
+        rows = []
+        for runner in self._runners:
+            runner.episodes = []
+            rewards = _rewards_of(runner, updates * self._steps)
+            totals = np.reshape(runner.episodes, (-1, 2)).sum(0)
+            rows.append([np.mean(rewards), runner.average_reward, *totals, len(runner.episodes)])
+        reward, average, returns, lengths, ended = np.array(rows, float).T
+        return {
+            "reward": Mean(reward, np.ones(len(rows))),
+            "average_reward": Mean(average, np.ones(len(rows))),
+            "return": Mean(returns, ended),
+            "episode_length": Mean(lengths, ended),
+        }
+
+    def snapshot(self) -> Snapshot:
+        """Every runner's agent."""
+        states = (runner.state for runner in self._runners)
+        return Snapshot(named(jax.tree.map(lambda *each: np.stack(each), *states)), {})
+
+    def policies(self) -> PyTree:
+        """The weights on the host, with leading axes (members, a population of one)."""
+        policies = (runner.policy for runner in self._runners)
+        return jax.tree.map(lambda *each: np.stack(each)[:, None], *policies)
+
+    def validate(self) -> np.ndarray:
+        """There is no held-out data."""
+        raise InputError("a gym: environment takes no validation data")
+
+    def close(self) -> None:
+        """Close the environments."""
+        for runner in self._runners:
+            runner.env.close()
+
+
+def _rewards_of(runner: Runner, steps: int) -> Sequence[float] | np.ndarray:
+    """Learn in the compiled loop, where the environment is known to allow it."""
+    spec = runner.env.spec
+    if spec and str(spec.entry_point).startswith(_ON_ANY_THREAD) and not spec.additional_wrappers:
+        return runner.run(steps)
+    return [runner.step() for _ in range(steps)]
