@@ -6,6 +6,7 @@ Usage: git worktree add /tmp/older COMMIT && python benchmarks/waits.py photos/ 
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import os
 import resource
@@ -127,10 +128,20 @@ def encoding(photos: list[Path], enlargement: int) -> Json:
     }
 
 
+def summarized(values: dict[str, list[float]]) -> Json:
+    """Each checkout's median, and the range of their ratio over the rounds."""
+    row = {label: float(np.median(each)) for label, each in values.items()}
+    if "beside" in values:
+        ratios = np.divide(values["this"], values["beside"])
+        row |= {"least ratio": float(ratios.min()), "greatest ratio": float(ratios.max())}
+    return row
+
+
 def main(
     photos: tyro.conf.Positional[Path],
     beside: Path | None = None,
     parts: tuple[Part, ...] = ("training", "compiling", "building", "encoding"),
+    rounds: int = 3,
     output: Output = Path("results"),
 ) -> None:
     """Run the same commands from this checkout and from another, in turns.
@@ -139,19 +150,21 @@ def main(
         photos: A folder with 30 or so JPEG photos of mixed sizes.
         beside: A checkout of another version.
         parts: What to measure.
+        rounds: How many turns each checkout takes.
         output: The folder to write to.
     """
     found = sorted(p for p in photos.iterdir() if p.suffix.lower() in (".jpg", ".jpeg"))[:30]
     checkouts = {"this": Path(__file__).parents[1]} | ({"beside": beside} if beside else {})
     jobs: Json = {"training": training, "compiling": compiling}
     jobs["building"] = functools.partial(building, photos=found)
-    rows: dict[str, Json] = {}
-    for job in (job for name, job in jobs.items() if name in parts):
-        for label, checkout in checkouts.items():
-            with tempfile.TemporaryDirectory() as folder:
-                run = functools.partial(python, checkout, Path(folder))
-                for name, value in job(run, Path(folder)).items():
-                    rows.setdefault(name, {})[label] = value
+    seen: dict[str, dict[str, list[float]]] = {}
+    chosen = [job for name, job in jobs.items() if name in parts]
+    for job, _, (label, checkout) in itertools.product(chosen, range(rounds), checkouts.items()):
+        with tempfile.TemporaryDirectory() as folder:
+            run = functools.partial(python, checkout, Path(folder))
+            for name, value in job(run, Path(folder)).items():
+                seen.setdefault(name, {}).setdefault(label, []).append(value)
+    rows = {name: summarized(values) for name, values in seen.items()}
     if rows:
         timing.report("waits", rows, output)
     if "encoding" in parts:
