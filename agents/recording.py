@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from agents import runs
 from agents.hierarchy.host import runner_for
 from agents.model_based import ModelBased
 from agents.model_based.imagination import Imagination
-from agents.model_based.real import Follower, Played
+from agents.model_based.real import Follower, Played, make_game, picture_of
 from agents.model_based.sprites import Scene
 from agents.tasks.base import DatasetTask
 from agents.training.progress import progress_bar
@@ -20,7 +22,9 @@ from jaxenv.core import Discrete, InputError
 from jaxenv.core.errors import check_fraction, check_seed
 from jaxenv.core.types import PyTree
 from jaxenv.io.files import PathLike
-from jaxenv.sequences import backdrops
+
+if TYPE_CHECKING:
+    import gymnasium
 
 __all__ = ["record"]
 
@@ -56,7 +60,10 @@ def record(
     name = env.removeprefix("gym:")
     game, policy = make_env(name), None
     if run is not None:
-        trained, random = _trained_policy(runs.as_run(run), name, seed), np.random.default_rng(seed)
+        run, random = runs.as_run(run), np.random.default_rng(seed)
+        if isinstance(run.agent, ModelBased):
+            game = make_game(name, None, run.agent.atari_protocol)
+        trained = _trained_policy(run, game, name, seed)
 
         def policy(picture: np.ndarray, first: bool) -> int:
             action = trained(picture, first)
@@ -68,9 +75,9 @@ def record(
         )
 
 
-def _trained_policy(run: runs.Run, name: str, seed: int) -> Policy:
+def _trained_policy(run: runs.Run, game: gymnasium.Env, name: str, seed: int) -> Policy:
     label, run = run.label, runs.opened(run, run.task.name)
-    space = make_env(name).action_space
+    space = game.action_space
     if run.task.name != f"gym:{name}":
         params = None if isinstance(run.task, DatasetTask) else run.task.training_params()
         if not isinstance(params, LearnedParams):
@@ -79,14 +86,14 @@ def _trained_policy(run: runs.Run, name: str, seed: int) -> Policy:
             raise InputError(f"{label} plays {params.num_actions} actions, which {name} does not")
         counted = player(run.agent, run.policy, params)
     elif isinstance(run.agent, ModelBased):
-        counted = _model_based(run.agent, run.policy)
+        counted = _model_based(run.agent, run.policy, game)
     else:
         runner = runner_for(run.agent, name, seed, run.policy)
         return lambda picture, _: runner.choose(picture, learn=False)
     return lambda picture, first: counted(picture, first) + first_value(space)
 
 
-def _model_based(agent: ModelBased, weights: PyTree) -> Policy:
+def _model_based(agent: ModelBased, weights: PyTree, game: gymnasium.Env) -> Policy:
     """It is not told of rewards, which it does not read, or of the random actions."""
     choose = Imagination.of(agent, weights).player(weights["agent"])
     scene = Scene(**weights["scene"])
@@ -94,7 +101,7 @@ def _model_based(agent: ModelBased, weights: PyTree) -> Policy:
 
     def policy(picture: np.ndarray, first: bool) -> int:
         nonlocal action
-        follower.follow(Played(picture, action, 0.0, False, first), backdrops.gray(picture))
+        follower.follow(Played(picture, action, 0.0, False, first), picture_of(game, picture))
         return (action := int(choose(follower.moment)))
 
     return policy

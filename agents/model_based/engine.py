@@ -14,7 +14,7 @@ from agents.model_based import sprites
 from agents.model_based.imagination import Imagination, ImaginationSettings, Learning, weights_of
 from agents.model_based.model import Step
 from agents.model_based.moments import Moment
-from agents.model_based.real import Follower, RealGame, stacked, steps_of
+from agents.model_based.real import Follower, stacked, steps_of
 from agents.training.engine import Place, Snapshot
 from agents.training.learner import Mean, Metrics
 from agents.training.trees import check_fits, named, nested, with_named, within
@@ -29,7 +29,7 @@ class RoundEngine:
 
     def __init__(self, settings: ImaginationSettings, name: str, seed: int, rounds: int) -> None:
         self._settings, self._name, self._seed, self._rounds = settings, name, seed, rounds
-        self._game = RealGame(name, settings.sticky_actions, seed)
+        self._game = settings.game(name, seed)
         self._given: PyTree = None
         self._count, self._running, self._has_warned = 0, np.zeros(2), False
 
@@ -61,9 +61,7 @@ class RoundEngine:
         """Go on with the stored recording and learners."""
         stored = {name: leaf[0] for name, leaf in snapshot.learned.items()}
         self._game.close()
-        self._game = RealGame(
-            self._name, self._settings.sticky_actions, self._seed + updates * 2**32
-        )
+        self._game = self._settings.game(self._name, self._seed + updates * 2**32)
         self._begin(nested(stored))
         steps = nested(stored)["recording"]
         self._record(Step(**steps | {"moment": Moment(**steps["moment"])}))
@@ -153,6 +151,7 @@ class RoundEngine:
                 f"first round showed and at most {sprites.MOST_SPRITES}",
                 stacklevel=2,
             )
+        watcher.left_out = watcher.seen = 0  # each round is judged alone
 
     def _fresh(self) -> Learning:
         state = self._programs.start(jax.random.PRNGKey(self._seed), self._recording, self._count)

@@ -15,6 +15,7 @@ import numpy as np
 from agents.model_based.env import ImaginedGame, Params
 from agents.model_based.model import SpriteModel, Step
 from agents.model_based.moments import Moment
+from agents.model_based.real import RealGame
 from agents.ppo import PPO
 from agents.training import gradients
 from agents.training.gradients import GradientSettings, TrainState
@@ -28,7 +29,7 @@ _MODEL_BATCH = 256
 
 @dataclass(frozen=True, kw_only=True)
 class ImaginationSettings:
-    """The settings of `ModelBased`. It holds no behavior."""
+    """The settings of `ModelBased`."""
 
     round_steps: int = 2000
     """Real steps between two rounds of learning. The first round is played at random."""
@@ -56,6 +57,8 @@ class ImaginationSettings:
     """The chance of a random action in the real game, during training."""
     sticky_actions: float = 0.0
     """An Atari game's chance of repeating the last action. Atari 100k has 0, and ALE's own 0.25."""
+    atari_protocol: bool = True
+    """Skip 4 frames of an Atari game, and observe the maximum of the last two, whatever its id."""
 
     def __post_init__(self) -> None:
         check_positive(round_steps=self.round_steps, replay_ratio=self.replay_ratio)
@@ -64,6 +67,10 @@ class ImaginationSettings:
         check_positive(learning_rate=self.learning_rate, hidden=min(self.hidden, default=0))
         check_fraction(discount=self.discount, epsilon=self.epsilon)
         check_fraction(sticky_actions=self.sticky_actions)
+
+    def game(self, name: str, seed: int, limit: int | None = None) -> RealGame:
+        """The real game, under these settings."""
+        return RealGame(name, self.sticky_actions, seed, limit, self.atari_protocol)
 
 
 class Learning(NamedTuple):

@@ -42,6 +42,7 @@ class RealGame:
         sticky_actions: an Atari game's chance of repeating the last action.
         seed: for the games and the random actions.
         limit: a game is cut off after so many steps.
+        protocol: as `ModelBased.atari_protocol`.
 
     Attributes:
         actions: how many it has.
@@ -53,9 +54,14 @@ class RealGame:
     _waits: int
 
     def __init__(
-        self, name: str, sticky_actions: float, seed: int, limit: int | None = None
+        self,
+        name: str,
+        sticky_actions: float,
+        seed: int,
+        limit: int | None = None,
+        protocol: bool = True,
     ) -> None:
-        self._env = _made(name, sticky_actions)
+        self._env = make_game(name, sticky_actions, protocol)
         self.actions = int(vars(self._env.action_space)["n"])
         self._random, self._limit = np.random.default_rng(seed), limit
         self._begin(seed)
@@ -74,7 +80,7 @@ class RealGame:
         if last:
             self._begin(None)
         else:
-            self.picture = np.array(gray(seen))
+            self.picture = picture_of(self._env, seen)
         return played
 
     def close(self) -> None:
@@ -82,7 +88,7 @@ class RealGame:
         self._env.close()
 
     def _begin(self, seed: int | None) -> None:
-        self.picture, self._length = np.array(gray(self._env.reset(seed=seed)[0])), 0
+        self.picture, self._length = picture_of(self._env, self._env.reset(seed=seed)[0]), 0
         # An Atari game always starts the same way, so it is left alone for a random while.
         self._waits = int(self._random.integers(_MOST_WAITS)) if _is_atari(self._env) else 0
 
@@ -92,11 +98,11 @@ class Follower:
 
     Attributes:
         moment: the present one.
-        watcher: the present game's.
+        watcher: reads the pictures.
     """
 
     def __init__(self, scene: Scene, picture: np.ndarray) -> None:
-        self._scene = scene
+        self._scene, self.watcher = scene, Watcher(scene)
         self.begin(picture)
 
     def begin(self, picture: np.ndarray) -> None:
@@ -105,7 +111,7 @@ class Follower:
             raise InputError(
                 f"the policy knows pictures of {self._scene.backdrop.shape}, not {picture.shape}"
             )
-        self.watcher = Watcher(self._scene)
+        self.watcher.restart()
         self.moment: Moment = _opening(self.watcher.see(picture))
 
     def follow(self, played: Played, picture: np.ndarray) -> Step:
@@ -134,7 +140,13 @@ def stacked(rows: list[PyTree]) -> PyTree:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *rows)
 
 
-def _made(name: str, sticky_actions: float) -> gymnasium.Env:
+def picture_of(env: gymnasium.Env, observation: np.ndarray) -> np.ndarray:
+    """uint8 (height, width): what the agent sees of a game from `make_game`."""
+    return np.array(env.pooled if hasattr(env, "pooled") else gray(observation))
+
+
+def make_game(name: str, sticky_actions: float | None, protocol: bool) -> gymnasium.Env:
+    """An environment with pictures and discrete actions. Sticky actions of None are the id's."""
     env = make_env(name)
     seen, actions = env.observation_space, from_gymnasium_space(env.action_space)
     shape = seen.shape or ()
@@ -147,7 +159,12 @@ def _made(name: str, sticky_actions: float) -> gymnasium.Env:
     if not _is_atari(env):
         return env
     env.close()
-    return make_env(name, repeat_action_probability=sticky_actions)
+    sticky = {} if sticky_actions is None else {"repeat_action_probability": sticky_actions}
+    if not protocol:
+        return make_env(name, **sticky)
+    from agents.model_based.atari import FrameSkip
+
+    return FrameSkip(make_env(name, frameskip=1, **sticky))
 
 
 def _is_atari(env: gymnasium.Env) -> bool:

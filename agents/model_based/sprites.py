@@ -55,16 +55,20 @@ class Sight(NamedTuple):
 
 
 class Watcher:
-    """Reads the pictures of one game, in order.
+    """Reads a game's pictures in order.
 
     Attributes:
-        left_out: the pixels of sprites that found no slot.
+        left_out: the pixels of sprites that found no slot, over all games.
         seen: the pixels of all sprites.
     """
 
     def __init__(self, scene: Scene) -> None:
-        self._scene, self._scenery = scene, scene.backdrop.copy()
-        self.left_out = self.seen = 0
+        self._scene, self.left_out, self.seen = scene, 0, 0
+        self.restart()
+
+    def restart(self) -> None:
+        """Begin a new game, whose scenery is whole."""
+        self._scenery = self._scene.backdrop.copy()
 
     def see(self, picture: np.ndarray) -> Sight:
         """From uint8 (height, width)."""

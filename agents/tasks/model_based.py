@@ -22,9 +22,7 @@ def report(
 ) -> Report:
     """From `count` new games of at most `limit` steps, and as many of random play."""
     programs = Imagination.of(learner, policy)
-    with contextlib.closing(
-        RealGame(str(learner.env), learner.sticky_actions, seed, limit)
-    ) as game:
+    with contextlib.closing(learner.game(str(learner.env), seed, limit)) as game:
         games, random = scores.play(programs, policy, game, count), _at_random(game, count)
     real = scores.totals(games.steps.reward, games.steps.last)
     rows = mean_rows(np.stack([random, real], 1), ("return", "length"))
