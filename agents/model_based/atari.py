@@ -6,19 +6,37 @@ from typing import SupportsFloat
 
 import gymnasium
 import numpy as np
+from scipy import ndimage
 
 from jaxenv.core.types import Json
 from jaxenv.sequences.backdrops import gray
 
 FRAME_SKIP = 4
+_FASTEST = 4  # the widest gap, in pixels, that a sprite leaves from one frame to the next
+
+
+def pooled(earlier: np.ndarray, last: np.ndarray) -> np.ndarray:
+    """The maximum of two uint8 (height, width) frames, without the trails of what moved.
+
+    The maximum shows sprites that are drawn only in every other frame. It also smears a moving
+    sprite, and hides which end is the new one. So a sprite that is in both keeps its last place.
+    """
+    picture = np.maximum(earlier, last)
+    patches = ndimage.label(earlier > last, np.ones((3, 3)))[0]
+    for number, box in enumerate(ndimage.find_objects(patches), 1):
+        near = last[tuple(slice(max(s.start - _FASTEST, 0), s.stop + _FASTEST) for s in box)]
+        is_trail = (patches[box] == number) & (np.bincount(near.ravel(), None, 256) > 0)[
+            earlier[box]
+        ]
+        picture[box][is_trail] = last[box][is_trail]
+    return picture
 
 
 class FrameSkip(gymnasium.Wrapper):
     """Repeats each action for four frames of a game that skips none, and observes the last.
 
     Attributes:
-        pooled: uint8 (height, width), the maximum of the last two frames in gray. Many games draw
-            some sprites only in every other frame.
+        pooled: uint8 (height, width), `pooled` of the last two frames in gray.
     """
 
     pooled: np.ndarray
@@ -40,5 +58,5 @@ class FrameSkip(gymnasium.Wrapper):
             total += float(reward)
             if terminated or truncated:
                 break
-        self.pooled = np.max([gray(each) for each in frames[-2:]], axis=0)
+        self.pooled = pooled(gray(frames[-2:][0]), gray(frame))
         return frame, total, terminated, truncated, info

@@ -13,6 +13,7 @@ from PIL import Image
 
 from agents import runs
 from agents.model_based import ModelBased, moments, scores, sprites
+from agents.model_based.atari import pooled
 from agents.model_based.imagination import Imagination
 from agents.model_based.model import SpriteModel
 from agents.model_based.real import Follower, RealGame, stacked, steps_of
@@ -193,3 +194,33 @@ def test_scores_count_whole_games_and_rewards_of_the_right_sign():
 def test_what_it_cannot_play_is_refused(name, options, message):
     with pytest.raises(InputError, match=message):
         fit(ModelBased(name), None, **options)
+
+
+@pytest.mark.parametrize("name", ["ALE/Breakout-v5", "BreakoutNoFrameskip-v4", "Breakout-v4"])
+def test_an_atari_step_is_four_frames_under_any_name(name):
+    game = RealGame(name, 0.0, 0)
+    before = game._env.unwrapped.ale.getFrameNumber()
+    for _ in range(20):
+        game.step(0)
+    assert game._env.unwrapped.ale.getFrameNumber() - before == 80
+
+
+def test_pooling_shows_what_flickers_and_smears_nothing():
+    earlier, last = np.full((2, 40, 40), 50, np.uint8)
+    earlier[2:10, 2:4] = last[8:16, 2:4] = 200
+    earlier[30:34, 30:34] = 200
+    expected = last.copy()
+    expected[30:34, 30:34] = 200
+    np.testing.assert_array_equal(pooled(earlier, last), expected)
+    game = RealGame("ALE/Asteroids-v5", 0.0, 0)
+    assert np.mean([(game.step(0).picture[20:] > 0).sum() for _ in range(50)]) > 1000
+
+
+def test_what_found_no_sprite_is_counted_across_games():
+    games = random_pictures("Falling-v0", 200)
+    follower = Follower(sprites.study(games), games[0][0])
+    crowded = games[0][0].copy()
+    crowded[20:30:3, 4:40:3] = 255
+    follower.watcher.see(crowded)
+    follower.begin(games[1][0])
+    assert follower.watcher.left_out >= 40
