@@ -2,106 +2,108 @@
 
 from __future__ import annotations
 
-import collections
 import csv
 import io
 import re
-import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Generic, TypeVar
 
+from agents.hevc.matching import matched, parts_of, without_suffix
 from jaxenv.core.errors import InputError, first_line, import_extra, naming
 from jaxenv.io.files import PathLike, reaching
 
 _NUMBER = re.compile(r"(-?[0-9]+)([.,]0*)?")
-_LABEL_HEADINGS = ("class_index", "class index", "label", "class", "index", "target")
-Entry = TypeVar("Entry")
-
-
-class ByPath(Generic[Entry]):
-    """Entries that name a photo by the end of its path.
-
-    `x.jpg` and `test/x.jpg` both find `photos/test/x.jpg`. Those that match the most of it win.
-    """
-
-    def __init__(self) -> None:
-        self._by_name: dict[str, list[tuple[list[str], Entry]]] = collections.defaultdict(list)
-
-    def add(self, path: str, entry: Entry) -> None:
-        """Note an entry, under a path with either kind of slash."""
-        parts = _parts(path)
-        self._by_name[parts[0]].append((parts, entry))
-
-    def nearest(self, photo: Path) -> list[Entry]:
-        """The entries that name this photo best."""
-        own = _parts(str(photo.absolute()))
-        named = self._by_name[own[0]]
-        shared = [[*map(str.__eq__, own, parts), False].index(False) for parts, _ in named]
-        return [entry for (_, entry), n in zip(named, shared, strict=True) if n == max(shared)]
+_LABEL_HEADING = re.compile(r"(class|label|category|target|truth)s?[ _-]?(id|index|idx|number)?")
+_COUNTER_HEADINGS = ("", "id", "index", "idx", "#", "no", "row", "unnamed: 0")
 
 
 def read_labels(
     path: PathLike, photos: Mapping[str, Path], num_classes: int, column: str | None = None
 ) -> dict[str, int]:
     """Each photo's class index. `column` is a heading, or a number from 1."""
-    headings, rows = _table(path)
+    headings, lines, rows = _table(path)
     with naming(path):
-        at = _column(headings, rows[0][1], column)
-    listed, labels = ByPath[int](), {}
-    for line, row in rows:
-        if len(row) <= max(at, 1):
+        columns = [[row[i] if i < len(row) else "" for row in rows] for i in range(len(headings))]
+        names, has_suffixes = _file_column(columns, photos)
+        at = _label_column(headings, columns, names, column)
+        entries = [parts_of(cell) for cell in columns[names]]
+        found = matched(entries, photos, parts_of if has_suffixes else without_suffix)
+    classes = []
+    for line, name, cell in zip(lines, columns[names], columns[at], strict=True):
+        if not name or not cell:
             raise InputError(f"{path}, line {line}: needs a file name and a class index")
-        if not (label := _NUMBER.fullmatch(row[at])) or not 0 <= int(label[1]) < num_classes:
+        if not (label := _NUMBER.fullmatch(cell)) or not 0 <= int(label[1]) < num_classes:
             raise InputError(
-                f"{path}, line {line}: {row[at][:40]!r} is not a class from 0 to {num_classes - 1}"
+                f"{path}, line {line}: {cell[:40]!r} is not a class from 0 to {num_classes - 1}"
             )
-        for cell in row:  # whichever names the file
-            listed.add(cell, int(label[1]))
-    for name, photo in photos.items():
-        best = set(listed.nearest(photo))
-        if len(best) != 1:
-            raise InputError(f"{name} has {'differing labels' if best else 'no label'} in {path}")
-        labels[name] = best.pop()
-    return labels
+        classes.append(int(label[1]))
+    for name, positions in found.items():
+        if len({classes[i] for i in positions}) != 1:
+            cause = "differing labels" if positions else "no label"
+            raise InputError(f"{name} has {cause} in {path}")
+    return {name: classes[positions[0]] for name, positions in found.items()}
 
 
-def _table(path: PathLike) -> tuple[list[str], list[tuple[int, list[str]]]]:
-    """The headings, and the rows from the first that holds a number, with their lines."""
-    decode, tables = import_extra("charset_normalizer", "build").from_path, []
+def read_text(path: PathLike) -> str:
+    """A text file in UTF-8, UTF-16 or Windows-1252."""
+    decode = import_extra("charset_normalizer", "build").from_path
     with reaching(path):
-        text = str(decode(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best())
-    for mark in ",;\t|":
+        return str(decode(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best())
+
+
+def _table(path: PathLike) -> tuple[list[str], list[int], list[list[str]]]:
+    """A heading for each column, and the rows from the first with a number, with their lines."""
+    text, tables = read_text(path), []
+    for mark in ",;\t| ":
         reader = csv.reader(io.StringIO(text, newline=None), delimiter=mark, skipinitialspace=True)
         try:
             tables.append([(reader.line_num, [cell.strip() for cell in row]) for row in reader])
         except csv.Error as error:
             raise InputError(f"{path}: not a CSV file: {first_line(error)}") from error
-    table = max(tables, key=lambda rows: sum(bool(row[1:] and _numbers(row)) for _, row in rows))
-    rows = [(line, row) for line, row in table if "".join(row).strip(",;")]
-    first = next((i for i, (_, row) in enumerate(rows) if row[1:] and _numbers(row)), None)
+    table = max(tables, key=lambda rows: sum(_is_data(row) for _, row in rows))
+    table = [(line, row) for line, row in table if "".join(row).strip(",;")]
+    first = next((i for i, (_, row) in enumerate(table) if _is_data(row)), None)
     if first is None:
         raise InputError(f"{path}: holds no rows of a file name and a class index")
-    return [cell.casefold() for cell in rows[first - 1][1] if first], rows[first:]
+    lines, rows = map(list, zip(*table[first:], strict=True))
+    headings = [cell.casefold() for cell in table[first - 1][1] if first]
+    width = max(map(len, rows))
+    return (headings + [""] * width)[:width], lines, rows
 
 
-def _column(headings: list[str], row: list[str], asked: str | None) -> int:
-    names = [*headings, *[""] * len(row)][: len(row)]
-    found = [i for i, name in enumerate(names) if name in _LABEL_HEADINGS] or _numbers(row)
+def _is_data(row: list[str]) -> bool:
+    return len(row) > 1 and any(map(_NUMBER.fullmatch, row))
+
+
+def _file_column(columns: list[list[str]], photos: Mapping[str, Path]) -> tuple[int, bool]:
+    """The column that names the most photos, and whether it gives their suffixes."""
+    for key in (parts_of, without_suffix):
+        names = {key(str(path))[:1] for path in photos.values()}
+        counts = [len(names & {parts_of(cell)[:1] for cell in column}) for column in columns]
+        if max(counts) and (key is parts_of or sum(map(bool, counts)) == 1):
+            return counts.index(max(counts)), key is parts_of
+    raise InputError(f"no column holds the photos' file names, such as {min(photos)}")
+
+
+def _label_column(
+    headings: list[str], columns: list[list[str]], names: int, asked: str | None
+) -> int:
+    """The one whose heading says so; or else the only one that could be a class."""
+    others = [i for i, column in enumerate(columns) if i != names and any(column)]
     if asked is not None:
-        found = [i for i, name in enumerate(names) if asked.casefold() in (name, str(i + 1))]
-    elif "class" in names and names.index("class") not in _numbers(row) and "index" not in names:
-        found = [i for i in found if names[i] != "class"] or found  # that one holds their names
+        found = [i for i in others if asked.casefold() in (headings[i], str(i + 1))]
+    elif headed := [i for i in others if _LABEL_HEADING.fullmatch(headings[i])]:
+        found = [i for i in headed if _NUMBER.fullmatch(columns[i][0])] or headed
+    elif len(others) == 1 and not any(headings):
+        found = others
+    else:
+        found = [i for i in others if not _counts_rows(headings[i], columns[i])]
     if len(found) != 1:
-        listed = ", ".join(repr(names[i] or str(i + 1)) for i in found or range(len(row)))
+        listed = ", ".join(repr(headings[i] or str(i + 1)) for i in others)
         raise InputError(f"choose the column of class indices with --label-column: {listed}")
     return found[0]
 
 
-def _numbers(row: list[str]) -> list[int]:
-    return [i for i, cell in enumerate(row) if _NUMBER.fullmatch(cell)]
-
-
-def _parts(path: str) -> list[str]:
-    """A path's parts from the last, in one Unicode form, as macOS spells accents its own way."""
-    return re.split(r"[/\\]+", unicodedata.normalize("NFC", path))[::-1]
+def _counts_rows(heading: str, column: list[str]) -> bool:
+    counts = ([str(i) for i in range(first, first + len(column))] for first in (0, 1))
+    return heading in _COUNTER_HEADINGS and (bool(heading) or column in counts)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import difflib
 import importlib
+import json
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from types import ModuleType
+from types import ModuleType, UnionType
 
 import jax
 
@@ -45,9 +46,14 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise InputError(
-            f"{module} is not installed; in the jaxenv checkout, run: pip install '.[{extra}]'"
-        ) from error
+        raise not_installed(module, extra) from error
+
+
+def not_installed(module: str, extra: str) -> InputError:
+    """The error for a missing optional dependency."""
+    return InputError(
+        f"{module} is not installed; in the jaxenv checkout, run: pip install '.[{extra}]'"
+    )
 
 
 def check_choice(setting: str, value: object, choices: Iterable[str]) -> None:
@@ -89,13 +95,26 @@ def check_seed(seed: int, count: int = 1) -> None:
 
 @contextlib.contextmanager
 def naming(path: object) -> Iterator[None]:
-    """Name the file in any fault that the block finds in its contents."""
+    """Put a file's name in front of any `InputError` from the block."""
     try:
         yield
     except InputError as error:
         raise type(error)(f"{path}: {error}") from error
-    except (KeyError, IndexError, TypeError) as error:
-        raise InputError(f"{path}: damaged contents ({first_line(error)})") from error
+
+
+def check_fields(stored: object, **kinds: type | UnionType) -> None:
+    """Refuse a JSON object in which one of these fields is missing or of another type."""
+    if not isinstance(stored, dict):
+        raise InputError(f"it has {json.dumps(stored)[:40]} where an object belongs")
+    for name, kind in kinds.items():
+        if not isinstance(stored.get(name), kind):
+            found = json.dumps(stored[name])[:40] if name in stored else "missing"
+            raise InputError(f"its {name} is {found}")
+
+
+def printable(text: str) -> str:
+    """Text that can be drawn. The bytes of a file name that are not UTF-8 become escapes."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def first_line(error: BaseException) -> str:
