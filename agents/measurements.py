@@ -35,7 +35,7 @@ def measure(stack: Stack, labels: np.ndarray) -> list[Json]:
     """
     size, dims, rows = stack.calibration, stack.dims, []
     spacing, unit = np.array(size.spacing(dims), float), size.unit
-    if not (unit and size.x):  # then lengths are in widths of a pixel
+    if not (unit and all(size[:dims])):  # then lengths are in widths of a pixel
         spacing, unit = spacing / spacing[-1], "pixel"
     for where, (frame, found) in zip(_places(stack), _frames(stack, labels), strict=True):
         inside = np.nonzero(found)
@@ -72,7 +72,7 @@ def table_csv(name: str, series: Series) -> bytes:
     writer = csv.DictWriter(text := io.StringIO(), columns)
     writer.writeheader()
     writer.writerows({k: _cell(v) for k, v in (row | {"file": name}).items()} for row in rows)
-    return text.getvalue().encode("utf-8-sig", "replace")
+    return text.getvalue().encode("utf-8-sig", "backslashreplace")
 
 
 def roi_set(series: Series) -> bytes:

@@ -15,11 +15,11 @@ from agents import runs
 from agents.measurements import measure
 from agents.tasks.coloring import ColoringTask
 from agents.tiling import Reader, tiled_instances
-from jaxenv.coloring.intensity import as_bytes
+from jaxenv.coloring.intensity import as_bytes, has_dark_objects
 from jaxenv.coloring.metrics import without_small
+from jaxenv.coloring.rescaling import rescaled, resized_labels
 from jaxenv.coloring.stacks import Channels, Stack, image_stack
-from jaxenv.core.errors import InputError, check_positive, import_extra, naming, remark
-from jaxenv.core.memory import check_memory
+from jaxenv.core.errors import InputError, check_positive, naming, remark
 from jaxenv.io.axes import Note
 from jaxenv.io.files import PathLike
 from jaxenv.io.rasters import from_array, read_rasters
@@ -29,7 +29,6 @@ __all__ = ["measure", "segment"]
 _LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
 _LARGEST_ZOOM = 8
 _CLOSE_ENOUGH = 0.1
-_BYTES_A_PIXEL = 24
 
 
 def segment(
@@ -42,6 +41,7 @@ def segment(
     channels: Channels = None,
     diameter: float | None = None,
     anisotropy: float | None = None,
+    invert: bool | None = None,
 ) -> np.ndarray:
     """Label the instances in an image or volume of any size, or in each frame of a time-lapse.
 
@@ -58,11 +58,13 @@ def segment(
             large as in training, and the labels are scaled back.
         anisotropy: a voxel's depth over its width, in place of what the file says. A volume is
             rescaled to the proportions of the run's.
+        invert: swap dark and bright. By default that is done for the shipped policy, where the
+            nuclei are dark on a bright ground.
 
     Returns:
         int32 (*frames, *space): instances from 1 in each frame, and 0 for background.
     """
-    segmenter = Segmenter(run, tile, min_pixels, axes, channels, diameter, anisotropy)
+    segmenter = Segmenter(run, tile, min_pixels, axes, channels, diameter, anisotropy, invert)
     (_, stack), *others = segmenter.read(image)
     if others:
         raise InputError(
@@ -83,11 +85,16 @@ class Segmenter:
         channels: Channels = None,
         diameter: float | None = None,
         anisotropy: float | None = None,
+        invert: bool | None = None,
     ) -> None:
         self.run = runs.opened(runs.shipped("coloring") if run is None else run, "coloring")
         assert isinstance(self.run.task, ColoringTask)
         self.task, self._tile, self._axes, self._channels = self.run.task, tile, axes, channels
         self._min_pixels, self._anisotropy, self._zoom = min_pixels, anisotropy, 1.0
+        is_shipped = self.run.fingerprint == runs.shipped("coloring").fingerprint if run else True
+        self._invert = invert if is_shipped else bool(invert)
+        if tile is not None:
+            check_positive(tile=tile)
         if anisotropy is not None:
             check_positive(anisotropy=anisotropy)
         if diameter is not None:
@@ -116,7 +123,8 @@ class Segmenter:
             else:  # an array's axes are the caller's own
                 raster = from_array(np.asarray(image))
                 stacks = [image_stack(raster, self._axes, lambda _: None, task.image_axes, count)]
-            return [(self._calibrated(stack), self._suited(stack, note)) for stack in stacks]
+            seen = [self._bright(self._suited(stack, note), note) for stack in stacks]
+            return list(zip(map(self._calibrated, stacks), seen, strict=True))
 
     def picture(self, frame: np.ndarray) -> np.ndarray:
         """uint8 (*space, channels): what the agent sees of one of a stack's frames."""
@@ -133,14 +141,23 @@ class Segmenter:
         color = Reader(self.task.inference_params, self.run.agent, self.run.policy).colors
         labels = np.empty(stack.frames.shape[:-1], np.int32)
         space, zooms = labels.shape[1:], self._zooms(stack)
-        seen = tuple(np.maximum(np.rint(zooms * space), 1).astype(int).tolist())
-        check_memory("rescaling the image", _BYTES_A_PIXEL * math.prod(seen) * (seen != space))
         least = self._min_pixels
         least = round(self.task.smallest / zooms.prod()) if least is None else least
         for i, frame in enumerate(stack.frames):
-            found = tiled_instances(_resized(self.picture(frame), seen), color, self._tile)
-            labels[i] = without_small(_labels_resized(found, space), least)
+            seen = rescaled(self.picture(frame), zooms * self.task.zoom)
+            found = tiled_instances(seen, color, self._tile)
+            labels[i] = without_small(resized_labels(found, space), least)
         return labels.reshape(stack.pixels.shape[:-1])
+
+    def _bright(self, stack: Stack, note: Note) -> Stack:
+        """The stack with its objects brighter than their ground. Its first frame decides."""
+        if self._invert is None and has_dark_objects(stack.frames[0]):
+            note("its nuclei are dark on a bright ground, so it is inverted; --invert changes that")
+        elif not self._invert:
+            return stack
+        pixels = stack.pixels
+        inverted = pixels.max() - pixels if pixels.dtype.kind == "f" else ~pixels
+        return dataclasses.replace(stack, pixels=inverted)
 
     def _calibrated(self, stack: Stack) -> Stack:
         if self._anisotropy is None:
@@ -181,19 +198,3 @@ class Segmenter:
                 "--channels, counted from 0"
             )
         return stack
-
-
-def _resized(picture: np.ndarray, space: tuple[int, ...]) -> np.ndarray:
-    if picture.shape[:-1] == space:
-        return picture
-    resize = import_extra("skimage.transform", "coloring").resize
-    return np.rint(resize(picture.astype(np.float32), space, mode="edge")).astype(np.uint8)
-
-
-def _labels_resized(labels: np.ndarray, space: tuple[int, ...]) -> np.ndarray:
-    if labels.shape == space:
-        return labels
-    nearest = [
-        (2 * np.arange(n) + 1) * m // (2 * n) for m, n in zip(labels.shape, space, strict=True)
-    ]
-    return labels[np.ix_(*nearest)]

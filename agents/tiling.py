@@ -14,6 +14,7 @@ from agents.counterfactual import Counterfactual
 from agents.training import Agent
 from jaxenv import coloring
 from jaxenv.coloring.metrics import shared_pixels
+from jaxenv.coloring.rescaling import rescaled, resized_labels
 from jaxenv.core.errors import check_positive, import_extra
 from jaxenv.core.types import PyTree
 
@@ -32,6 +33,14 @@ class Reader(NamedTuple):
     params_for: Callable[[coloring.Dataset], coloring.Params]
     agent: Agent
     policy: PyTree
+    zoom: float = 1.0
+
+    def instances(
+        self, picture: np.ndarray, color: Callable[[np.ndarray], np.ndarray]
+    ) -> np.ndarray:
+        """`tiled_instances` of a picture of any size, which the agent sees at its `zoom`."""
+        found = tiled_instances(rescaled(picture, self.zoom), color)
+        return resized_labels(found, picture.shape[:-1])
 
     def colors(self, picture: np.ndarray) -> np.ndarray:
         """The colors (*space) that its episode ends with."""

@@ -47,7 +47,9 @@ def check_coding(dataset: coding.Dataset) -> None:
 def check_coloring(path: Path) -> None:
     """Raise `AssertionError` unless one episode's observations, rewards and colors match."""
     golden = dict(np.load(path))
-    dataset = coloring.Dataset.from_arrays([golden["image"]], [golden["labels"]])
+    dataset = coloring.Dataset.from_arrays(
+        [golden["image"]], [golden["labels"]], intensity="range", splitting="keep"
+    )
     params = coloring.Params(dataset, golden["labels"].shape, **json.loads(str(golden["settings"])))
     state, timestep = coloring.reset(jax.random.key(0), params, index=0, scored=golden["scored"])
     np.testing.assert_allclose(timestep.observation, golden["observations"][0], atol=1e-5)

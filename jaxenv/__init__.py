@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from jaxenv import adapters, coding, coloring, core, sequences, testing
 
 __all__ = ["__version__", "adapters", "coding", "coloring", "core", "sequences", "testing"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import io
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 import tyro
@@ -14,8 +14,7 @@ from PIL import Image
 from tyro.conf import Positional
 
 from agents import runs
-from agents.cli.batches import each_picture
-from agents.cli.common import Output, command, save_dataset
+from agents.cli.common import Output, command, print_outcomes, save_dataset
 from agents.measurements import roi_set, table_csv
 from agents.segmentation import Segmenter
 from agents.tables import print_table
@@ -24,15 +23,16 @@ from jaxenv import coloring
 from jaxenv.coloring.intensity import Intensity
 from jaxenv.coloring.labels import Splitting
 from jaxenv.coloring.plots import outlined, overlay
-from jaxenv.core.errors import naming
-from jaxenv.core.sources import hash_of
-from jaxenv.io import rasters
+from jaxenv.core.types import Json
+from jaxenv.io import manifest, ome, rasters
+from jaxenv.io.batches import Batch
 from jaxenv.io.calibration import label_tiff
-from jaxenv.io.files import check_output, write_text
+from jaxenv.io.files import as_path, check_output, write_text
 from jaxenv.io.images import find_images
 
 _LABELS, _OVERLAY, _OUTLINES = _PICTURES = "_labels.tif", "_overlay.png", "_outlines.png"
 _TABLE, _ROIS = "_objects.csv", "_rois.zip"
+_INVERT = {"auto": None, "yes": True, "no": False}
 
 
 @command("build coloring")
@@ -90,6 +90,7 @@ def segment(
     run: Path | None = None,
     diameter: float | None = None,
     anisotropy: float | None = None,
+    invert: Literal["auto", "yes", "no"] = "auto",
     csv: bool = False,
     rois: bool = False,
     outlines: bool = False,
@@ -113,6 +114,7 @@ def segment(
             fluorescent nuclei.
         diameter: The objects' usual width in pixels, if it is not that of the training images.
         anisotropy: A voxel's depth over its width, in place of what the files say.
+        invert: Swap dark and bright. auto does it for the shipped policy, where nuclei are dark.
         csv: Also write a table of each object's size, centroid and mean intensities.
         rois: Also write a zip of outlines for ImageJ's ROI Manager.
         outlines: Also draw the outlines over the image.
@@ -121,27 +123,29 @@ def segment(
         image_key: The images' array in an HDF5 file; by default raw.
         tile: The longest side that the network reads at once; by default 512, or 128 in 3D.
         min_pixels: Smaller instances become background; by default the run's.
-        overwrite: Replace results that exist.
+        overwrite: Also replace jaxenv's results of other settings. No other file is ever replaced.
         network: module:Name of your own network, if the run used one.
         agent: The same for your own agent.
     """
     found = find_images(images, rasters.SUFFIXES, lambda path: path.name.endswith(_PICTURES))
+    sets = ome.sets_among(found.values())
+    found = {name: path for name, path in found.items() if path in sets}
     names = {path: name for name, path in found.items()}
-    trained = run and runs.load(run, network=network, agent=agent)
-    segmenter = Segmenter(trained, tile, min_pixels, axes, channels or None, diameter, anisotropy)
-    # Even an empty result then shows which settings made it.
-    settings = repr((axes, channels, image_key, tile, min_pixels, diameter, anisotropy)).encode()
-    software = f"jaxenv {hash_of([segmenter.run.policy, np.frombuffer(settings, np.uint8)])}"
-    endings = [_LABELS, _OVERLAY, *[_OUTLINES] * outlines, *[_TABLE] * csv, *[_ROIS] * rois]
+    options: Json = {
+        "tile": tile,
+        "min_pixels": min_pixels,
+        "axes": axes,
+        "invert": _INVERT[invert],
+    }
+    options |= {"channels": channels or None, "diameter": diameter, "anisotropy": anisotropy}
 
-    def label(path: Path) -> tuple[list[bytes], str]:
+    def label(path: Path, endings: Sequence[str]) -> tuple[list[bytes], str]:
         stacks = segmenter.read(path, image_key)
-        with naming(path):
-            series = [(whole, segmenter.labels(seen)) for whole, seen in stacks]
+        series = [(whole, segmenter.labels(seen)) for whole, seen in stacks]
         frames = [labels.reshape(stack.frames.shape[:-1]) for stack, labels in series]
         first = segmenter.picture(stacks[0][1].frames[0]), frames[0][0]
         files: dict[str, Callable[[], bytes]] = {
-            _LABELS: lambda: label_tiff([(n, s.axes, s.calibration) for s, n in series], software),
+            _LABELS: lambda: label_tiff([(n, s.axes, s.calibration) for s, n in series], "jaxenv"),
             _OVERLAY: lambda: _png(overlay(*first)),
             _OUTLINES: lambda: _png(outlined(*first)),
             _TABLE: lambda: table_csv(names[path], series),
@@ -151,7 +155,17 @@ def segment(
         line = f"{sum(counts)} instances" + f" in {len(counts)} frames" * (len(counts) > 1)
         return [files[ending]() for ending in endings], line
 
-    each_picture(label, found, output, endings, overwrite, workers=1)
+    with manifest.writing(as_path(output), images) as results:
+        segmenter = Segmenter(run and runs.load(run, network=network, agent=agent), **options)
+        batch = Batch(
+            make=label,
+            endings=[_LABELS, _OVERLAY, *[_OUTLINES] * outlines, *[_TABLE] * csv, *[_ROIS] * rois],
+            settings=options | {"image_key": image_key, "policy": segmenter.run.fingerprint},
+            inputs=lambda path: {other.name: other for other in sets[path] if other.exists()},
+            overwrite=overwrite,
+            workers=1,
+        )
+        print_outcomes(batch.run(found, results))
 
 
 @command("score")
@@ -160,6 +174,7 @@ def score(
     true: Positional[Path],
     output: Annotated[Path | None, tyro.conf.arg(aliases=["-o"])] = None,
     axes: str | None = None,
+    labels: Splitting = "auto",
     label_key: str | None = None,
     overwrite: bool = False,
 ) -> None:
@@ -172,6 +187,8 @@ def score(
         true: The same. Files pair by name, but for an ending such as _labels or _masks.
         output: Also write the scores to this JSON file.
         axes: The labels' axes, such as TYX, in place of what the files say.
+        labels: split makes each connected piece an instance, and keep takes the ids as they are.
+            auto splits masks that mark every object with one value.
         label_key: The labels' array in an HDF5 file; by default label.
         overwrite: Replace the output if it exists.
     """
@@ -179,7 +196,7 @@ def score(
         check_output(output, overwrite)
     with progress_bar("scoring") as report:
         scores, count = coloring.score_files(
-            predicted, true, axes=axes, key=label_key, progress=report
+            predicted, true, axes=axes, labels=labels, key=label_key, progress=report
         )
     print_table(f"Scores on {count} image{'s' * (count > 1)}", {predicted.name: scores})
     if output:

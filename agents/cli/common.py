@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import collections
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated
 
 import tyro
 
 from jaxenv import coding, coloring
+from jaxenv.core import InputError
+from jaxenv.io.batches import Outcome
 from jaxenv.io.files import as_path
 
 Output = Annotated[Path, tyro.conf.arg(aliases=["-o"])]
@@ -31,6 +34,22 @@ def command(name: str) -> Callable[[Callable[..., None]], Callable[[list[str]], 
 def warn(message: str) -> None:
     """One line on standard error."""
     print(f"jaxenv: {message}", file=sys.stderr, flush=True)
+
+
+def print_outcomes(outcomes: Iterable[Outcome]) -> None:
+    """A line for each picture that was written or skipped. It fails at the end if any was."""
+    lines = collections.defaultdict(list)
+    for status, line in outcomes:
+        lines[status].append(line)
+        if status == "written":
+            print(line, flush=True)
+        elif status == "skipped":
+            warn(f"skipped {line}")
+    count, skipped = sum(map(len, lines.values())), lines["skipped"]
+    if kept := lines["kept"]:
+        print(f"Kept the results of {len(kept):,} pictures, which are up to date")
+    if skipped:
+        raise InputError(f"skipped {len(skipped):,} of {count:,} pictures, the first {skipped[0]}")
 
 
 def save_dataset(dataset: coding.Dataset | coloring.Dataset, output: Path) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -10,18 +12,20 @@ from PIL import Image
 from tyro.conf import Positional
 
 from agents import hevc, runs
-from agents.cli.batches import each_picture
-from agents.cli.common import Output, command, warn
-from agents.hevc.encoder import check_target
+from agents.cli.common import Output, command, print_outcomes, warn
+from agents.hevc.encoder import DEFAULT_QUALITY, check_target
 from agents.hevc.sizes import check_size
-from jaxenv.coding import bitstream
-from jaxenv.coding.build.photos import find_masks, find_photos, read_mask
+from jaxenv.coding import bitstream, heic
+from jaxenv.coding.build.loading import fingerprint_of
+from jaxenv.coding.build.photos import find_masks, read_mask
 from jaxenv.coding.grid import CTU, check_block
-from jaxenv.core.errors import InputError, naming
-from jaxenv.io import images
-from jaxenv.io.files import reaching, real
+from jaxenv.core.types import Json
+from jaxenv.io import images, manifest
+from jaxenv.io.batches import Batch
+from jaxenv.io.files import as_path, reaching
 
 _TOLERANCE = 0.1
+_QP_MAP = ".qp.txt"
 
 
 @command("encode")
@@ -67,48 +71,57 @@ def encode(
         masks: A folder with an importance mask for each photo, used instead of the model.
         bit_depth: How many bits of a 16-bit photo are in use; by default the fewest that hold it.
         workers: Photos to work on at once; by default one for each core.
-        overwrite: Replace results that exist.
+        overwrite: Also replace jaxenv's results of other settings. No other file is ever replaced.
         network: module:Name of your own network, if the run used one.
         agent: The same for your own agent.
     """
     check_target(quality, bpp)
     check_size(scale, max_side)
     check_block(block or CTU)
-    # Results in a folder among the photos are passed over; beside them, they may be photos.
-    is_apart = not any(real(path).is_relative_to(real(output)) for path in photos)
-    found = find_photos(
-        photos,
-        lambda path: (
-            is_apart and path.suffix == ".heic" and real(path).is_relative_to(real(output))
-        ),
-    )
-    mask_of = (
-        {found[name]: path for name, path in find_masks(masks, list(found)).items()}
-        if masks
-        else {}
-    )
-    trained = run and runs.load(run, network=network, agent=agent)
-    encoder = hevc.Encoder(trained, model, rule=hevc.Rule() if rule else None)
+    images.check_bit_depth(bit_depth)
+    found = images.find_images(photos, is_result=_is_our_heic)
+    mask_of = {found[k]: v for k, v in find_masks(masks, list(found)).items()} if masks else {}
+    sizes: Json = {"scale": scale, "max_side": max_side, "block": block}
 
-    def code(path: Path) -> tuple[list[bytes], str]:
-        picture = images.read_rgb(path, bit_depth=bit_depth)
+    def code(path: Path, endings: Sequence[str]) -> tuple[list[bytes], str]:
+        picture = images.read_rgb(path, bit_depth=bit_depth, whites=whites)
         mask = read_mask(mask_of[path], picture.shape[:2]) if masks else None
-        encoded = encoder.encode(
-            picture,
-            quality,
-            bpp=bpp,
-            mask=mask,
-            scale=scale,
-            max_side=max_side,
-            block=block,
-            format=format,
-        )
+        encoded = encoder.encode(picture, quality, bpp=bpp, mask=mask, format=format, **sizes)
         if bpp and abs(encoded.bpp / bpp - 1) > _TOLERANCE:
             warn(f"{path}: its QPs come no nearer to {bpp} bpp than {encoded.bpp:.4f}")
-        qps = ["".join(f"{qp}\n" for qp in encoded.qps.flat).encode()] * qp_maps
-        return [encoded.stream, *qps], f"{len(encoded.stream):,} bytes, {encoded.bpp:.4f} bpp"
+        qps = "".join(f"{qp}\n" for qp in encoded.qps.flat).encode()
+        contents = [qps if ending == _QP_MAP else encoded.stream for ending in endings]
+        return contents, f"{len(encoded.stream):,} bytes, {encoded.bpp:.4f} bpp"
 
-    each_picture(code, found, output, (f".{format}", ".qp.txt")[: 1 + qp_maps], overwrite, workers)
+    def inputs(path: Path) -> Json:
+        mask: Json = {"mask": mask_of[path]} if masks else {}
+        return mask | ({"whites": whites} if whites and images.is_deep(path) else {})
+
+    with manifest.writing(as_path(output), photos) as results:
+        trained = run and runs.load(run, network=network, agent=agent)
+        encoder = hevc.Encoder(trained, model, rule=hevc.Rule() if rule else None)
+        encoder.block_for(block, is_scaled=False)
+        whites = images.whites_near(found.values(), bit_depth)
+        for record in results.records:  # the choice stands when the brightest photo is removed
+            for dtype, white in record.inputs.get("whites", {}).items():
+                if dtype in whites and not overwrite:
+                    whites[dtype] = max(whites[dtype], white)
+        settings = sizes | {
+            "bpp": bpp,
+            "quality": None if bpp else DEFAULT_QUALITY if quality is None else quality,
+            "bit_depth": bit_depth,
+            "policy": "rule" if rule else encoder.run.fingerprint,
+            "model": "masks" if masks else fingerprint_of(encoder.model),
+        }
+        batch = Batch(
+            make=code,
+            endings=(f".{format}", _QP_MAP)[: 1 + qp_maps],
+            settings=settings,
+            inputs=inputs,
+            overwrite=overwrite,
+            workers=workers,
+        )
+        print_outcomes(batch.run(found, results))
 
 
 @command("decode")
@@ -128,20 +141,31 @@ def decode(
         output: The folder to write to.
         coded_size: Leave a shrunk picture small.
         workers: Files to work on at once; by default one for each core.
-        overwrite: Replace results that exist.
+        overwrite: Also replace jaxenv's results of other settings. No other file is ever replaced.
     """
 
-    def picture(path: Path) -> tuple[list[bytes], str]:
-        try:
-            with reaching(path):
-                content = path.read_bytes()
-            with naming(path):
-                decoded = bitstream.decode(content, restore=not coded_size, check=True)
-        except InputError as error:
-            raise images.UnreadableImageError(str(error)) from error
+    def picture(path: Path, _: Sequence[str]) -> tuple[list[bytes], str]:
+        with reaching(path):
+            decoded = bitstream.decode(path.read_bytes(), restore=not coded_size, check=True)
         Image.fromarray(decoded).save(file := io.BytesIO(), "PNG", compress_level=1)
         return [file.getvalue()], f"{decoded.shape[1]}x{decoded.shape[0]}"
 
     bitstream.require_x265()
-    found = images.find_images(files, (".hevc", ".h265", ".265", ".heic", ".heif"))
-    each_picture(picture, found, output, (".png",), overwrite, workers)
+    found = images.find_images(files, (".hevc", ".h265", ".265", ".heic", ".heif"), is_result=None)
+    batch = Batch(
+        make=picture,
+        endings=(".png",),
+        settings={"coded_size": coded_size},
+        overwrite=overwrite,
+        workers=workers,
+    )
+    with manifest.writing(as_path(output), files) as results:
+        print_outcomes(batch.run(found, results))
+
+
+def _is_our_heic(path: Path) -> bool:
+    """It tells even where a folder has no manifest."""
+    if path.suffix == ".heic":
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            return heic.is_wrapped(file.read(128))
+    return False

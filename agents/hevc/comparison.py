@@ -84,6 +84,7 @@ def compare(
     paths, others = _found(photos), _found(tune_on) if tune_on else {}
     mask_paths = find_masks(masks, [*paths, *others]) if masks else {}
     encoder = encoder or Encoder()
+    whites = images.whites_near([*paths.values(), *others.values()], bit_depth)
     readers = {model.name: model for model in map(load_model, judges or [encoder.model])}
     if len(readers) < len(judges) or not all(reader.scores for reader in readers.values()):
         raise InputError("each judge needs a name of its own, and at least one score")
@@ -95,7 +96,7 @@ def compare(
     built, known = coding.load(data) if data else None, encoder.run.result.seen
 
     def opened(name: str, path: Path) -> tuple[Photo, int]:
-        photo = images.read_rgb(path, bit_depth=bit_depth)
+        photo = images.read_rgb(path, bit_depth=bit_depth, whites=whites)
         picture = images.resize(photo, size)
         guide = read_mask(mask_paths[name], size) if masks else encoder.model
         trained = luma_of(images.resize(photo, encoder.task.picture_size))

@@ -29,7 +29,7 @@ from jaxenv.coding.build.survey import Survey
 from jaxenv.coding.build.task_model import USUAL_INPUT, Guide, as_model
 from jaxenv.coding.grid import CTU, MAX_QP, MIN_QP, check_block, scale_between
 from jaxenv.coding.params import Padded
-from jaxenv.core import InputError
+from jaxenv.core import InputError, platform
 from jaxenv.core.errors import check_choice, check_positive, remark
 from jaxenv.core.types import PyTree
 from jaxenv.io import images
@@ -81,6 +81,7 @@ class Encoder:
         rule: Rule | None = None,
     ) -> None:
         bitstream.require_x265()
+        platform.share_gpu()
         if run is not None and rule is not None:
             raise InputError("give a run or a rule, not both")
         self.run = runs.opened(runs.shipped() if run is None else run, "coding")
@@ -178,7 +179,7 @@ class Encoder:
         """
         sizes.check_size(scale, max_side)
         shape, model = picture.shape[:2], as_model(guide)
-        side = self._block(block, is_scaled=bool(scale or max_side))
+        side = self.block_for(block, is_scaled=bool(scale or max_side))
         seen = survey or Survey(picture, model)
         if isinstance(guide, np.ndarray) and self.task.observe_sensitivity:
             raise InputError(f"{self.run.label} needs a classifier; train on masks to give masks")
@@ -250,7 +251,8 @@ class Encoder:
 
         return qps
 
-    def _block(self, asked: int | None, is_scaled: bool) -> int:
+    def block_for(self, asked: int | None, is_scaled: bool) -> int:
+        """The side of the blocks to code with, or an error if the policy cannot use `asked`."""
         if asked is not None:
             check_block(asked)
         if self.rule or self.task.cues_only:

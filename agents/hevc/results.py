@@ -14,6 +14,7 @@ from agents.hevc.methods import ANCHOR, METHODS
 from agents.hevc.rate_curves import BPP_RANGE, Delta, bd_delta, matching_sizes
 from jaxenv.coding.build import AGREEMENT, KL, TOP1, Score
 from jaxenv.core import InputError
+from jaxenv.core.errors import printable
 from jaxenv.core.types import Json
 from jaxenv.io import figures
 
@@ -102,7 +103,7 @@ class Comparison:
                 axis.set_xticks(ticks, map(str, ticks))
                 axis.tick_params("x", which="minor", labelbottom=False)
                 axis.set_xlim(right=max(_MOST_PLOTTED_BPP, self.bpp_range[1]))
-                axis.set_title(judge, parse_math=False, fontsize=10)
+                axis.set_title(printable(judge), parse_math=False, fontsize=10)
         axes[0, 0].legend(fontsize=8)
         return figure
 

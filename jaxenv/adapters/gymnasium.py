@@ -78,12 +78,12 @@ class GymnasiumVectorEnv(_Copyable, gymnasium.vector.VectorEnv):
     """`num_envs` episodes in one compiled step. Takes the arguments of `GymnasiumEnv` too.
 
     Args:
-        autoreset_mode: an `AutoresetMode`, or its value. With `SAME_STEP`, an ended episode's last
-            observation and info are in `info["final_obs"]` and `info["final_info"]`. Gymnasium's
-            own vector wrappers need `NEXT_STEP`.
+        autoreset_mode: an `AutoresetMode`, or its value; by default Gymnasium's `NEXT_STEP`. With
+            `SAME_STEP`, an ended episode's last observation and info are in `info["final_obs"]`
+            and `info["final_info"]`.
     """
 
-    metadata = {"autoreset_mode": _MODES.SAME_STEP}  # noqa: RUF012
+    metadata = {"autoreset_mode": _MODES.NEXT_STEP}  # noqa: RUF012
 
     def __init__(
         self,
@@ -91,7 +91,7 @@ class GymnasiumVectorEnv(_Copyable, gymnasium.vector.VectorEnv):
         params: PyTree,
         num_envs: int,
         flatten: bool = False,
-        autoreset_mode: gymnasium.vector.AutoresetMode | str = _MODES.SAME_STEP,
+        autoreset_mode: gymnasium.vector.AutoresetMode | str = _MODES.NEXT_STEP,
     ) -> None:
         check_positive(num_envs=num_envs)
         if not isinstance(autoreset_mode, _MODES):
@@ -247,7 +247,7 @@ def _make(
     num_envs: int | None = None,
     flatten: bool = False,
     render_mode: str | None = None,
-    autoreset_mode: gymnasium.vector.AutoresetMode | str = _MODES.SAME_STEP,
+    autoreset_mode: gymnasium.vector.AutoresetMode | str = _MODES.NEXT_STEP,
     **settings: object,
 ) -> GymnasiumEnv | GymnasiumVectorEnv:
     if render_mode is not None:

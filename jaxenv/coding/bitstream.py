@@ -31,6 +31,7 @@ _COMMON = (
     "ctu=64:ipratio=1:psy-rd=0:psy-rdoq=0:info=0:log-level=none"
     ":pools=none:frame-threads=1:wpp=0:colormatrix=smpte170m:range=limited"
     ":colorprim=bt709:transfer=iec61966-2-1"  # sRGB
+    ":chromaloc=1"  # we average chroma over 2x2 pixels; by default HEVC puts it at their left
 )
 # With keyint=1 alone x265 declares Main Intra, a range extension that much hardware refuses.
 _ONE_PICTURE = "keyint=1:total-frames=1"
@@ -42,6 +43,9 @@ _FOR_MODELS = (
 )
 # A NAL unit of a type that the standard leaves to applications, and that decoders skip.
 _SIZE_NOTE = b"\x70\x01J"
+# Beyond level 4.1, whose limits on a picture these are, HEVC allows no CTU of 16 pixels.
+_LEVEL_4_PIXELS, _LEVEL_4_SIDE = 2_228_224, 4222
+_LONGEST_HEIC_SIDE = 65_528  # libde265's, in whole coding units
 _SIZE_DIGITS = 3  # of seven bits each, so that no byte is zero and none needs escaping
 
 
@@ -88,6 +92,11 @@ def encode(
     if original and not all(0 < side < 128**_SIZE_DIGITS for side in original):
         raise InputError(f"original must be (height, width), each under {128**_SIZE_DIGITS:,}")
     if format == "heic":
+        if max(height, width) > _LONGEST_HEIC_SIDE:
+            raise InputError(
+                f"HEIC viewers open no side over {_LONGEST_HEIC_SIDE:,} pixels, and this picture "
+                f"is {width}x{height}; shrink it with --max-side, or use --format hevc"
+            )
         even = np.pad(picture, ((0, height % 2), (0, width % 2), (0, 0)), mode="edge")
         units = nal_units(_stream(even, qp, block))
         return heic.wrap(units, even.shape[:2], (height, width), original)
@@ -97,6 +106,14 @@ def encode(
 
 
 def _stream(picture: np.ndarray, qp: np.ndarray, block: int) -> bytes:
+    try:
+        return b"".join(map(bytes, _packets(picture, qp, block)))
+    except require_x265().FFmpegError as error:
+        size = f"{picture.shape[1]}x{picture.shape[0]}"
+        raise InputError(f"HEVC cannot hold a picture of {size}; see --max-side") from error
+
+
+def _packets(picture: np.ndarray, qp: np.ndarray, block: int) -> list[Packet]:
     height, width = picture.shape[:2]
     # x265 takes nothing smaller than a CTU, so pad and let the stream's header crop it again.
     # That replaces the crop of x265's own padding to multiples of 8, so it is done here too.
@@ -106,7 +123,9 @@ def _stream(picture: np.ndarray, qp: np.ndarray, block: int) -> bytes:
     frame = _to_frame(padded, "yuv444p" if height % 2 or width % 2 else "yuv420p")
     common = _COMMON + _FOR_MODELS * (block < CTU)
     if block == min(BLOCKS):  # or x265 joins four blocks at their mean QP wherever it likes
-        common += f":ctu={block}"
+        rows, columns = (side + -side % 8 for side in padded.shape[:2])
+        is_small = rows * columns <= _LEVEL_4_PIXELS and max(rows, columns) <= _LEVEL_4_SIDE
+        common += f":ctu={block if is_small else 2 * block}"
     if qp.ndim:
         base = int(np.median(qp))  # the entropy coder starts from tables that suit this QP
         control = f"crf={base}:qg-size={block}:{_QP_MAP}:{_ONE_PICTURE}:{common}"
@@ -118,7 +137,7 @@ def _stream(picture: np.ndarray, qp: np.ndarray, block: int) -> bytes:
             f"hevc_metadata=crop_bottom={below}:crop_right={right}", "hevc"
         )
         packets = [cropped for packet in packets for cropped in crop.filter(packet)]
-    return b"".join(bytes(packet) for packet in packets)
+    return packets
 
 
 def original_size(stream: bytes) -> tuple[int, int] | None:
@@ -146,6 +165,8 @@ def decode(stream: bytes, *, restore: bool = True, check: bool = False) -> np.nd
         restore: enlarge a shrunk picture to its original size, where that is stored.
         check: refuse a raw stream that was cut off. That takes a second pass.
     """
+    if images.is_video(stream):
+        raise InputError("it is a video, and only still pictures are read")
     is_raw = not heic.is_container(stream)
     picture = _decode_hevc(stream) if is_raw else _decode_heic(stream)
     # A decoder reads on past the end without a word. Only then do further bytes change a thing.
@@ -176,7 +197,11 @@ def _decode_hevc(stream: bytes) -> np.ndarray:
     except av.FFmpegError as error:
         raise InputError(f"not a whole HEVC stream ({first_line(error)})") from error
     if len(frames) != 1:
-        raise InputError(f"not an HEVC stream of one picture; it holds {len(frames)}")
+        raise InputError(
+            f"it is a video of {len(frames):,} frames, and only still pictures are read"
+            if frames
+            else "not an HEVC stream; it holds no picture"
+        )
     (frame,) = frames
     # FFmpeg's fast path to RGB darkens every pixel by about one level.
     flags = av.video.reformatter.Interpolation

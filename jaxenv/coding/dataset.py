@@ -22,7 +22,7 @@ from jaxenv.coding.grid import (
     grid_text,
     to_tiles,
 )
-from jaxenv.core.errors import InputError, check_choice, naming
+from jaxenv.core.errors import InputError, check_choice, check_fields, naming
 from jaxenv.core.memory import aligned_empty
 from jaxenv.core.sources import marks_of
 from jaxenv.core.types import Json, PyTree
@@ -252,6 +252,10 @@ def read_rows(header: Header, rows: np.ndarray) -> Dataset:
     arrays, details = header.read(rows), header.details
     names, sources = header.texts("names", rows), header.texts("sources", rows)
     with naming(header.path):
+        check_fields(details, grid=list, distortions=list)
+        for name in ("pixels", "bpp", *(f"{_TABLE_PREFIX}{k}" for k in details["distortions"])):
+            if name not in arrays:
+                raise InputError(f"it has no array named {name}")
         return Dataset(
             arrays["pixels"],
             arrays["bpp"],

@@ -45,9 +45,7 @@ def wrap(
         item = _full_box(b"infe", struct.pack(">HH", 1, 0), b"hvc1\0", version=2)
         return _box(b"ftyp", b"heic", bytes(4), b"mif1heic") + _full_box(
             b"meta",
-            _full_box(b"hdlr", bytes(4), b"pict", bytes(13)),
-            _full_box(b"pitm", struct.pack(">H", 1)),
-            _full_box(b"iloc", struct.pack(">BBHHHHII", 0x44, 0, 1, 1, 0, 1, offset, len(slices))),
+            _first_boxes(offset, len(slices)),
             _full_box(b"iinf", struct.pack(">H", 1), item),
             _box(
                 b"iprp",
@@ -65,11 +63,25 @@ def is_container(content: bytes) -> bool:
     return content[4:8] == b"ftyp"
 
 
+def is_wrapped(start: bytes) -> bool:
+    """Whether a file's first 128 bytes are laid out as `wrap` lays them out."""
+    return start[36:].startswith(_first_boxes(0, 0)[:-8])
+
+
 def original_size(content: bytes) -> tuple[int, int] | None:
     """The `original` that `wrap` was given."""
     if content[-28:-8] != b"uuid" + _ORIGINAL_SIZE:
         return None
     return struct.unpack(">II", content[-8:])
+
+
+def _first_boxes(offset: int, length: int) -> bytes:
+    """The handler, the primary item, and where that item's bytes lie."""
+    return (
+        _full_box(b"hdlr", bytes(4), b"pict", bytes(13))
+        + _full_box(b"pitm", struct.pack(">H", 1))
+        + _full_box(b"iloc", struct.pack(">BBHHHHII", 0x44, 0, 1, 1, 0, 1, offset, length))
+    )
 
 
 def _configuration(sets: Sequence[bytes]) -> bytes:

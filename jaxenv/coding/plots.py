@@ -10,6 +10,7 @@ import numpy as np
 from jaxenv.coding.dataset import Dataset
 from jaxenv.coding.grid import from_tiles
 from jaxenv.core.checks import Numbers, checked_integers
+from jaxenv.core.errors import printable
 from jaxenv.io import datafile, figures
 
 if TYPE_CHECKING:
@@ -44,7 +45,9 @@ def render(
     for row, picture in enumerate(indices):
         luma, mask = np.moveaxis(from_tiles(dataset.pixels[picture], dataset.grid), -1, 0)
         axes[row, 0].imshow(luma, cmap="gray", vmin=0, vmax=255)
-        axes[row, 0].set_title(dataset.names[picture][-32:], parse_math=False, fontsize=10)
+        axes[row, 0].set_title(
+            printable(dataset.names[picture])[-32:], parse_math=False, fontsize=10
+        )
         axes[row, 1].imshow(mask, cmap="magma", vmin=0, vmax=255)
         axes[row, 1].set_title("mask", fontsize=10)
         for axis, (title, qps) in zip(axes[row, 2:], maps.items(), strict=True):

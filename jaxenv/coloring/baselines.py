@@ -85,18 +85,19 @@ def tuned_baselines(
 def best_of(
     choices: Iterable[Choice], labeled: Callable[[Choice], Iterable[Labeled]], objects: Objects
 ) -> Choice:
-    """The one whose (truth, predicted) pairs have the highest accuracy.
+    """The one whose (truth, predicted) pairs have the highest `headline_score`."""
+    return max(choices, key=lambda choice: headline_score(labeled(choice), objects))
 
-    Where cells fill the image, it is the one with the lowest adapted Rand error.
+
+def headline_score(pairs: Iterable[Labeled], objects: Objects) -> float:
+    """The accuracy at IoU 0.5 of (truth, predicted) pairs, over all of their objects together.
+
+    Where cells fill the image, it is 1 less the mean adapted Rand error.
     """
-
-    def error(choice: Choice) -> float:
-        if objects.membranes:
-            return sum(scores(*pair)["adapted_rand_error"] for pair in labeled(choice))
-        true, found, _, _, matches, *_ = np.sum([object_counts(*p) for p in labeled(choice)], 0)
-        return -matches / max(true + found - matches, 1)
-
-    return min(choices, key=error)
+    if objects.membranes:
+        return 1 - float(np.mean([scores(*pair)["adapted_rand_error"] for pair in pairs]))
+    true, found, _, _, matches, *_ = np.sum([object_counts(*pair) for pair in pairs], 0)
+    return float(matches / max(true + found - matches, 1))
 
 
 def _height(image: np.ndarray, blur: float, bright: bool, objects: Objects) -> np.ndarray:

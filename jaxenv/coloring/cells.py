@@ -21,7 +21,9 @@ def touching_cells(
     random = np.random.RandomState(seed)
     images, labels = zip(*(_scene(random, size, cells) for _ in range(count)), strict=True)
     recipe = {"made_by": "touching_cells", "cells": cells, "seed": seed}
-    return dataclasses.replace(Dataset.from_arrays(images, labels), provenance=recipe)
+    return dataclasses.replace(
+        Dataset.from_arrays(images, labels, intensity="range", splitting="keep"), provenance=recipe
+    )
 
 
 @functools.cache

@@ -12,14 +12,15 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxenv.coloring.intensity import Intensity, as_bytes, is_shallow
-from jaxenv.coloring.labels import are_masks, numbered, split
+from jaxenv.coloring.intensity import Intensity, as_bytes
+from jaxenv.coloring.labels import Numbered, Splitting, as_instances, numbered
 from jaxenv.coloring.stacks import Channels, Stack, checked_channels, image_stack, labeled_stacks
 from jaxenv.core.errors import InputError, Remarks, check_positive, naming
 from jaxenv.core.memory import aligned_empty, check_memory
 from jaxenv.core.sources import marks_of
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io import datafile
+from jaxenv.io.axes import Note
 from jaxenv.io.datafile import RAGGED, Header, Indices
 from jaxenv.io.files import PathLike
 from jaxenv.io.rasters import Raster, from_array
@@ -35,7 +36,7 @@ class Example(NamedTuple):
 
     source: str
     image: np.ndarray
-    labels: tuple[np.ndarray, np.ndarray] | None
+    labels: Numbered | None
     anisotropy: float = 0
 
 
@@ -128,7 +129,8 @@ class Dataset:
         names: Sequence[str] | None = None,
         axes: str | None = None,
         channels: Channels = None,
-        intensity: Intensity | None = None,
+        intensity: Intensity = "percentile",
+        splitting: Splitting = "auto",
         anisotropy: float | None = None,
     ) -> Dataset:
         """Make a dataset from a list or a stack of images, which may differ in size.
@@ -136,13 +138,13 @@ class Dataset:
         Args:
             images: each (height, width) or (depth, height, width), with or without channels.
                 Without labels or `axes`, only a last axis of up to 4 is taken as channels.
-            labels: whole numbers in each image's spatial shape; 0 is background. A mask of 0 and
-                255, or of booleans, is split into connected components. None for inference.
+            labels: whole numbers in each image's spatial shape; 0 is background. None for
+                inference.
             names: one for each image, used in errors; by default its position.
             axes: each image's axes, such as "CYX" or "TYX".
             channels: which to keep, counted from 0; by default all.
-            intensity: as for `read_folder`. By default "range" if all values are on a scale of
-                0..255 or 0..1, which keeps them, and otherwise "percentile".
+            intensity: as for `read_folder`; "range" keeps values in 0..255 or 0..1.
+            splitting: as `labels` of `read_folder`.
             anisotropy: for volumes, a voxel's depth over its width.
         """
         if not len(images):
@@ -152,29 +154,23 @@ class Dataset:
             if given is not None and len(given) != len(images):
                 raise InputError(f"there are {len(images)} images, but {len(given)} {what}")
         with Remarks() as remarks:
-            stacks = []
+            examples = []
             for i, name in enumerate(names):
                 with naming(name):
                     stack, ids = _as_stack(images[i], None if labels is None else labels[i], axes)
-                    stacks.append((name, stack.with_channels(channels, remarks.about(name)), ids))
-            is_kept = all(is_shallow(stack.pixels) for _, stack, _ in stacks)
-            intensity, examples = intensity or ("range" if is_kept else "percentile"), []
-            for name, stack, ids in stacks:
-                with naming(name):
-                    examples += examples_of(name, stack, ids, intensity)
+                    stack = stack.with_channels(channels, note := remarks.about(name))
+                    examples += examples_of(name, stack, ids, intensity, splitting, note)
             chosen = None if channels is None else [*checked_channels(channels)]
             recipe = {"made_by": "arrays", "intensity": intensity, "channels": chosen}
-            return cls.from_examples(examples, "auto", remarks, recipe, anisotropy)
+            return cls.from_examples(examples, remarks, recipe, anisotropy)
 
     @classmethod
     def from_examples(
         cls,
         examples: list[Example],
-        splitting: str,
         remarks: Remarks,
         recipe: Json,
         anisotropy: float | None,
-        ones_too: bool = False,
     ) -> Dataset:
         """The last step of `from_arrays` and `read_folder`; use those."""
         first, widest = examples[0], max(examples, key=lambda each: each.image.shape[-1])
@@ -195,10 +191,6 @@ class Dataset:
                     "it is gray among images of three channels, so it is repeated"
                 )
         labeled = [each.labels for each in examples if each.labels is not None]
-        is_mask = are_masks([ids for _, ids in labeled], ones_too)
-        for i, labels in enumerate(labeled):
-            if splitting == "split" or (splitting == "auto" and is_mask[i]):
-                labeled[i] = split(*labels, remarks.about(examples[i].source))
         sources = tuple(each.source for each in examples)
         images = [np.broadcast_to(e.image, (*e.image.shape[:-1], channels)) for e in examples]
         return cls(
@@ -271,6 +263,8 @@ def read_rows(header: Header, rows: np.ndarray) -> Dataset:
     names = header.texts("names", rows)
     sources = header.texts("sources", rows) if header.version > 1 else names
     with naming(header.path):
+        if "shapes" not in arrays or not {"images", f"{RAGGED}images"} & arrays.keys():
+            raise InputError("it holds no images")
         for name, last in (("images", (-1,)), ("labels", ())):
             if (flat := arrays.get(RAGGED + name)) is not None:
                 sizes = arrays["shapes"].prod(1)
@@ -285,13 +279,14 @@ def groups_of(names: Sequence[str], sources: Sequence[str]) -> Sequence[str]:
     return sources if len(set(sources)) > 1 else names
 
 
-def examples_of(name: str, stack: Stack, ids: np.ndarray | None, intensity: str) -> list[Example]:
+def examples_of(
+    name: str, stack: Stack, ids: np.ndarray | None, intensity: str, how: Splitting, note: Note
+) -> list[Example]:
     """Each frame of a stack, with its labels (frames, *space)."""
     deep = stack.calibration.anisotropy * (stack.dims == 3)
-    return [
-        Example(name, as_bytes(frame, intensity), None if ids is None else numbered(ids[i]), deep)
-        for i, frame in enumerate(stack.frames)
-    ]
+    labels = [] if ids is None else as_instances(list(map(numbered, ids)), how, note)
+    pairs = itertools.zip_longest(stack.frames, labels)
+    return [Example(name, as_bytes(frame, intensity), each, deep) for frame, each in pairs]
 
 
 def _anisotropy(examples: list[Example], given: float | None, remarks: Remarks) -> Json:

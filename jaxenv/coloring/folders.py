@@ -76,7 +76,8 @@ def read_folder(
             for picture, truth in zip(pictures, truths, strict=True):
                 image, labeled = labeled_stacks(picture, truth, axes, note)
                 ids = labeling.ids_of(labeled, truth.palette)
-                found += examples_of(name, image.with_channels(channels, note), ids, intensity)
+                image = image.with_channels(channels, note)
+                found += examples_of(name, image, ids, intensity, labels, note)
         if len(found) > 1:
             note("each of its frames or positions is an image of its own")
         return found
@@ -87,7 +88,7 @@ def read_folder(
         ]
         chosen = channels and [*channels]
         recipe = {"made_by": "read_folder", "intensity": intensity, "channels": chosen}
-        return Dataset.from_examples(examples, labels, remarks, recipe, anisotropy, ones_too=True)
+        return Dataset.from_examples(examples, remarks, recipe, anisotropy)
 
 
 def read_image(path: PathLike) -> np.ndarray:
@@ -108,35 +109,34 @@ def score_files(
     true: PathLike,
     *,
     axes: str | None = None,
+    labels: Splitting = "auto",
     key: str | None = None,
     progress: Progress | None = None,
 ) -> tuple[dict[str, float], int]:
     """`dataset_scores` of any tool's label files, and how many images or frames they hold.
 
-    A mask that marks every object with one value is split into connected components.
-
     Args:
         predicted: a file, or a folder.
         true: the same. Files pair by name, but for an ending such as `_labels` or `_masks`.
         axes: such as "TYX", in place of what the files say.
+        labels: as for `read_folder`.
         key: the array in an HDF5 file; by default "label".
         progress: called with the files done and their total.
     """
     axes = axes and checked_axes(axes)
 
-    def instances(path: Path, ids: np.ndarray) -> np.ndarray:
+    def instances(path: Path, frames: np.ndarray) -> list[np.ndarray]:
         with naming(path):
-            labels = labeling.numbered(ids)
-        is_mask = labeling.are_masks([labels[1]], ones_too=True)[0]
-        return (labeling.split(*labels, remarks.about(path)) if is_mask else labels)[0]
+            each = list(map(labeling.numbered, frames))
+            return [n for n, _ in labeling.as_instances(each, labels, remarks.about(path))]
 
     def tallies(paths: tuple[Path, Path]) -> list[np.ndarray]:
         (found, truth), dims = zip(*(_ids_and_dims(p, axes, key) for p in paths), strict=True)
         if found.shape != truth.shape:
             raise InputError(f"{paths[0]} has shape {found.shape}, but {paths[1]} {truth.shape}")
         frames = (ids.reshape(-1, *ids.shape[-min(dims) :]) for ids in (found, truth))
-        pairs = zip(*frames, strict=True)
-        return [tallied(instances(paths[1], t), instances(paths[0], f)) for f, t in pairs]
+        pairs = zip(*map(instances, paths, frames), strict=True)
+        return [tallied(true_frame, found_frame) for found_frame, true_frame in pairs]
 
     with Remarks() as remarks:
         files = in_parallel(tallies, find_results(Path(predicted), Path(true)), progress)

@@ -9,14 +9,17 @@ import numpy as np
 from etils import epy
 
 from jaxenv.coloring.stacks import Stack
-from jaxenv.core.errors import InputError, import_extra
+from jaxenv.core.errors import InputError, check_choice, import_extra
 from jaxenv.io.axes import Note
 
 with epy.lazy_imports():
     from scipy import ndimage
 
 Splitting = Literal["auto", "split", "keep"]
-_WHITE = (255, 65535, 2**24 - 1, 2**48 - 1)
+Numbered = tuple[np.ndarray, np.ndarray]
+_MOST_CLASSES = 3
+_MOST_PIECES = 5  # of one instance, such as a leaf that others cover in part
+_CRUMB = 10  # a piece under a tenth of its value's largest does not count
 
 
 def ids_of(stack: Stack, palette: np.ndarray | None = None) -> np.ndarray:
@@ -35,7 +38,7 @@ def ids_of(stack: Stack, palette: np.ndarray | None = None) -> np.ndarray:
     return pixels.astype(np.int64) @ np.array([1 << 2 * bits, 1 << bits, 1])
 
 
-def numbered(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def numbered(labels: np.ndarray) -> Numbered:
     """Labels numbered from 1 with no gaps, and the id that each number stands for."""
     distinct = np.unique(labels)
     if distinct[0] < 0:
@@ -52,16 +55,43 @@ def numbered(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return numbers.astype(np.uint16 if small else np.uint32), ids
 
 
-def are_masks(ids: Sequence[np.ndarray], ones_too: bool) -> list[bool]:
-    """Which images mark all of their objects with one value, from each one's ids.
+def as_instances(frames: Sequence[Numbered], splitting: Splitting, note: Note) -> list[Numbered]:
+    """The instances in the frames of one file.
 
-    White always counts. With `ones_too` any value does, where no image has two.
+    "auto" splits a file that marks every object with one value. Where a pixel classifier gave two
+    values and no 0, the one that surrounds the other's pieces is the background.
     """
-    any_value = ones_too and all(len(each) <= 2 for each in ids)
-    return [len(each) == 2 and (any_value or each[1] in _WHITE) for each in ids]
+    check_choice("labels", splitting, ("auto", "split", "keep"))
+    if splitting == "keep":
+        return list(frames)
+    values = np.unique(np.concatenate([ids[1:] for _, ids in frames]))
+    if splitting == "auto" and 1 < len(values) <= _MOST_CLASSES:
+        return [_of_classes(*frame, note) for frame in frames]
+    is_split = splitting == "split" or len(values) == 1
+    return [_split(*frame, note) if is_split else frame for frame in frames]
 
 
-def split(numbers: np.ndarray, ids: np.ndarray, note: Note) -> tuple[np.ndarray, np.ndarray]:
+def _of_classes(numbers: np.ndarray, ids: np.ndarray, note: Note) -> Numbered:
+    """Labels of only a few values, which may be classes and not instances."""
+    each = [np.bincount(ndimage.label(numbers == k)[0].ravel())[1:] for k in range(1, len(ids))]
+    pieces = [int(np.sum(sizes > sizes.max() / _CRUMB)) for sizes in each]
+    if len(ids) == 3 and numbers.all():
+        edges = np.hstack([numbers.take((0, -1), axis).ravel() for axis in (-2, -1)])
+        ground = np.bincount(edges).argmax()
+        is_around = np.mean(edges == ground) > 0.9
+        if pieces[ground - 1] == 1 and (is_around or pieces[2 - ground] > 1):
+            note(f"it has two values and no 0, so {ids[ground]} is read as the background")
+            return _split(*numbered(numbers != ground), note)
+    if max(pieces, default=0) > _MOST_PIECES:
+        raise InputError(
+            f"its value {ids[1 + np.argmax(pieces)]} marks {max(pieces)} separate objects, so its "
+            "values look like classes, not instances; save one class with 0 as the background, or "
+            "pass --labels split or --labels keep"
+        )
+    return numbers, ids
+
+
+def _split(numbers: np.ndarray, ids: np.ndarray, note: Note) -> Numbered:
     """`numbered` labels with each connected piece as an instance of its own."""
     if len(ids) == 2:
         pieces = ndimage.label(numbers)[0]

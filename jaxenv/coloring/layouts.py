@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from jaxenv.core.errors import InputError, remark
 from jaxenv.io.files import find_files
+from jaxenv.io.ome import sets_among
 from jaxenv.io.rasters import HDF5, SUFFIXES
 
 _SUBFOLDERS = (("a", "b"), ("images", "masks"), ("images", "labels"))
@@ -34,13 +35,13 @@ def find_pairs(place: Path) -> list[Pair]:
     if not place.is_dir():
         raise InputError(f"{place}: no such folder")
     if sides := _sides(place):
-        left, right = (find_files(side, SUFFIXES, remark) for side in sides)
+        left, right = (_files(side) for side in sides)
         if not left:
             raise InputError(f"{sides[0]}: holds no images")
         if _is_field(place, left, right):
             return [Pair(left[0], tuple(right), True)]
         return pair_files(left, right, *sides)
-    files = find_files(place, SUFFIXES, remark)
+    files = _files(place)
     fields: dict[Path, list[Path]] = {}
     for path in files:
         fields.setdefault(place / path.relative_to(place).parts[0], []).append(path)
@@ -75,11 +76,14 @@ def find_results(predicted: Path, true: Path) -> list[tuple[Path, Path]]:
     return [(p.image, p.labels[0]) for p in pair_files(left, right, predicted, true, False)]
 
 
+def _files(folder: Path) -> list[Path]:
+    """An OME-TIFF set counts as its first file."""
+    return list(sets_among(find_files(folder, SUFFIXES, remark)))
+
+
 def _label_files(folder: Path) -> list[Path]:
     """Those that are named as labels, if any are; the rest are then images or overlays."""
-    files = [
-        p for p in find_files(folder, SUFFIXES, remark) if not _CELLPOSE_EXTRAS.search(_stem(p))
-    ]
+    files = [path for path in _files(folder) if not _CELLPOSE_EXTRAS.search(_stem(path))]
     return [path for path in files if _ENDS_IN_LABEL.search(_stem(path))] or files
 
 

@@ -108,6 +108,20 @@ class Params(EnvParams):
         """The same rows on the host, or in their file."""
         return source_of(self.data)
 
+    def for_picture(self, picture: np.ndarray) -> Params:
+        """The same settings over all of one uint8 (*space, channels) picture, without labels."""
+        dataset = Dataset(
+            picture[None], np.array([picture.shape[:-1]], np.int32), None, None, ("",)
+        )
+        settings = dataclasses.replace(
+            self.settings,
+            size=picture.shape[:-1],
+            augment=None,
+            max_instances=1,
+            warm_start_steps=0,
+        )
+        return self._with(settings=settings).with_source(opened(dataset, None)[0])
+
     def describe(self) -> Json:
         """The weights and settings, as a run folder stores them."""
         named = self.weights | dataclasses.asdict(self.settings)

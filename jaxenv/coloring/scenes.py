@@ -74,14 +74,20 @@ def source_of(scenes: Scenes) -> Source:
     """The rows of arrays that are placed already."""
     if scenes.starts is None:
         return Source.of(scenes)
+    return opened(as_dataset(scenes), None)[0]
+
+
+def as_dataset(scenes: Scenes) -> Dataset:
+    """The same images on the host, without their names."""
     images, shapes, labels, ids, starts = jax.device_get(scenes)
 
     def each(rows: np.ndarray) -> PyTree:
+        if starts is None:
+            return list(rows)
         return [patches.unpacked(rows, *place) for place in zip(starts, shapes, strict=True)]
 
     names = ("",) * len(shapes)
-    dataset = Dataset(each(images), shapes, None if labels is None else each(labels), ids, names)
-    return opened(dataset, None)[0]
+    return Dataset(each(images), shapes, None if labels is None else each(labels), ids, names)
 
 
 def _source(index: Index, digest: Callable[[], str], marks: Callable[[], np.ndarray]) -> Source:

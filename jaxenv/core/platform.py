@@ -71,6 +71,14 @@ def tuning() -> Tuning:
     return TUNINGS.get(jax.default_backend(), TUNINGS["gpu"])
 
 
+def share_gpu() -> None:
+    """Have JAX take a GPU's memory as it needs it, so that a PyTorch model finds some too.
+
+    By default it takes three quarters at its first use, after which this changes nothing.
+    """
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
 def computed_once(values: Values) -> Values:
     """The same pytree, written to memory before anything reads it.
 

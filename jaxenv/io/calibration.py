@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,10 @@ with epy.lazy_imports():  # stepping and training need no image library
 _CENTIMETERS = {"inch": 2.54, "m": 100, "cm": 1, "mm": 0.1, "um": 1e-4, "nm": 1e-7, "pm": 1e-10}
 _SPELLINGS = dict.fromkeys(("micron", "microns", "µm", "μm", r"\u00b5m", "micrometer"), "um")
 _SPELLINGS |= {"in": "inch", "inches": "inch", "pixel": "", "pixels": ""}
+_SPELLINGS |= {"reference frame": "", "å": "angstrom", r"\u00c5": "angstrom"}
+_CENTIMETERS |= {"angstrom": 1e-8}
+_SECONDS = {"s": 1, "sec": 1, "ms": 1e-3, "msec": 1e-3, "min": 60, "h": 3600, "hr": 3600}
+_LARGEST_PIXEL = 2e-3  # in cm; 1,200 dots an inch or fewer are a screen's or a printer's default
 _TIFF_UNITS = {2: "inch", 3: "cm", 4: "mm", 5: "um"}
 
 
@@ -35,8 +39,9 @@ class Calibration(NamedTuple):
         return self.z / self.x if self.x else 0
 
     def spacing(self, dims: int) -> tuple[float, ...]:
-        """A size for each axis of space, in the order of an array's; 1 where nothing is known."""
-        return (self.z or self.x or 1, self.y or 1, self.x or 1)[-dims:]
+        """A size for each axis of space, in the order of an array's; all 1 if one is unknown."""
+        sizes = (self.z, self.y, self.x)[-dims:]
+        return sizes if all(sizes) else (1,) * dims
 
 
 def tiff_calibration(
@@ -47,12 +52,17 @@ def tiff_calibration(
         return found
     notes = file.imagej_metadata or shaped
     tagged = _TIFF_UNITS.get(page.resolutionunit, "") if "XResolution" in page.tags else ""
-    unit = _unit(notes.get("unit", "")) or tagged
+    named = _unit(notes.get("unit", ""))
+    unit = named or tagged
     x, y = (_in(unit, 1 / dots, tagged) if dots > 0 else 0 for dots in page.resolution)
-    z = _in(unit, _number(notes.get("spacing")), _unit(notes.get("zunit", "")))
-    if not unit and (x, y) == (1, 1) and not z:
-        x = y = 0
-    seconds = _number(notes.get("finterval")) if notes.get("tunit", "sec") in ("sec", "s") else 0
+    y = _in(unit, y, _unit(notes.get("yunit", "")))
+    # ImageJ leaves out a spacing of 1.
+    depth = notes.get("spacing", int(bool(file.is_imagej and named and "slices" in notes)))
+    z = _in(unit, _number(depth), _unit(notes.get("zunit", "")))
+    is_default = _in("cm", x, unit) > _LARGEST_PIXEL if unit else (x, y) == (1, 1) and not z
+    if is_default and not named:
+        x, y, unit = 0, 0, ""
+    seconds = _number(notes.get("finterval")) * _SECONDS.get(notes.get("tunit", "sec"), 0)
     return Calibration(x, y, z, unit, seconds)
 
 
@@ -65,12 +75,15 @@ def label_tiff(series: Sequence[tuple[np.ndarray, str, Calibration]], software: 
             # Only ImageJ reads the unit in its notes; other programs read the tags.
             in_tags = size.unit in _CENTIMETERS and (not imagej or size.unit in ("inch", "cm"))
             tagged = ("inch" if size.unit == "inch" else "cm") if in_tags else size.unit
-            notes: Mapping[str, str | float] = {
+            notes: dict[str, str | float] = {
                 "axes": axes,
                 "unit": size.unit.encode("unicode_escape").decode(),
                 "spacing": size.z * ("Z" in axes),
                 "finterval": size.seconds * ("T" in axes),
             }
+            notes = {name: value for name, value in notes.items() if value}
+            if "Z" in axes and size.unit:  # 0 where it is unknown, or it would be read as 1
+                notes["spacing"] = size.z
             file.write(
                 labels.astype(dtype),
                 photometric="minisblack",
@@ -80,13 +93,13 @@ def label_tiff(series: Sequence[tuple[np.ndarray, str, Calibration]], software: 
                 ),  # type: ignore[arg-type]
                 resolutionunit={"inch": 2, "cm": 3}[tagged] if in_tags else 1,
                 software=software,
-                metadata={name: value for name, value in notes.items() if value},
+                metadata=notes,
             )
     return stream.getvalue()
 
 
 def _from_ome(xml: str, position: int) -> Calibration:
-    found = tifffile.xml2dict(xml)["OME"].get("Image", {})
+    found = tifffile.xml2dict(xml, sanitize=True).get("OME", {}).get("Image", {})
     found = found[min(position, len(found) - 1)] if isinstance(found, list) else found
     pixels = found.get("Pixels", {})
     units = [_unit(pixels.get(f"PhysicalSize{axis}Unit", "um")) for axis in "XYZ"]
@@ -94,7 +107,8 @@ def _from_ome(xml: str, position: int) -> Calibration:
         _in(units[0], _number(pixels.get(f"PhysicalSize{axis}")), unit)
         for axis, unit in zip("XYZ", units, strict=True)
     )
-    seconds = _number(pixels.get("TimeIncrement")) * (pixels.get("TimeIncrementUnit", "s") == "s")
+    seconds = _number(pixels.get("TimeIncrement"))
+    seconds *= _SECONDS.get(pixels.get("TimeIncrementUnit", "s"), 0)
     return Calibration(x, y or x, z, units[0], seconds)
 
 

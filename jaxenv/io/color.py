@@ -21,26 +21,20 @@ _TO_SRGB = {
 _HDR_TRANSFERS = (16, 18)
 
 
-def as_8_bit(values: np.ndarray, bit_depth: int | None, note: Callable[[str], None]) -> np.ndarray:
-    """uint8 from deeper values. The default depth is the smallest usual one that holds them."""
-    if not np.isfinite(values).all():
-        raise ValueError("it holds NaN or infinite values")
+def white_of(values: np.ndarray) -> float:
+    """The lowest usual value of white that holds these finite values."""
     peak, is_float = float(values.max()), values.dtype.kind == "f"
-    white: float = next((2**depth - 1 for depth in _DEPTHS if peak < 2**depth), peak)
-    if bit_depth and not is_float:
-        white = 2**bit_depth - 1
-        if peak > white:
-            raise ValueError(f"it holds {peak:,.0f}, which is over --bit-depth {bit_depth}")
-    elif peak <= 1 and values.dtype.itemsize > 2:
-        white = 1
-    elif is_float and peak <= _BRIGHTEST_HDR:
-        note(f"its floats go beyond 1, so their peak of {peak:.3g} is taken as white")
-        white = peak
-    elif not is_float and not (values % 257).any():  # bytes that were widened
-        white = max(white, 65535)
-    elif white < 65535 and (white > 255 or values.dtype.itemsize == 2):
-        depth = int(white).bit_length()
-        note(f"its values fit {depth} bits, so {white} is taken as white; --bit-depth changes that")
+    if peak <= 1 and values.dtype.itemsize > 2:
+        return 1
+    if is_float and peak <= _BRIGHTEST_HDR:
+        return peak
+    white = next((2**depth - 1 for depth in _DEPTHS if peak < 2**depth), peak)
+    are_widened_bytes = not is_float and peak and not (values % 257).any()
+    return max(white, 65535) if are_widened_bytes else white
+
+
+def as_8_bit(values: np.ndarray, white: float, note: Callable[[str], None]) -> np.ndarray:
+    """uint8 from deeper values, of which none is above `white`."""
     if values.min() < 0:
         note("its negative values are taken as black")
     return np.rint(np.maximum(values, 0) * np.float32(255 / white)).astype(np.uint8)

@@ -21,7 +21,7 @@ from typing import IO, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from jaxenv.core.errors import InputError, first_line, naming
+from jaxenv.core.errors import InputError, check_fields, first_line, naming
 from jaxenv.core.memory import aligned_empty
 from jaxenv.core.types import Json
 from jaxenv.io.files import PathLike, as_path, created, last_change, reaching
@@ -42,10 +42,11 @@ _CODES |= {"float16": "F16", "float32": "F32", "float64": "F64"}
 class Stored(NamedTuple):
     """An array in a file, from byte `start`, and its rows' checksums. Version 1 has none.
 
-    `ends` says where each row of a ragged array stops.
+    `ends` says where each row of a ragged array stops. `header` is what the file began with.
     """
 
     path: Path
+    header: bytes
     start: int
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -68,6 +69,8 @@ class Stored(NamedTuple):
         target, places = _octets(array), [0, *sizes.cumsum().tolist()]
         cuts = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist(), len(rows)]
         with _opened(self.path) as file:
+            if file.read(len(self.header)) != self.header:
+                raise InputError(f"{self.path} was replaced after it was opened; open it again")
             for first, stop in itertools.pairwise(cuts):
                 file.seek(self.start + int(firsts[first]))
                 for at in range(places[first], places[stop], _BLOCK_BYTES):
@@ -118,10 +121,12 @@ class Header:
     def texts(self, name: str, rows: np.ndarray | None = None) -> tuple[str, ...]:
         """The "names" or "sources" of these rows, or of all."""
         rows = np.arange(self.rows) if rows is None else rows
-        with naming(self.path):
-            if self.version == 1:
-                return tuple(self.details[name][row] for row in rows)
-            octets = self.stored[_TEXT + name].read(rows)
+        if self.version == 1:
+            with naming(self.path):
+                if len(lines := self.details.get(name) or ()) != self.rows:
+                    raise InputError(f"its {name} are damaged")
+            return tuple(lines[row] for row in rows)
+        octets = self.stored[_TEXT + name].read(rows)
         lines = octets.view(f"S{octets.shape[1]}")[:, 0].tolist()
         try:
             return tuple(line.decode(errors="surrogatepass") for line in lines)
@@ -223,6 +228,8 @@ def read_header(path: PathLike, kind: str | None = None) -> Header:
         rows, *others = {(array.ends or array).shape[0] for array in stored.values()} or [0]
         if others or not rows:
             raise InputError("its arrays disagree on the number of examples")
+        check_fields(metadata, fingerprint=str, details=dict)
+        check_fields(metadata["details"], provenance=dict)
         described = metadata["jaxenv_kind"], version, metadata["fingerprint"], metadata["details"]
         return Header(path, *described, rows, stored)
 
@@ -251,14 +258,16 @@ def _parsed(path: Path) -> tuple[Json, dict[str, Stored]]:
         length = int.from_bytes(file.read(8), "little")
         if length > _MOST_HEADER_BYTES:
             raise ValueError("it has no safetensors header")
-        entries, size = json.loads(file.read(length)), file.seek(0, 2)
+        header, size = length.to_bytes(8, "little") + file.read(length), file.seek(0, 2)
+    entries = json.loads(header[8:])
     checksum = _header_sum(entries)
     metadata, stored, end = entries.pop("__metadata__", {}), {}, 0
     if "jaxenv_kind" not in metadata:
         return {}, {}
     dtypes = {code: np.dtype(name) for name, code in _CODES.items()}
     for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
-        array = Stored(path, 8 + length + end, tuple(entry["shape"]), dtypes[entry["dtype"]])
+        shape, dtype = tuple(entry["shape"]), dtypes[entry["dtype"]]
+        array = Stored(path, header, len(header) + end, shape, dtype)
         start, end = end, end + math.prod(array.shape) * array.dtype.itemsize
         if entry["data_offsets"] != [start, end] or min(array.shape) < 0:
             raise ValueError(f"{name} is misplaced")

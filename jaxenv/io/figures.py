@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxenv.io.files import PathLike, atomic
+from jaxenv.io.files import PathLike, as_path, atomic, reaching
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,10 +28,20 @@ def panels(
     return figure, axes
 
 
-def save(figure: Figure, path: PathLike) -> None:
-    """Write a figure atomically, in the format of the path's suffix."""
+def save(figure: Figure, path: PathLike, creator: str = "jaxenv") -> None:
+    """Write a PNG, PDF or SVG figure atomically, in the format of the path's suffix."""
     with atomic(path) as temporary:
-        figure.savefig(temporary, dpi=100)
+        figure.savefig(temporary, dpi=100, metadata={"Creator": _mark(creator)})
+
+
+def is_by(path: PathLike, creator: str) -> bool:
+    """Whether a file is a figure that was saved for this creator."""
+    with reaching(path):
+        return as_path(path).is_file() and _mark(creator).encode() in as_path(path).read_bytes()
+
+
+def _mark(creator: str) -> str:
+    return f"{creator}, with Matplotlib"
 
 
 @functools.cache

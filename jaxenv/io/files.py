@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import hashlib
 import os
 import re
 import shutil
@@ -13,6 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, TypeAlias, cast
 
+import filelock
 import numpy as np
 from etils import epath
 
@@ -57,6 +59,14 @@ def last_change(path: Path) -> float:
     return max((state := path.stat()).st_mtime, state.st_ctime)
 
 
+def content_hash(content: Path | bytes) -> str:
+    """A short hash of some bytes, or of a file's."""
+    if isinstance(content, bytes):
+        return hashlib.sha256(content).hexdigest()[:16]
+    with reaching(content), content.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
 def is_hidden(path: Path) -> bool:
     """Whether a name is one that a system leaves in folders, and no user means."""
     return path.name.startswith((".", "__MACOSX")) or path.name in _SYSTEM_NAMES
@@ -82,19 +92,12 @@ def atomic(path: PathLike) -> Iterator[Path]:
     path = as_path(path)
     # The target of a link is written, and the link stays.
     local = Path(tempfile.gettempdir()) / path.name if in_bucket(path) else real(path)
-    temporary = _partial(local)
-    try:
-        with reaching(path, "write"):
-            local.parent.mkdir(parents=True, exist_ok=True)
-            yield temporary
-            if in_bucket(path):
-                upload(temporary, path)
-            else:
-                temporary.replace(local)
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)
-        with contextlib.suppress(OSError):
-            temporary.unlink()
+    with reaching(path, "write"), _scratch(local) as temporary:
+        yield temporary
+        if in_bucket(path):
+            upload(temporary, path)
+        else:
+            temporary.replace(local)
 
 
 @contextlib.contextmanager
@@ -105,16 +108,12 @@ def filled(folder: Path) -> Iterator[Path]:
             temporary.mkdir()
             yield temporary
         return
-    temporary = _partial(folder / "files")
-    try:
-        with reaching(folder, "write"):
-            temporary.mkdir()
-            yield temporary
-            # The largest goes last, so that the folder does not open before it is whole.
-            for path in sorted(temporary.iterdir(), key=lambda path: path.stat().st_size):
-                path.replace(folder / path.name)
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)
+    with reaching(folder, "write"), _scratch(folder / "files") as temporary:
+        temporary.mkdir()
+        yield temporary
+        # The largest goes last, so that the folder does not open before it is whole.
+        for path in sorted(temporary.iterdir(), key=lambda path: path.stat().st_size):
+            path.replace(folder / path.name)
 
 
 @contextlib.contextmanager
@@ -172,8 +171,36 @@ def check_output(path: PathLike, overwrite: bool) -> None:
         raise InputError(f"cannot write {path}: {parent} is not a writable folder")
 
 
-def _partial(path: Path) -> Path:
-    return path.parent / f".partial-{uuid.uuid4().hex[:12]}{path.suffix}"
+def _partial(path: Path, name: str | None = None) -> Path:
+    return path.parent / f".partial-{(name or uuid.uuid4().hex)[:12]}{path.suffix}"
+
+
+@contextlib.contextmanager
+def _scratch(target: Path) -> Iterator[Path]:
+    """An unused name beside a file. Each write takes the same, and so clears a killed one's."""
+
+    def clear() -> None:
+        shutil.rmtree(temporary, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    temporary = _partial(target, hashlib.sha256(os.fsencode(target.name)).hexdigest())
+    with contextlib.ExitStack() as stack:
+        lock = Path(f"{temporary}.lock")
+        try:
+            stack.enter_context(filelock.FileLock(lock, blocking=False))
+            stack.callback(_unlock, lock)
+        except filelock.Timeout:  # its writer is alive
+            temporary = _partial(target)
+        clear()
+        stack.callback(clear)
+        yield temporary
+
+
+def _unlock(lock: Path) -> None:
+    with contextlib.suppress(OSError):  # Windows deletes no open file
+        lock.unlink()
 
 
 def find_files(

@@ -22,7 +22,7 @@ def exclusive(folder: Path) -> Iterator[None]:
     A bucket has no locks, so there it keeps out only this machine's other processes.
     """
     if in_bucket(folder):
-        name = hashlib.sha256(str(folder).encode()).hexdigest()[:16]
+        name = hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]
         path = Path(tempfile.gettempdir()) / f"jaxenv-{name}.lock"
     elif folder.is_dir() and not os.access(folder, os.W_OK):  # nobody can write it anyway
         yield

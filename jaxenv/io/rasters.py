@@ -12,7 +12,7 @@ from etils import epy
 from jaxenv.core.errors import InputError, first_line, import_extra
 from jaxenv.core.memory import check_memory
 from jaxenv.core.types import PyTree
-from jaxenv.io import images
+from jaxenv.io import images, ome
 from jaxenv.io.axes import Note
 from jaxenv.io.calibration import Calibration, tiff_calibration
 from jaxenv.io.logs import quiet
@@ -24,7 +24,7 @@ with epy.lazy_imports():  # stepping and training need no image library
 if TYPE_CHECKING:
     import h5py
 
-TIFF, HDF5 = (".tif", ".tiff", ".btf", ".tf8"), (".h5", ".hdf5", ".hdf")
+TIFF, HDF5 = ome.TIFF, (".h5", ".hdf5", ".hdf")
 SUFFIXES = tuple(dict.fromkeys((*images.SUFFIXES, *TIFF, *HDF5)))
 MAX_VOXELS = 2**31 - 1
 _KEYS = {
@@ -33,6 +33,7 @@ _KEYS = {
 }
 _LETTERS = {letter: letter for letter in "TZCSYX"} | {"E": "C", "I": "?", "Q": "?"}
 _MINISWHITE, _MINISBLACK, _PALETTE = 0, 1, 3
+_SMOOTH = 16  # the most that a lookup table's color changes from one value to the next
 
 
 class Raster(NamedTuple):
@@ -99,6 +100,12 @@ def _is_transparency(plane: np.ndarray) -> bool:
     return top in opaque and bool(((plane == top) | (plane == 0)).all())
 
 
+def _is_lookup_table(palette: np.ndarray) -> bool:
+    """Whether uint8 (256, 3) colors are one smooth scale, so that the indices are intensities."""
+    steps = np.abs(np.diff(palette.astype(int), axis=0)).max(1)
+    return bool(steps.max() <= _SMOOTH and np.count_nonzero(steps) > len(steps) / 2)
+
+
 def _check_size(shape: tuple[int, ...], dtype: np.dtype) -> None:
     if math.prod(shape) > MAX_VOXELS:
         raise InputError(f"over the limit of {MAX_VOXELS:,} values")
@@ -108,15 +115,11 @@ def _check_size(shape: tuple[int, ...], dtype: np.dtype) -> None:
 def _read_picture(path: Path) -> Raster:
     """EXIF rotation is ignored, as the tools that draw labels ignore it."""
     with images.open_image(path) as image:
-        dpi = [float(dots) for dots in image.info.get("dpi", ())]
-        sized = (
-            Calibration(1 / dpi[0], 1 / dpi[1], unit="inch") if all(dpi or [0]) else Calibration()
-        )
         is_movie = images.frame_count(image) > 1
         if image.mode == "P" and not is_movie:
             palette, colors = np.zeros((256, 3), np.uint8), image.getpalette() or []
             palette.ravel()[: len(colors)] = colors
-            return Raster(np.asarray(image), "YX", palette, calibration=sized)
+            return Raster(np.asarray(image), "YX", None if _is_lookup_table(palette) else palette)
         is_plain = image.mode in ("1", "L", "LA", "RGB", "RGBA", "F") or image.mode[0] == "I"
         mode = image.mode if is_plain else "RGB"
         if is_movie:
@@ -128,11 +131,14 @@ def _read_picture(path: Path) -> Raster:
             values = np.asarray(image.convert(mode) if mode != image.mode else image)
     axes = ("T" * is_movie + "YXS")[: values.ndim]
     alpha = axes[-1] == "S" and values.shape[-1] in (2, 4)
-    return Raster(values, axes, alpha=alpha, calibration=sized)
+    return Raster(values, axes, alpha=alpha)
 
 
 def _read_tiff(path: Path, note: Note) -> list[Raster]:
-    with quiet("tifffile"), tifffile.TiffFile(path) as file:
+    xml, members = ome.describe(path)
+    if missing := [member.name for member in members if not member.exists()]:
+        raise InputError(f"it is one of a set of files, of which {missing[0]} is missing")
+    with quiet("tifffile"), tifffile.TiffFile(path, omexml=xml) as file:
         first, *others = file.series
         names_axes = file.is_ome or "axes" in _shaped(file)
         others = [each for each in others if not each.keyframe.is_reduced]
@@ -140,7 +146,8 @@ def _read_tiff(path: Path, note: Note) -> list[Raster]:
         if len(kept) <= len(others):
             note("only the pages of the first one's size are read; save the others apart")
         _check_size((sum(math.prod(each.shape) for each in kept),), first.dtype)
-        if file.is_imagej and _is_cut_off(file, first):
+        lacks_planes = file.is_ome and any(page is None for each in kept for page in each)
+        if lacks_planes or (file.is_imagej and _is_cut_off(file, first)):
             raise ValueError("it holds fewer images than its header says")
         rasters = [_of_series(file, each, i) for i, each in enumerate(kept)]
     alike = {(r.values.shape, r.values.dtype, r.axes, r.calibration) for r in rasters}
@@ -175,10 +182,14 @@ def _of_series(file: tifffile.TiffFile, series: tifffile.TiffPageSeries, positio
     alpha = axes[-1] in "SC" and any(kind in (1, 2) for kind in page.extrasamples[-1:])
     alpha = alpha and (not shaped or _is_transparency(values[..., -1]))
     palette = white = None
-    if page.photometric == _PALETTE and values.dtype == np.uint8 and page.colormap is not None:
-        palette = (page.colormap.T >> 8 * (page.colormap.max() > 255)).astype(np.uint8)
+    # To ImageJ and OME, a color table or an inverted one says only how the values are shown.
+    is_shown = not (file.is_imagej or file.is_ome)
+    if is_shown and page.photometric == _PALETTE and values.dtype == np.uint8:
+        if page.colormap is not None:
+            palette = (page.colormap.T >> 8 * (page.colormap.max() > 255)).astype(np.uint8)
+            palette = None if _is_lookup_table(palette) else palette
     # tifffile tags every array of booleans so.
-    elif page.photometric == _MINISWHITE and not (shaped and values.dtype == bool):
+    elif is_shown and page.photometric == _MINISWHITE and not (shaped and values.dtype == bool):
         white = {"f": 0, "i": -1}.get(values.dtype.kind, 2**page.bitspersample - 1)
     calibration = tiff_calibration(file, page, shaped, position)
     return Raster(values, axes, palette, white, alpha, maybe_color, calibration)

@@ -22,7 +22,7 @@ from jaxenv.core.params import EnvParams
 from jaxenv.core.sources import Source, hash_of, marks_of
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io import datafile
-from jaxenv.io.files import PathLike, load_npy
+from jaxenv.io.files import PathLike, last_change, load_npy
 from jaxenv.sequences.frames import Preparation, packed
 
 FORMAT_VERSION = 1
@@ -189,12 +189,15 @@ def load(
     """
     folder, episodes = Path(folder), object.__new__(Episodes)
     load_npy(folder / "states.npy")
+    written = last_change(folder / "states.npy")
     actions, rewards = (load_npy(folder / f"{name}.npy") for name in ("actions", "rewards"))
     lengths = load_npy(folder / "lengths.npy") if (folder / "lengths.npy").exists() else None
     num_actions = num_actions or _notes(folder).get("num_actions")
 
     def states() -> np.ndarray:
         """Mapping the file afresh for each chunk lets the pages already read leave memory."""
+        if last_change(folder / "states.npy") != written:
+            raise InputError(f"{folder} was replaced after it was opened; load it again")
         return _numbers("states", load_npy(folder / "states.npy"))
 
     with naming(folder):

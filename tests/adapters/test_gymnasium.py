@@ -30,7 +30,7 @@ def test_gymnasiums_own_check(name, options):
 def test_the_vector_env_resets_in_the_same_step():
     dataset = toys.coding_dataset(1, (1, 2))
     envs, episode = (
-        gymnasium.make_vec("jaxenv/Coding-v0", 3, dataset=dataset),
+        gymnasium.make_vec("jaxenv/Coding-v0", 3, dataset=dataset, autoreset_mode="SameStep"),
         CodingEpisode(dataset, 0),
     )
     assert envs.metadata["autoreset_mode"] == gymnasium.vector.AutoresetMode.SAME_STEP
@@ -59,9 +59,9 @@ def vector(count=2, **options):
     )
 
 
-def test_under_next_step_gymnasiums_wrappers_count_every_episode_rightly():
+def test_by_default_gymnasiums_wrappers_count_every_episode_rightly():
     dataset = toys.coding_dataset(1, (1, 3))
-    envs = gymnasium.make_vec("jaxenv/Coding-v0", 2, dataset=dataset, autoreset_mode="NextStep")
+    envs = gymnasium.make_vec("jaxenv/Coding-v0", 2, dataset=dataset)
     envs, episode = (
         gymnasium.wrappers.vector.RecordEpisodeStatistics(envs),
         CodingEpisode(dataset, 0),
@@ -88,7 +88,7 @@ def test_with_a_list_of_seeds_each_plays_a_single_environments_episodes():
     for _ in range(4):
         np.testing.assert_array_equal(seen["pixels"][1], alone["pixels"])
         pictures.add(alone["pixels"].tobytes())
-        seen, alone = [envs.step([0, 0])[0] for _ in range(2)][-1], single.reset()[0]
+        seen, alone = [envs.step([0, 0])[0] for _ in range(3)][-1], single.reset()[0]
     assert len(pictures) > 1
     with pytest.raises(ValueError, match="one seed, or 2"):
         envs.reset(seed=[1])

@@ -79,8 +79,8 @@ def test_decode_restores_the_size_and_skips_what_is_broken(tmp_path, cli):
         (coded / f"{format}.{format}").write_bytes(stream)
         (coded / f"cut_{format}.{format}").write_bytes(stream[: len(stream) // 2])
     (coded / "empty.hevc").touch()
-    assert "Skipped 3" in cli("decode", coded, "-o", tmp_path / "full")
-    cli("decode", coded, "-o", tmp_path / "small", "--coded-size")
+    assert "skipped 3" in cli("decode", coded, "-o", tmp_path / "full", status=2)
+    cli("decode", coded, "-o", tmp_path / "small", "--coded-size", status=2)
     for folder, size in (("full", (197, 131)), ("small", (96, 64))):
         assert [Image.open(path).size for path in (tmp_path / folder).iterdir()] == [size] * 2
 
@@ -97,3 +97,34 @@ def test_decode_restores_the_size_and_skips_what_is_broken(tmp_path, cli):
 def test_bad_settings_are_named(options, message):
     with pytest.raises(InputError, match=message):
         bitstream.encode(toys.photo(64, 64), **options)
+
+
+@pytest.mark.parametrize("kind", bitstream.FORMATS)
+def test_color_stays_where_it_was(kind):
+    x, picture = np.arange(256), np.full((64, 256, 3), 128, np.uint8)
+    picture[..., 0] = 128 + 60 * np.sin(x * np.pi / 8)
+    picture[..., 2] = 256 - picture[..., 0].astype(int)
+
+    def place(rgb):
+        wave = (rgb[32, :, 0].astype(float) - rgb[32, :, 2])[32:-32]
+        return np.angle(wave @ np.exp(-1j * np.pi / 8 * x[32:-32])) * 8 / np.pi
+
+    decoded = bitstream.decode(bitstream.encode(picture, 4, format=kind))
+    assert place(decoded) == pytest.approx(place(picture), abs=0.05)
+
+
+@pytest.mark.parametrize("shape", [(1088, 2048), (1090, 2048), (16, 4216), (16, 4218)])
+def test_blocks_of_16_work_at_any_size(shape):
+    qps = np.full([-(-side // 16) for side in shape], 40)
+    stream = bitstream.encode(np.zeros((*shape, 3), np.uint8), qps, 16, format="heic")
+    assert bitstream.decode(stream).shape == (*shape, 3)
+
+
+def test_heic_is_written_only_as_wide_as_it_can_be_read():
+    strip = np.zeros((64, 65_530, 3), np.uint8)
+    widest = bitstream.encode(strip[:, :-2], 40, format="heic")
+    assert bitstream.decode(widest).shape == (64, 65_528, 3)
+    with pytest.raises(InputError, match="no side over 65,528"):
+        bitstream.encode(strip, 40, format="heic")
+    with pytest.raises(InputError, match="cannot hold a picture of 65530x2"):
+        bitstream.encode(strip[:2], 40)

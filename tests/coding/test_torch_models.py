@@ -33,6 +33,7 @@ def saved(folder, architecture):
         module.class_labels_classifier.layers[-1].bias.data[0] = 5
     module.save_pretrained(folder)
     inputs = {"size": {"height": 64, "width": 64}, "image_mean": [0.4] * 3, "image_std": [0.2] * 3}
+    inputs["image_processor_type"] = "ViTImageProcessor"
     (folder / "preprocessor_config.json").write_text(json.dumps(inputs))
     return module
 
@@ -99,3 +100,45 @@ def test_a_timm_model_keeps_its_arguments(tmp_path):
     picture = toys.photo(32, 32)
     expected = module(torch.tensor(picture / 255).float().permute(2, 0, 1)[None])[0].detach()
     np.testing.assert_allclose(load_model(tmp_path).predict(picture), expected, atol=1e-5)
+
+
+def test_a_timm_model_of_a_fixed_input_size_is_built_for_it(tmp_path):
+    timm, stored = pytest.importorskip("timm"), pytest.importorskip("safetensors.torch")
+    arguments = {"embed_dim": 8, "depth": 1, "num_heads": 1}
+    module = timm.create_model("vit_tiny_patch16_384", **arguments)
+    stored.save_file(module.state_dict(), tmp_path / "model.safetensors")
+    inputs = {key: module.pretrained_cfg[key] for key in ("input_size", "fixed_input_size")}
+    config = {"architecture": "vit_tiny_patch16_384", "model_args": arguments}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"pretrained_cfg": inputs}))
+    assert load_model(tmp_path).input_size == (384, 384)
+
+
+@pytest.mark.parametrize(
+    ("size", "expected"),
+    [
+        ({"max_height": 96, "max_width": 96}, (96, 96)),
+        ({"shortest_edge": 800, "longest_edge": 1333}, (576, 576)),
+    ],
+)
+def test_a_detectors_size_is_its_processors(tmp_path, size, expected):
+    saved(tmp_path, "YolosForObjectDetection")
+    transformers.YolosImageProcessorPil(size=size).save_pretrained(tmp_path)
+    assert load_model(tmp_path).input_size == expected
+
+
+def test_a_model_that_reads_bgr_gets_what_its_processor_gives(tmp_path):
+    module, picture = saved(tmp_path, "ViTForImageClassification"), toys.photo(64, 64)
+    sizes = {"size": {"shortest_edge": 64}, "crop_size": {"height": 64, "width": 64}}
+    (processor := transformers.MobileViTImageProcessorPil(**sizes)).save_pretrained(tmp_path)
+    expected = module(processor(picture, return_tensors="pt").pixel_values).logits[0].detach()
+    np.testing.assert_allclose(load_model(tmp_path).predict(picture), expected, atol=1e-4)
+
+
+def test_a_missing_backbone_library_gets_a_whole_install_line(tmp_path, monkeypatch):
+    def lacking(*_, **__):
+        raise ImportError("\nTimmBackbone requires the timm library but it was not found. Do:\n")
+
+    saved(tmp_path, "YolosForObjectDetection")
+    monkeypatch.setattr(transformers.AutoModelForObjectDetection, "from_pretrained", lacking)
+    with pytest.raises(InputError, match=r"^timm is not installed.*pip install '\.\[torch\]'$"):
+        load_model(tmp_path)

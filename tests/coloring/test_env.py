@@ -15,7 +15,11 @@ STEP_EACH = jax.jit(jax.vmap(coloring.step, (None, 0, None)))
 
 
 def one(image, labels, size=None, **options):
-    return coloring.Params(coloring.Dataset.from_arrays([image], [labels]), size, **options)
+    return coloring.Params(
+        coloring.Dataset.from_arrays([image], [labels], intensity="range", splitting="keep"),
+        size,
+        **options,
+    )
 
 
 def scene(shape, seed, cells=6):
@@ -113,7 +117,7 @@ def test_action_rewards_are_what_step_pays_a_pixel_that_alone_changes(shape, opt
 
 def test_action_rewards_refuse_what_they_cannot_price():
     image, labels = scene((8, 8), 0)
-    blind = coloring.Params(coloring.Dataset.from_arrays([image]))
+    blind = coloring.Params(coloring.Dataset.from_arrays([image], intensity="range"))
     for params in (one(image, labels, half_resolution=True), blind):
         with pytest.raises(InputError, match="needs a dataset with labels, and no half"):
             coloring.action_rewards(coloring.reset(KEY, params)[0], labels > 0, params)

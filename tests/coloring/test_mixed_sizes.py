@@ -18,7 +18,7 @@ SIZES = [(160, 150), *[(32, 32), (30, 47), (17, 64)] * 4]
 
 def mixed(sizes=SIZES):
     examples = [coloring.touching_cells(1, size, 3, i).example(0) for i, size in enumerate(sizes)]
-    return coloring.Dataset.from_arrays(*zip(*examples, strict=True))
+    return coloring.Dataset.from_arrays(*zip(*examples, strict=True), intensity="range")
 
 
 def pictures(scenes):

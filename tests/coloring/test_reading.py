@@ -197,12 +197,14 @@ def test_a_mask_of_one_value_is_split_and_that_is_said(tmp_path, on):
     assert read(tmp_path, labels="keep")[0].example(0)[1].max() == 1
 
 
-def test_one_instance_in_two_pieces_stays_whole_among_real_labels(tmp_path):
+def test_masks_are_judged_file_by_file(tmp_path):
     pair(tmp_path, BRIGHT, DISCS)
     saved(tmp_path / "images/b.tif", BRIGHT)
     saved(tmp_path / "masks/b.tif", (DISCS > 0) * np.uint8(7))
-    assert read(tmp_path)[0].example(1)[1].max() == 1
-    assert read(tmp_path, labels="split")[0].example(1)[1].max() == DISCS.max()
+    saved(tmp_path / "images/c.tif", BRIGHT)
+    saved(tmp_path / "masks/c.tif", DISCS.clip(0, 3))  # one instance is in two pieces
+    assert read(tmp_path)[0].labels.max((1, 2)).tolist() == [4, 4, 3]
+    assert read(tmp_path, labels="split")[0].labels.max((1, 2)).tolist() == [4, 4, 4]
 
 
 def test_arrays_are_read_as_files_are():
@@ -212,7 +214,7 @@ def test_arrays_are_read_as_files_are():
     np.testing.assert_array_equal(dataset.example(0)[1], DISCS)
     assert min(contrast(dataset, 0), contrast(dataset, 1)) > 250
     np.testing.assert_array_equal(
-        coloring.Dataset.from_arrays([BRIGHT]).example(0)[0][..., 0], BRIGHT
+        coloring.Dataset.from_arrays([BRIGHT], intensity="range").example(0)[0][..., 0], BRIGHT
     )
 
 

@@ -85,7 +85,9 @@ def test_a_million_long_names_fit(tmp_path):
     """Only the names are real here. In the header, they would be over its limit of 100 MB."""
     names = [f"{'folder/' * 8}{i:07}.jpg" for i in range(10**6)]
     arrays = {"numbers": [np.arange(10**6, dtype=np.int32)]}
-    datafile.write(tmp_path / "data", "coding", arrays, {"names": names, "sources": names})
+    datafile.write(
+        tmp_path / "data", "coding", arrays, {"names": names, "sources": names}, provenance={}
+    )
     header = datafile.read_header(tmp_path / "data")
     assert header.texts("sources", np.array([999_999, 3])) == (names[-1], names[3])
     with safe_open(tmp_path / "data", "numpy") as file:

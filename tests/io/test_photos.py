@@ -15,6 +15,7 @@ from PIL import Image, ImageCms
 from jaxenv.coding.build.photos import find_masks, read_mask
 from jaxenv.core import InputError, InputWarning
 from jaxenv.io import images
+from jaxenv.io.batches import output_stems
 
 RAMP = np.broadcast_to(np.linspace(0, 1, 40), (24, 40))
 
@@ -123,9 +124,17 @@ def test_a_broken_profile_and_further_pages_are_said(tmp_path):
 def test_shallow_data_in_a_16_bit_file_reaches_white(tmp_path, bits, name, channels):
     values = np.rint(np.dstack([RAMP] * channels) * (2**bits - 1)).astype(np.uint16).squeeze()
     imagecodecs.imwrite(tmp_path / name, values.copy(order="C"))
-    with pytest.warns(InputWarning, match=f"{name}: its values fit {bits} bits.*--bit-depth"):
+    with pytest.warns(InputWarning, match=f"{2**bits - 1} is taken as white.*--bit-depth"):
         near(tmp_path / name, 255 * RAMP[..., None])
     near(tmp_path / name, 255 * RAMP[..., None] / 2 ** (16 - bits), bit_depth=16)
+
+
+@pytest.mark.filterwarnings("ignore::jaxenv.core.InputWarning")
+@pytest.mark.parametrize(("dtype", "white"), [(np.uint16, 4095), (np.float32, 255)])
+def test_a_dark_frame_stays_darker_than_its_neighbor(tmp_path, dtype, white):
+    for name, share in (("dark.tif", 0.05), ("bright.tif", 0.9)):
+        tifffile.imwrite(tmp_path / name, (RAMP * share * white).astype(dtype))
+    near(tmp_path / "dark.tif", 255 * 0.05 * RAMP[..., None])
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
@@ -162,4 +171,4 @@ def test_other_files_are_counted_and_linked_folders_are_searched_once(tmp_path):
 @given(st.sets(st.lists(st.sampled_from([".jpg", ".png"]), min_size=1, max_size=4).map("".join)))
 def test_no_two_photos_share_an_output(endings):
     names = [f"x{ending}" for ending in endings]
-    assert len(set(images.output_stems(names).values())) == len(names)
+    assert len(set(output_stems(names).values())) == len(names)

@@ -23,13 +23,14 @@ from jaxenv.coding.dataset import Dataset, concatenate, load
 from jaxenv.coding.grid import CTU, PAPER_QPS, PAPER_SIZE, check_block, checked_qps
 from jaxenv.core.errors import InputError, check_positive
 from jaxenv.core.memory import check_memory
+from jaxenv.core.types import Json
 from jaxenv.io import images
-from jaxenv.io.files import PathLike, as_path, check_output
+from jaxenv.io.files import PathLike, as_path, check_output, content_hash
 from jaxenv.io.workers import Progress
 
 MAX_SIDE = 4096
 _SMALLEST_CROP = 0.6
-_CACHED = re.compile(r"(photo-[0-9a-f]{32}|\.partial-[0-9a-f]{12})\.safetensors")
+_CACHED = re.compile(r"(photo-[0-9a-f]{32}|\.partial-[0-9a-f]{12})\.safetensors(\.lock)?")
 
 
 def build_dataset(
@@ -84,7 +85,7 @@ def build_dataset(
         check_output(as_path(cache) / "photo", overwrite=True)
     av = bitstream.require_x265()
     reader = None if masks else load_model(model)
-    recipe = {
+    recipe: Json = {
         "made_by": "build",
         "jaxenv": jaxenv.__version__,
         "pyav": av.__version__,
@@ -93,6 +94,8 @@ def build_dataset(
         "model_input": reader and list(reader.input_size),
         "model_sha256": getattr(reader, "fingerprint", None),
     }
+    if whites := images.whites_near(paths.values(), bit_depth):
+        recipe["whites"] = whites
     if quick := not every_qp and (block, qps) == (CTU, PAPER_QPS):
         recipe["measured_qps"] = list(QUICK_QPS)
     # Results are filed by content, so an edited photo or model or a changed setting is never stale.
@@ -115,7 +118,7 @@ def build_dataset(
         return dataset
 
     def one(name: str) -> list[Dataset]:
-        photo, parts = images.read_rgb(paths[name], bit_depth=bit_depth), []
+        photo, parts = images.read_rgb(paths[name], bit_depth=bit_depth, whites=whites), []
         source = name.partition("/")[0] if group_by_folder else name
         for view in range(views):
             picture = images.resize(_view(photo, name, view), size)
@@ -133,7 +136,10 @@ def build_dataset(
     dataset = concatenate(len(names) * views, (each for _, parts in built for each in parts), {})
     kept = set(dataset.names)
     skipped = [name for name in names if name not in kept]
-    return dataclasses.replace(dataset, provenance=recipe | {"part": [*part], "skipped": skipped})
+    # Parts fit together only if each was dealt from the same list of photos.
+    recipe |= {"photos": content_hash(json.dumps([*paths]).encode()), "part": [*part]}
+    recipe |= {"views": views, "bit_depth": bit_depth, "skipped": skipped}
+    return dataclasses.replace(dataset, provenance=recipe)
 
 
 def clear_cache(cache: PathLike) -> None:

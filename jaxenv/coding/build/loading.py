@@ -6,13 +6,16 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from jaxenv.coding.build.classifier import Classifier, full_name, runs_in_jax
 from jaxenv.coding.build.model_files import read_config
 from jaxenv.coding.build.task_model import TaskModel
 from jaxenv.coding.build.torch_models import TorchModel, from_timm, from_transformers
+from jaxenv.core import platform
 from jaxenv.core.errors import InputError
 from jaxenv.core.imports import instance
-from jaxenv.io.files import PathLike
+from jaxenv.io.files import PathLike, content_hash
 
 _MEMBERS = ("name", "input_size", "scores", "predict", "sensitivity", "distortion")
 
@@ -29,6 +32,7 @@ def load_model(
             training. By default it is the config's, and 576x576 for a detector that takes any.
     """
     if isinstance(model, str | os.PathLike) and not is_code(model):
+        platform.share_gpu()
         name = full_name(model)
         config = read_config(name)
         if runs_in_jax(config):
@@ -44,6 +48,16 @@ def load_model(
 def is_code(name: PathLike) -> bool:
     """Whether a model's name has the form "module:Name"."""
     return ":" in os.fspath(name) and not Path(name).is_dir()
+
+
+def fingerprint_of(model: TaskModel) -> str:
+    """What tells two models apart: a hash of the weights, or else of how it reads some noise."""
+    if not (known := getattr(model, "fingerprint", None)):
+        first, second = np.random.RandomState(0).randint(256, size=(2, 64, 64, 3), dtype=np.uint8)
+        distortion = model.distortion(model.predict(first), model.predict(second))
+        answers = f"{float(distortion):.4g} {np.mean(model.sensitivity(first)):.4g}"
+        known = f"{model.name} {content_hash(answers.encode())}"
+    return f"{known} at {model.input_size[1]}x{model.input_size[0]}"
 
 
 def stored_name(model: TaskModel) -> str:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
 
 import numpy as np
 
 from jaxenv.coding.dataset import KIND, Dataset, concatenate, load, read_rows
 from jaxenv.coding.grid import PAPER_QPS
-from jaxenv.core.errors import InputError, naming
+from jaxenv.core.errors import InputError, check_fields, naming
 from jaxenv.core.types import Json
 from jaxenv.io import datafile
 from jaxenv.io.datafile import Header
 from jaxenv.io.files import PathLike
+
+_OF_A_BUILD = ("photos", "views", "bit_depth", "whites")
 
 
 def merge_datasets(paths: Sequence[PathLike]) -> Dataset:
@@ -50,21 +53,17 @@ def _checked(paths: Sequence[PathLike]) -> tuple[list[Header], Json]:
         raise InputError("give the files to merge")
     headers = sorted((datafile.read_header(path, KIND) for path in paths), key=_part)
     first, recipe = headers[0], headers[0].details["provenance"]
-    seen: dict[str, Header] = {}
     for header in headers:
-        for setting in ("size", "model_sha256"):
-            if header.details["provenance"].get(setting) != recipe.get(setting):
+        made = header.details["provenance"]
+        for setting in ("size", "model_sha256", "model_input"):
+            if made.get(setting) != recipe.get(setting) and setting in made.keys() & recipe.keys():
                 raise InputError(
                     f"{header.path} and {first.path} were built with a different {setting}"
                 )
         if _layout(header) != _layout(first):
             raise InputError(f"{header.path} and {first.path} differ in their grid or their tables")
-        if (twin := seen.setdefault(header.fingerprint, header)) is not header:
-            raise InputError(f"{header.path} holds the same data as {twin.path}")
-    parts = set(map(_part, headers))
-    for count in {count for _, count in parts}:
-        if missing := [i for i in range(1, count + 1) if (i, count) not in parts]:
-            raise InputError(f"part {missing[0]} of {count} is missing")
+    _check_whole_builds(headers)
+    _check_no_repeats(headers)
     skipped = [name for h in headers for name in h.details["provenance"].get("skipped", [])]
     for header in headers:
         if measured := header.details["provenance"].get("measured_qps"):
@@ -72,13 +71,44 @@ def _checked(paths: Sequence[PathLike]) -> tuple[list[Header], Json]:
     return headers, recipe | {"part": [1, 1], "skipped": skipped}
 
 
+def _check_whole_builds(headers: list[Header]) -> None:
+    """Each part needs the others of its own build: those with the same photos and settings."""
+
+    def difference(one: Header, other: Header) -> str | None:
+        made, also = (each.details["provenance"] for each in (one, other))
+        return next((k for k in _OF_A_BUILD if k in made and also.get(k, made[k]) != made[k]), None)
+
+    by_part = collections.defaultdict(list)
+    for header in headers:
+        by_part[_part(header)].append(header)
+    for header in headers:
+        count = _part(header)[1]
+        for i in range(1, count + 1):
+            if not (others := by_part[i, count]):
+                raise InputError(f"part {i} of {count} is missing")
+            if all(difference(header, other) for other in others):
+                raise InputError(
+                    f"{header.path} and {others[0].path} are not parts of one build: their "
+                    f"{difference(header, others[0])} differ; build one of them again"
+                )
+
+
+def _check_no_repeats(headers: list[Header]) -> None:
+    owners: dict[tuple[str, int], Header] = {}
+    for header in headers:
+        marks = header.marks(np.arange(header.rows), read_rows).tolist()
+        for name, mark in zip(header.texts("names"), marks, strict=True):
+            if (twin := owners.setdefault((name, mark), header)) is not header:
+                raise InputError(f"{header.path} holds the same data as {twin.path}: {name}")
+
+
 def _part(header: Header) -> tuple[int, int]:
-    with naming(header.path):
-        return tuple(header.details["provenance"].get("part", (1, 1)))
+    return tuple(header.details["provenance"].get("part", (1, 1)))
 
 
 def _layout(header: Header) -> tuple[object, ...]:
     arrays = {name: (array.shape[1:], array.dtype) for name, array in header.arrays.items()}
     with naming(header.path):
-        qps = tuple(header.details.get("qps", PAPER_QPS))
-        return header.details["grid"], header.details["distortions"], qps, arrays
+        check_fields(header.details, grid=list, distortions=list)
+    qps = tuple(header.details.get("qps", PAPER_QPS))
+    return header.details["grid"], header.details["distortions"], qps, arrays

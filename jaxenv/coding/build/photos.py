@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +16,9 @@ from jaxenv.io import images
 from jaxenv.io.files import PathLike, find_files, load_npy
 
 
-def find_photos(
-    places: Sequence[PathLike], is_result: Callable[[Path], bool] = lambda _: False
-) -> dict[str, Path]:
+def find_photos(places: Sequence[PathLike]) -> dict[str, Path]:
     """Photos by name, from files and folders. A picture over the pixel limit fails here, early."""
-    photos = images.find_images(places, is_result=is_result)
+    photos = images.find_images(places)
     for path in photos.values():
         with contextlib.suppress(images.UnreadableImageError), images.open_image(path):
             pass

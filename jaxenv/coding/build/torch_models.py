@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from jaxenv.coding.build import torch_heads
-from jaxenv.coding.build.model_files import locate, read_config, timm_input_size
+from jaxenv.coding.build.model_files import locate, read_config
 from jaxenv.coding.build.scores import Score
 from jaxenv.coding.grid import PAPER_SIZE
-from jaxenv.core.errors import InputError, check_choice, first_line, import_extra
+from jaxenv.core.errors import InputError, check_choice, first_line, import_extra, not_installed
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io.images import resize
 from jaxenv.io.logs import quiet
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from transformers import BaseImageProcessor
 
 Kind = Literal["classifier", "detector", "segmenter", "features"]
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -107,28 +109,24 @@ def from_timm(name: str, input_size: Sequence[int] | str | None) -> TorchModel:
     config, weights = read_config(name), locate(name, "model.safetensors")
     timm, stored = import_extra("timm", "torch"), import_extra("safetensors.torch", "torch")
     with _loading(name):
-        inputs, arguments = config["pretrained_cfg"], dict(config.get("model_args") or {})
-        arguments |= {key: config[key] for key in ("num_classes", "global_pool") if key in config}
         if not timm.is_model(config["architecture"]):  # other names make timm fetch and unpickle
             raise ValueError(f"timm has no architecture {config['architecture']!r}")
-        module = timm.create_model(
-            config["architecture"],
-            pretrained=False,
-            checkpoint_path=None,
-            pretrained_cfg={"input_size": inputs["input_size"]},
-            **arguments,
-        )
+        folder = locate(name, "config.json").parent
+        pooling = {key: config[key] for key in ("global_pool",) if key in config}
+        pooling = {} if "global_pool" in (config.get("model_args") or {}) else pooling
+        classes = {key: config[key] for key in ("num_classes",) if key in config}
+        module = timm.create_model(f"local-dir:{folder}", pretrained=False, **pooling, **classes)
         module.load_state_dict(stored.load_file(weights))
-        size = timm_input_size(inputs, input_size)
+        inputs = timm.data.resolve_model_data_config(module, use_test_size=input_size is None)
+        size = inputs["input_size"][1:] if isinstance(input_size, str | None) else input_size
         kind: Kind = "classifier" if module.num_classes else "features"
         options = {"name": name, "mean": inputs["mean"], "std": inputs["std"]}
-        return _ready(module, lambda output: output, kind, size, options)
+        return _ready(module, module, kind, size, options)
 
 
 def from_transformers(name: str, input_size: Sequence[int] | str | None) -> TorchModel:
     """A classifier, a detector of DETR's kind, a semantic segmenter, or else a feature model."""
-    config, inputs = read_config(name), read_config(name, "preprocessor_config.json")
-    transformers = import_extra("transformers", "torch")
+    config, transformers = read_config(name), import_extra("transformers", "torch")
     with _loading(name):
         architecture = config["architectures"][0]
         task = next((task for task in _AUTO_CLASSES if task in architecture), "")
@@ -142,43 +140,53 @@ def from_transformers(name: str, input_size: Sequence[int] | str | None) -> Torc
             raise ValueError(f"its weights lack {min(missing)}")
         kind, labels = _AUTO_CLASSES.get(task, "features"), module.config.id2label
 
-        def chosen(output: PyTree) -> PyTree:
+        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        size, order, options = _as_processed(processor, kind)
+
+        def forward(pixels: Tensor) -> PyTree:
+            output = module(pixels[:, order])
             if kind != "detector":
                 return output.logits if task else output.last_hidden_state
             if output.logits.shape[-1] > len(labels):  # the last is "no object"
                 return output.logits.softmax(-1)[..., :-1], output.pred_boxes
             return output.logits.sigmoid(), output.pred_boxes
 
-        options: Json = {"name": name, "classes": [labels[i] for i in sorted(labels)] * bool(task)}
-        is_normalized = inputs.get("do_normalize", True)
-        unit = (
-            255 * inputs.get("rescale_factor", 1 / 255) if inputs.get("do_rescale", True) else 255
-        )
-        options["mean"] = np.divide(inputs["image_mean"] if is_normalized else 0, unit)
-        options["std"] = np.divide(inputs["image_std"] if is_normalized else 1, unit)
-        if inputs.get("do_flip_channel_order"):
-            raise ValueError("it reads BGR; wrap it in a TorchModel that flips the channels")
-        size = _size_in(inputs, kind) if isinstance(input_size, str | None) else input_size
-        return _ready(module, chosen, kind, size, options)
+        options |= {"name": name, "classes": [labels[i] for i in sorted(labels)] * bool(task)}
+        asked = size if isinstance(input_size, str | None) else input_size
+        return _ready(module, forward, kind, asked, options)
 
 
-def _size_in(inputs: Json, kind: Kind) -> tuple[int, int]:
-    size = inputs["crop_size"] if inputs.get("do_center_crop") else inputs["size"]
-    if isinstance(size, dict) and "height" in size:
-        return size["height"], size["width"]
-    side = size["shortest_edge"] if isinstance(size, dict) else size
-    return (min(side, PAPER_SIZE) if kind == "detector" else side,) * 2
+def _as_processed(
+    processor: BaseImageProcessor, kind: Kind
+) -> tuple[tuple[int, int], list[int], Json]:
+    """What a model's own processor makes of a square: its size, channel order, mean and std.
+
+    Gradients cannot pass through a processor, so it is run on plain colors and then imitated.
+    """
+    colors = 255 * np.eye(4, 3, -1, np.uint8)  # black, red, green and blue
+    squares = [np.full((PAPER_SIZE, PAPER_SIZE, 3), color) for color in colors]
+    batch = processor(images=squares, return_tensors="pt")["pixel_values"].float().numpy()
+    height, width = batch.shape[2:]
+    black, *lit = batch[:, :, min(height, width) // 4, min(height, width) // 4]
+    gains = np.array(lit) - black  # by the picture's channel, then the model's
+    places = np.abs(gains).argmax(1)
+    std = 1 / gains[np.arange(3), places]
+    takes_any = kind == "detector" and dict(getattr(processor, "size", None) or {}).get(
+        "shortest_edge"
+    )
+    size = (min(height, PAPER_SIZE), min(width, PAPER_SIZE)) if takes_any else (height, width)
+    return size, np.argsort(places).tolist(), {"mean": -black[places] * std, "std": std}
 
 
 def _ready(
-    module: PyTree, chosen: Callable[[PyTree], PyTree], kind: Kind, size: PyTree, options: Json
+    module: PyTree, forward: Callable[[Tensor], PyTree], kind: Kind, size: PyTree, options: Json
 ) -> TorchModel:
     torch, digest = import_extra("torch", "torch"), hashlib.sha256()
     for tensor in module.float().state_dict().values():
         digest.update(tensor.numpy().tobytes())
     device = "cuda" if torch.cuda.is_available() else "cpu"
     module.eval().requires_grad_(False).to(device)
-    model = TorchModel(lambda x: chosen(module(x)), kind, size, device=device, **options)
+    model = TorchModel(forward, kind, size, device=device, **options)
     model.fingerprint = digest.hexdigest()[:16]
     model.predict(np.zeros((1, 1, 3), np.uint8))  # a size that it cannot read fails here
     return model
@@ -190,6 +198,9 @@ def _loading(name: str) -> Iterator[None]:
         yield
     except InputError:
         raise
+    except ImportError as error:  # transformers' message for a backbone runs over many lines
+        wanted = re.search(r"requires the (\S+) library", str(error))
+        raise not_installed(wanted[1] if wanted else error.name or name, "torch") from error
     except Exception as error:  # these libraries' errors share no base class
         cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)[:200]
         raise InputError(f"{name}: not a usable vision model: {cause}") from error
