@@ -82,14 +82,16 @@ class AllActions(Agent, GradientSettings):
             self.rollout_steps,
         )
 
-        def loss(policy: PyTree, stored: PyTree) -> jax.Array:
+        def loss(policy: PyTree, stored: PyTree, key: jax.Array) -> jax.Array:
             assert isinstance(self.env, HasActionRewards)
             rewards = jax.vmap(self.env.action_rewards, (0, None))(stored, params)
-            logits = self._actor(params).apply(policy, collector.observations(stored))
+            logits = self._actor(params).replay(
+                policy, collector.observations(stored), 1, None, key
+            )
             return regret_loss(logits, rewards, self.entropy_weight * (1 - done) ** 2)
 
         orders = gradients.shuffled(learn_key, steps.reward.size, self.epochs, self.minibatches)
-        state, value = gradients.descend_in_minibatches(
+        state, value = gradients.minibatch_steps(
             self, state, loss, steps.stored, orders, done, params
         )
         return gradients.finish_update(state, key, actors), metrics | {"loss": Mean(value)}

@@ -24,6 +24,7 @@ from agents.training.gradients import GradientSettings, TrainState
 from agents.training.learner import Agent, Mean, Metrics, Pace
 from agents.training.muon import muon
 from jaxenv import coloring
+from jaxenv.coloring import validation
 from jaxenv.coloring.settings import Settings
 from jaxenv.core import InputError, MultiBinary, mesh, platform, rollout
 from jaxenv.core.errors import check_fraction, check_not_negative, check_positive
@@ -103,9 +104,12 @@ class Counterfactual(Agent, GradientSettings):
         key, play_key = jax.random.split(state.key)
         keys = jax.random.split(play_key, mesh.share("num_envs", self.num_envs))
         lessons = jax.vmap(self._lesson, (0, None))(keys, params)
-        loss, slopes = jax.value_and_grad(self._loss)(state.policy, lessons, params.settings)
-        done = self.share_done(state.updates, params)
-        state = gradients.descend(self._descent(), state, loss, slopes, done, params)
+        done, dropout = self.share_done(state.updates, params), gradients.dropout_key(state)
+
+        def loss_of(policy: PyTree) -> tuple[jax.Array, None]:
+            return self._loss(policy, lessons, params.settings, dropout), None
+
+        state, loss, _ = gradients.step(self._descent(), state, loss_of, done, params)
         return gradients.finish_update(state, key, ()), {"loss": Mean(loss)}
 
     def act(self, policy: PyTree, observation: jax.Array, params: coloring.Params) -> jax.Array:
@@ -142,12 +146,14 @@ class Counterfactual(Agent, GradientSettings):
         offsets = offsets_of(settings)
         return pieces.colored(np.asarray(logits), offsets, settings.last_step, self.join, self.sure)
 
-    def validation_score(
-        self, policy: PyTree, key: jax.Array, params: coloring.Params
-    ) -> jax.Array:
-        """Minus the loss on one crop."""
-        lesson = jax.tree.map(lambda leaf: leaf[None], self._lesson(key, params))
-        return -self._loss(policy, lesson, params.settings)
+    def task_score(self, policy: PyTree, params: coloring.Params) -> float:
+        """The accuracy at IoU 0.5; where cells fill the image, 1 less the adapted Rand error."""
+
+        def colors(picture: np.ndarray, alone: coloring.Params) -> np.ndarray:
+            logits = self.logits(policy, picture[None] / np.float32(255), alone.settings)
+            return self.colors(logits[0], alone.settings)
+
+        return validation.score(params, colors)
 
     def steps_per_update(self, params: coloring.Params) -> int:
         """Environment steps in one update, over all devices."""
@@ -183,9 +189,11 @@ class Counterfactual(Agent, GradientSettings):
         last, gains = jax.lax.scan(improve, state, length=s.last_step)
         return state.image, gains[0], jnp.where(gains[0] > 0, last.colors.astype(jnp.int32), 0)
 
-    def _loss(self, policy: PyTree, lessons: PyTree, settings: Settings) -> jax.Array:
+    def _loss(
+        self, policy: PyTree, lessons: PyTree, settings: Settings, key: jax.Array
+    ) -> jax.Array:
         images, gains, colors = lessons
-        logits = self._outputs(policy, images.astype(jnp.float32) / 255, settings)
+        logits = self._outputs(policy, images.astype(jnp.float32) / 255, settings, key)
         first = jnp.abs(gains) * optax.sigmoid_binary_cross_entropy(logits[..., 0], gains > 0)
         own = colors[..., None]
         others = jnp.stack([_partners(colors, offset) for offset in offsets_of(settings)], -1)
@@ -193,10 +201,12 @@ class Counterfactual(Agent, GradientSettings):
         weights = jnp.where(others == own, 1, _APART) * ((own > 0) & (others > 0))
         return first.mean() + self.pair_weight * (weights * later).mean()
 
-    def _outputs(self, policy: PyTree, images: jax.Array, settings: Settings) -> jax.Array:
+    def _outputs(
+        self, policy: PyTree, images: jax.Array, settings: Settings, key: jax.Array | None = None
+    ) -> jax.Array:
         network = self._network(settings)
         if isinstance(network, OwnNetwork):
-            return network.expecting((*images.shape[:-1], network.outputs), policy, images)
+            return network.expecting((*images.shape[:-1], network.outputs), policy, images, key)
         return jnp.asarray(network.apply(policy, images))
 
     def _planned(self, policy: PyTree, images: jax.Array, settings: Settings) -> jax.Array:

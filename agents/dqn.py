@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from agents.networks.policies import Architecture, Network, check_layers
+from agents.networks.policies import Architecture, Network, check_layers, is_allowed
 from agents.replay import EpisodeBuffer
 from agents.replay.episodes import BufferState
 from agents.training import gradients
@@ -133,8 +133,9 @@ class DQN(Agent, GradientSettings):
 
         q_values = functools.partial(network.play, state.policy, bands=1)
         epsilon = linear_epsilon(done, self.final_epsilon, self.exploration_fraction)
+        allowed = is_allowed if self.network else None
         actors, steps, metrics = collector.explore(
-            actors, q_values, epsilon, play_key, self.rollout_steps
+            actors, q_values, epsilon, play_key, self.rollout_steps, allowed
         )
         buffer, _ = jax.lax.scan(self._remember, buffer, steps)
         batch = self._buffer.sample(buffer, sample_key, mesh.share("batch_size", self.batch_size))
@@ -146,13 +147,13 @@ class DQN(Agent, GradientSettings):
             choosing = q_values(successor)[0] if self.double else values
             targets = td_targets(batch.reward, batch.discount, values, choosing)
 
-        def loss(policy: PyTree) -> jax.Array:
+        def loss(policy: PyTree) -> tuple[jax.Array, None]:
             values = network.apply(policy, collector.observations(batch.observation), dropout_key)
-            return td_loss(values, batch.action, targets, batch.valid)
+            return td_loss(values, batch.action, targets, batch.valid), None
 
-        value, slopes = jax.value_and_grad(loss)(state.policy)
+        stepped, value, _ = gradients.step(self, state, loss, done, params)
         started = state.updates + 1 >= self.learning_starts / self.steps_per_update(params)
-        state = select(started, gradients.descend(self, state, value, slopes, done, params), state)
+        state = select(started, stepped, state)
         target = select((state.updates + 1) % self.target_period == 0, state.policy, target)
         state = gradients.finish_update(state, key, Memory(actors, buffer, target))
         return state, metrics | {"loss": Mean(value)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
@@ -15,6 +16,7 @@ from agents.training import gradients
 from agents.training.gradients import GradientSettings, TrainState
 from agents.training.learner import Agent, Mean, Metrics, Pace
 from jaxenv import coloring
+from jaxenv.coloring import validation
 from jaxenv.core import InputError, MultiBinary, mesh, spaces
 from jaxenv.core.errors import check_fraction, check_positive
 from jaxenv.core.types import PyTree
@@ -104,18 +106,27 @@ class PixelA2C(Agent, GradientSettings):
         key, reset_key, play_key = jax.random.split(state.key, 3)
         keys = jax.random.split(reset_key, mesh.share("num_envs", self.num_envs))
         start = jax.vmap(self.env.reset, (0, None))(keys, params)
-        played = jax.value_and_grad(self._played, has_aux=True)
-        (loss, metrics), slopes = played(state.policy, start, play_key, params)
+        noise = play_key, gradients.dropout_key(state)
         done = self.share_done(state.updates, params)
-        state = gradients.descend(self, state, loss, slopes, done, params)
+        state, loss, metrics = gradients.step(
+            self, state, lambda policy: self._played(policy, start, *noise, params), done, params
+        )
         return gradients.finish_update(state, key, ()), metrics | {"loss": Mean(loss)}
 
     def act(self, policy: PyTree, observation: jax.Array, params: coloring.Params) -> jax.Array:
         """Each pixel's likelier bit, uint8, with the observation's leading axes."""
         axes = len(params.settings.size) + 1
         batch = observation.reshape(-1, *observation.shape[-axes:])
-        logits, _ = self._decider(policy, batch, params)(self._changing(batch, params))
+        logits, _ = self._decider(policy, batch, params)(self._changing(batch, params), None)
         return (logits > 0).astype(jnp.uint8).reshape(*observation.shape[:-axes], *logits.shape[1:])
+
+    def task_score(self, policy: PyTree, params: coloring.Params) -> float:
+        """The accuracy at IoU 0.5; where cells fill the image, 1 less the adapted Rand error."""
+        return validation.score(params, lambda _, alone: self._last_colors(policy, alone))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def _last_colors(self, policy: PyTree, params: coloring.Params) -> jax.Array:
+        return self.play(policy, jax.random.key(0), params, index=0)[0].colors
 
     def steps_per_update(self, params: coloring.Params) -> int:
         """Environment steps in one update, over all devices."""
@@ -126,15 +137,20 @@ class PixelA2C(Agent, GradientSettings):
         return Pace(self.num_envs, 1)
 
     def _played(
-        self, policy: PyTree, start: PyTree, key: jax.Array, params: coloring.Params
+        self,
+        policy: PyTree,
+        start: PyTree,
+        key: jax.Array,
+        dropout_key: jax.Array,
+        params: coloring.Params,
     ) -> tuple[jax.Array, Metrics]:
         """The loss of the episodes that this policy plays."""
         episodes, first = start
         decide = self._decider(policy, first.observation, params)
 
-        def play(carry: PyTree, key: jax.Array) -> tuple[PyTree, PyTree]:
-            episodes, changing = carry
-            logits, values = decide(changing)
+        def play(carry: PyTree, keys: PyTree) -> tuple[PyTree, PyTree]:
+            (episodes, changing), (key, dropout_key) = carry, keys
+            logits, values = decide(changing, dropout_key)
             bits = jax.random.uniform(key, logits.shape, jnp.float32) < jax.nn.sigmoid(logits)
             episodes, timestep = jax.vmap(self.env.step, (0, 0, None))(episodes, bits, params)
             carry = episodes, self._changing(timestep.observation, params)
@@ -142,7 +158,9 @@ class PixelA2C(Agent, GradientSettings):
 
         keys = jax.random.split(key, self.env.max_steps(params))
         carry = episodes, self._changing(first.observation, params)
-        logits, values, bits, rewards = jax.lax.scan(play, carry, keys)[1]
+        logits, values, bits, rewards = jax.lax.scan(
+            play, carry, (keys, jax.random.split(dropout_key, len(keys)))
+        )[1]
         advantage = discounted_returns(rewards, self.discount) - values
         losses = a2c_loss(logits, bits, advantage, self.entropy_weight, self.value_weight)
         mask = first.info["loss_mask"]
@@ -155,14 +173,14 @@ class PixelA2C(Agent, GradientSettings):
 
     def _decider(
         self, policy: PyTree, first: jax.Array, params: coloring.Params
-    ) -> Callable[[jax.Array], PyTree]:
-        """From `_changing` to logits and values. Our own network reads the image only here."""
+    ) -> Callable[[jax.Array, jax.Array | None], PyTree]:
+        """From `_changing` and a dropout key to logits and values. Ours reads the image once."""
         if self.network is not None:
             own, shape = OwnNetwork(self.network, 2), (len(first), *params.settings.action_shape, 2)
-            return lambda seen: jnp.unstack(own.expecting(shape, policy, seen), axis=-1)
+            return lambda seen, key: jnp.unstack(own.expecting(shape, policy, seen, key), axis=-1)
         network = self.unet(params)
         features = network.apply(policy, _parts(first, params)[0], method="see")
-        return lambda planes: network.apply(policy, features, planes, method="decide")
+        return lambda planes, _: network.apply(policy, features, planes, method="decide")
 
     def _changing(self, observation: jax.Array, params: coloring.Params) -> jax.Array:
         """What the network reads at every step."""

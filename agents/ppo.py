@@ -9,6 +9,7 @@ from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from agents.networks.policies import Architecture, Network, check_layers
 from agents.training import gradients
@@ -21,6 +22,8 @@ from jaxenv.core.errors import check_fraction, check_positive
 from jaxenv.core.types import PyTree
 
 __all__ = ["PPO"]
+
+_UNBOUNDED = 1e30  # libraries write float32's largest number for infinity
 
 
 def clipped_objective(log_ratio: jax.Array, advantage: jax.Array, clip: float) -> jax.Array:
@@ -72,6 +75,8 @@ class PPO(Agent, GradientSettings):
     """The weight of the critic's loss."""
     reward_scale: float = 1.0
     """Rewards are multiplied by this for learning; reported returns are not."""
+    rescale_actions: bool = True
+    """The Gaussian's -1 and 1 stand for a continuous action's two bounds."""
 
     agent_name: ClassVar[str] = "ppo"
 
@@ -129,11 +134,11 @@ class PPO(Agent, GradientSettings):
             self.trace_decay,
         )
 
-        def loss(policy: PyTree, minibatch: PyTree) -> jax.Array:
+        def loss(policy: PyTree, minibatch: PyTree, key: jax.Array) -> jax.Array:
             stored, (actor_memo, critic_memo), action, old_log_prob, advantage, target = minibatch
-            observations = collector.observations(stored)
-            outputs = actor.replay(policy["actor"], observations, bands, actor_memo)
-            value = critic.replay(policy["critic"], observations, bands, critic_memo)[:, 0]
+            observations, keys = collector.observations(stored), jax.random.split(key)
+            outputs = actor.replay(policy["actor"], observations, bands, actor_memo, keys[0])
+            value = critic.replay(policy["critic"], observations, bands, critic_memo, keys[1])[:, 0]
             distribution = _distribution(policy, outputs)
             log_ratio = distribution.log_prob(action) - old_log_prob
             gain = clipped_objective(log_ratio, advantage, self.clip)
@@ -142,7 +147,7 @@ class PPO(Agent, GradientSettings):
 
         samples = steps.stored, memos, steps.action, log_probs, targets - values, targets
         orders = gradients.shuffled(learn_key, targets.size, self.epochs, self.minibatches)
-        state, value = gradients.descend_in_minibatches(
+        state, value = gradients.minibatch_steps(
             self, state, loss, samples, orders, self.share_done(state.updates, params), params
         )
         return gradients.finish_update(state, key, actors), metrics | {"loss": Mean(value)}
@@ -191,7 +196,23 @@ class PPO(Agent, GradientSettings):
         if not isinstance(space, Box):
             return action
         action = action.reshape((*action.shape[:-1], *space.shape))
+        if self.rescale_actions:
+            center, radius = _center_and_radius(space)
+            action = center + radius * action
+        action = jnp.round(action) if np.issubdtype(space.dtype, np.integer) else action
         return jnp.clip(action, space.low, space.high).astype(space.dtype)
+
+
+def _center_and_radius(space: Box) -> tuple[np.ndarray, np.ndarray]:
+    """float32, for each number of an action. An open range is explored within 1 of its center."""
+    low, high = (np.asarray(bound, float) for bound in (space.low, space.high))
+    is_closed = (low > -_UNBOUNDED) & (high < _UNBOUNDED)
+    nearest_zero = np.clip(0, low + 1, high - 1)
+    low, high = (
+        np.where(is_closed, low, nearest_zero - 1),
+        np.where(is_closed, high, nearest_zero + 1),
+    )
+    return ((low + high) / 2).astype(np.float32), ((high - low) / 2).astype(np.float32)
 
 
 def _noise(policy: PyTree, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -13,7 +13,7 @@ from typing import ClassVar, Self
 import jax
 import jax.numpy as jnp
 
-from agents.networks.policies import Architecture, Network, check_layers
+from agents.networks.policies import Architecture, Network, check_layers, is_allowed
 from agents.training import gradients
 from agents.training.actors import Collector, linear_epsilon
 from agents.training.gradients import GradientSettings, TrainState
@@ -86,8 +86,9 @@ class PQN(Agent, GradientSettings):
 
         q_values = functools.partial(network.play, state.policy, bands=self.pixel_bands)
         epsilon = linear_epsilon(done, self.final_epsilon, self.exploration_fraction)
+        allowed = is_allowed if self.network else None
         actors, steps, metrics = collector.explore(
-            state.experience, q_values, epsilon, play_key, self.rollout_steps
+            state.experience, q_values, epsilon, play_key, self.rollout_steps, allowed
         )
         best, memos = steps.extra
         targets = targets_of(
@@ -98,13 +99,15 @@ class PQN(Agent, GradientSettings):
             self.trace_decay,
         )
 
-        def loss(policy: PyTree, minibatch: PyTree) -> jax.Array:
+        def loss(policy: PyTree, minibatch: PyTree, key: jax.Array) -> jax.Array:
             stored, memo, action, target = minibatch
-            values = network.replay(policy, collector.observations(stored), self.pixel_bands, memo)
-            return td_loss(values, action, target)
+            seen = collector.observations(stored)
+            return td_loss(
+                network.replay(policy, seen, self.pixel_bands, memo, key), action, target
+            )
 
         orders = gradients.shuffled(learn_key, targets.size, self.epochs, self.minibatches)
-        state, value = gradients.descend_in_minibatches(
+        state, value = gradients.minibatch_steps(
             self, state, loss, (steps.stored, memos, steps.action, targets), orders, done, params
         )
         return gradients.finish_update(state, key, actors), metrics | {"loss": Mean(value)}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,18 +12,19 @@ from pathlib import Path
 from typing import TypeAlias
 
 import jax
+import numpy as np
 
 from agents.networks.own import NetworkFactory
 from agents.tasks import default_task, is_ours, own
-from agents.tasks.base import Data, DatasetTask, Report, Task, seed_rows
+from agents.tasks.base import Data, DatasetTask, Report, Scores, Task, seed_rows
 from agents.tasks.control import GymnaxTask, JaxTask
 from agents.training import Agent, Learner, Result, config, sweeps
 from agents.training.fitting import stored_scores
 from agents.training.folder import Row, RunFolder
-from agents.training.result import best_member, result_of
+from agents.training.result import best_member
 from agents.training.trees import check_fits, named, with_named
 from jaxenv.core import InputError
-from jaxenv.core.errors import check_choice, naming
+from jaxenv.core.errors import check_choice, naming, remark
 from jaxenv.core.imports import find
 from jaxenv.core.sources import hash_of
 from jaxenv.core.types import AnyEnv, HasDefaultParams, Json, PyTree
@@ -75,8 +77,14 @@ class Run:
 
     @property
     def policy(self) -> PyTree:
-        """The first member's policy, for `agent.act`."""
-        return self.policies[0]
+        """The best member's policy, for `agent.act`. `result.best_member` says which that is."""
+        return self.result.policy
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the policy, with the settings that it was trained with."""
+        settings = json.dumps([self.config[name] for name in ("settings", "params")]).encode()
+        return hash_of([self.policy, np.frombuffer(settings, np.uint8)])
 
     @property
     def metrics(self) -> list[Row]:
@@ -154,7 +162,7 @@ def load(
     def result() -> Result:
         policies, scores = store.policies(), stored_scores(store)
         rows, seen = store.metrics(), store.seen()
-        return result_of(policies, rows, learner, None, stored, store.path, scores, seen)
+        return Result(policies, rows, learner, None, stored, store.path, scores, seen)
 
     return Run(store.path, learner, seeds, stored, task, result)
 
@@ -185,28 +193,38 @@ def evaluate(
     task = _pointed_at(run, data, test_data)
     result, folder = run.result, run.folder if pictures and jax.process_index() == 0 else None
     policies, members = _in_agents_form(run, task), result.members
-    best = (
-        members[best_member(run.config, result.scores, {})] if run.config["sweep"] else members[0]
-    )
-    reports = {}
-    for label, settings in {member.label: member.settings for member in members}.items():
+    best = best_member(run.config, result.scores, {})
+    groups: dict[str, list[int]] = {}
+    for i in np.flatnonzero(np.isfinite(result.scores)).tolist():
+        groups.setdefault(members[i].label, []).append(i)
+    reports: dict[str, Report] = {}
+    tested: dict[int, Scores] = {}
+    for label, rows in groups.items():
+        settings, is_best = members[rows[0]].settings, best in rows
         agent, _ = sweeps.applied(run.agent, None, settings)
-        chosen = [p for p, member in zip(policies, members, strict=True) if member.label == label]
-        scorer = _with_member(task, settings, run.config["sweep"])
-        reports[label] = scorer.evaluate(agent, chosen, folder if label == best.label else None)
-    report = reports[best.label]
+        scorer, chosen = (
+            _with_member(task, settings, run.config["sweep"]),
+            [policies[i] for i in rows],
+        )
+        shown = rows.index(best) if is_best else 0
+        reports[label] = scorer.evaluate(agent, chosen, folder if is_best else None, shown)
+        tested |= dict(zip(rows, reports[label].each, strict=True))
+    report = reports[members[best].label]._replace(each=list(tested.values()))
     if run.config["sweep"]:
-        rows = {label: seed_rows("", each.each)[""] for label, each in reports.items()}
-        note = f"The agent is that of {best.label}, which scored best during training."
-        each = [row for part in reports.values() for row in part.each]
-        report = report._replace(table=report.table | rows, notes=(note, *report.notes), each=each)
+        means = {label: seed_rows("", each.each)[""] for label, each in reports.items()}
+        report = report._replace(table=report.table | means)
+    if len(members) > 1:
+        by = "validation" if run.config["validation"] else "training"
+        notes = [f"The run's policy is that of {members[best]}, which had the best {by} score."]
+        notes += [f"The run of {m} diverged." for i, m in enumerate(members) if i not in tested]
+        report = report._replace(notes=(*notes, *report.notes))
     if isinstance(task, DatasetTask):
         report = _with_overlap(report, *task.overlap(result.seen))
     if folder:
         store = RunFolder(folder)
         summary: Json = store.summary() | {"scores": report.table} | report.figures
-        for member, row in zip(summary.get("members", ()), report.each, strict=False):
-            member["test"] = row
+        for i, member in enumerate(summary.get("members", ())):
+            member |= {"test": tested[i]} if i in tested else {}
         store.write_json("summary.json", summary)
     return report
 
@@ -230,12 +248,15 @@ def as_run(run: Trained) -> Run:
 
 
 def opened(run: Trained, environment: str) -> Run:
-    """A finished run on `environment`; of a sweep, its best member."""
+    """A finished run on `environment`; of several members, the best, which a warning names."""
     run = as_run(run)
     if run.task.name != environment:
         raise InputError(f"{run.label} was trained on {run.task.name}, not on {environment}")
     _ = run.policies  # fails now, before any long work, if there is none
-    return run.best() if run.config["sweep"] else run
+    if len(run.result.members) == 1:
+        return run
+    remark(f"using {run.result.best_member}, its best of {len(run.result.members)}", run.label)
+    return run.best()
 
 
 def own_task(name: str, env: AnyEnv, params: PyTree = None) -> JaxTask:

@@ -6,6 +6,7 @@ import contextlib
 import difflib
 import gc
 import importlib
+import io
 import logging
 import os
 import signal
@@ -47,6 +48,11 @@ commands:
 
 example: jaxenv train coding
 For a command's options: jaxenv COMMAND --help"""
+_LESS_MEMORY = {
+    "train": "; try a smaller batch or --data-memory",
+    "segment": "; try a smaller --tile",
+    **dict.fromkeys(("build coding", "encode", "decode", "compare"), "; try fewer --workers"),
+}
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000  # at Python's 700, collecting slows importing and tracing
 
 
@@ -55,6 +61,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is not None:
         return _main(list(arguments), is_ours=False)
     sys.unraisablehook = _unless_left_over  # the process is ours
+    if isinstance(sys.stdout, io.TextIOWrapper):  # for file names that are not UTF-8
+        sys.stdout.reconfigure(errors="backslashreplace")
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     for name in ("asyncio", "absl"):  # their threads repeat a failed checkpoint, some of them late
         logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.CRITICAL)
@@ -94,10 +102,13 @@ def _run(name: str, arguments: list[str], is_ours: bool) -> int:
 
     from agents.cli.cache import keep_programs
     from agents.training import TrainingError
+    from jaxenv.core import platform
     from jaxenv.core.errors import InputError, first_line
 
     if is_ours:
         keep_programs()
+    if is_ours and name in ("build coding", "encode", "compare"):
+        platform.share_gpu()
     module, function = _COMMANDS[name][0].split(".")
     try:
         getattr(importlib.import_module(f"agents.cli.{module}"), function)(arguments)
@@ -107,7 +118,7 @@ def _run(name: str, arguments: list[str], is_ours: bool) -> int:
         return _fail(str(error), error.exit_status)
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
         if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
-            return _fail(f"out of memory ({first_line(error)}); try a smaller batch", 1)
+            return _fail(f"out of memory ({first_line(error)}){_LESS_MEMORY.get(name, '')}", 1)
         raise
     except SystemExit as stop:  # the parser has printed help or a usage error
         return int(stop.code or 0)

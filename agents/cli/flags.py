@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
+import jax
 import tyro
 
 from agents import runs
@@ -23,8 +25,8 @@ from jaxenv.core.types import Json, PyTree
 _DESCRIPTION = """\
 Train an agent on ENV, then score it on unseen data. ENV is coding, coloring, world-model,
 model:RUN, gymnax:NAME, gym:NAME, or your own as module:Name.
-The flags below are those of {env} with --agent {agent}, with a CPU's defaults;
-{env} takes {agents}.
+The flags below are those of {env} with --agent {agent}. Their defaults are what this command
+would use, on this machine and with its data. {env} takes {agents}.
 
 Example: jaxenv train coding --total-steps 200000 -o runs/first"""
 
@@ -151,7 +153,7 @@ def parse(arguments: list[str]) -> Parsed:
     (task,) = _parse([task], flags, return_unknown_args=True, add_help=False)
     learners, stored = task.learners(), resumed or init
     given = {flag.partition("=")[0][2:].replace("-", "_") for flag in flags if flag[:2] == "--"}
-    name = early.agent or (stored.config["agent"] if stored else task.agent_for(given))
+    name = early.agent or (stored.config["agent"] if stored else next(iter(learners)))
     task = task.for_agent(name)
     if ":" not in name:
         check_choice(f"agent for {task.name}:", name, learners)
@@ -161,6 +163,11 @@ def parse(arguments: list[str]) -> Parsed:
         learner, given = config.with_settings(default, kept), given | set(kept)
     configs = [dataclasses.replace(options, agent=name), task, learner]
     known = [setting for each in configs for setting in config.settings(each)]
+    for setting in sorted(given - {*known}):
+        if takers := [k for k, each in learners.items() if setting in config.settings(each)]:
+            raise InputError(
+                f"--{setting.replace('_', '-')} is not a flag of {name}; add --agent {takers[0]}"
+            )
     for setting in from_file:
         check_choice(f"setting in {early.config}:", setting, known)
     spelled = [f"--{no}{setting.replace('_', '-')}" for setting in known for no in ("", "no-")]
@@ -168,13 +175,28 @@ def parse(arguments: list[str]) -> Parsed:
         if flag.startswith("--") and flag != "--help":
             check_choice("flag", flag.partition("=")[0].replace("_", "-"), spelled)
     description = _DESCRIPTION.format(env=task.name, agent=name, agents=", ".join(learners))
+    if {"-h", "--help"} & set(flags):
+        configs = _as_resolved(configs, flags, default, given)
     options, task, learner = _parse(configs, flags, description=description)
+    if init and not resumed and init.task.name == task.name:
+        task = task.starting_from(init.task)
     parts = {"network": options.network, "optimizer": options.optimizer}
     for part, named in parts.items():
         if named and part not in vars(learner):
             raise InputError(f"--agent {name} takes no --{part}")
     learner = dataclasses.replace(learner, **{k: find(v) for k, v in parts.items() if v})
     return Parsed(options, task, learner, default, frozenset(given), init)
+
+
+def _as_resolved(
+    configs: list[PyTree], flags: list[str], default: Learner, given: set[str]
+) -> list[PyTree]:
+    """The settings that this command would train with, as far as its data can be read."""
+    options, task, learner = _parse(configs, [f for f in flags if f not in ("-h", "--help")])
+    with contextlib.suppress(InputError):
+        learner = task.suited(learner, default, task.training_params(), given, jax.device_count())
+        task = task.anchored()
+    return [options, task, learner]
 
 
 def _task(name: str) -> Task:

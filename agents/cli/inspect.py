@@ -21,6 +21,7 @@ from jaxenv.io.files import as_path, check_output, reaching
 
 _BLOCK_BYTES = 2**28
 _QPS_SHOWN = 5
+_REPORT = "jaxenv report"
 
 
 @command("inspect")
@@ -44,21 +45,24 @@ def inspect(file: Positional[Path]) -> None:
 def report(
     runs: Positional[list[Path]],
     output: Output = Path("results/report.png"),
+    overwrite: bool = False,
 ) -> None:
-    """Compare runs in one table and one figure, with 95% intervals over their seeds.
+    """Compare runs in a table for each task and one figure, with 95% intervals over seeds.
 
     Example: jaxenv report runs/first runs/second
 
     Args:
         runs: Run folders. Those that differ only in their seeds are pooled.
-        output: The figure to write. It replaces the last report's.
+        output: The figure to write. It replaces an earlier report's.
+        overwrite: Replace the output even if it is not a report.
     """
     check_choice("kind of figure", output.suffix.lower(), (".png", ".pdf", ".svg"))
-    check_output(output, overwrite=True)
+    check_output(output, overwrite or figures.is_by(output, _REPORT))
     overview = reports.report(runs)
-    rows = {label: {k: _cell(v) for k, v in row.items()} for label, row in overview.table.items()}
-    print_table("Mean over seeds, with its 95% interval", rows)
-    figures.save(overview.plot(), output)
+    for task, table in overview.tables.items():
+        rows = {label: {k: _cell(v) for k, v in row.items()} for label, row in table.items()}
+        print_table(f"{task}: mean over seeds, with its 95% interval", rows)
+    figures.save(overview.plot(), output, _REPORT)
     print(f"Wrote {as_path(output)}")
 
 

@@ -8,11 +8,11 @@ import shlex
 from pathlib import Path
 
 import jax
-from jax.experimental.compilation_cache import compilation_cache
 from tyro.conf import Positional
 
 from agents import runs
 from agents.cli import flags
+from agents.cli.cache import keep_programs_in
 from agents.cli.common import command, warn
 from agents.tables import print_table
 from agents.tasks.base import DatasetTask
@@ -36,9 +36,7 @@ def train(arguments: list[str]) -> None:
 def _train(parsed: flags.Parsed) -> None:
     options, task = parsed.options, parsed.task
     if options.compile_cache:
-        jax.config.update("jax_compilation_cache_dir", str(as_path(options.compile_cache)))
-        jax.config.update("jax_compilation_cache_max_size", -1)  # a bucket has no lock to evict by
-        compilation_cache.reset_cache()  # in case something has compiled already
+        keep_programs_in(as_path(options.compile_cache))
     if options.output is None and jax.process_count() > 1:
         raise InputError("several processes need one shared run folder: add -o DIR")
     folder = as_path(options.output or _new_folder(task.name))

@@ -22,6 +22,8 @@ from jaxenv.core.types import PyTree
 if TYPE_CHECKING:
     import gymnasium
 
+_INT32 = 2**31 - 1  # the most steps that one compiled loop can count
+
 
 class Runner:
     """One agent in one Gymnasium environment, set up from its spaces alone.
@@ -96,11 +98,13 @@ class Runner:
         is bound to a thread, as rendering with OpenGL is.
         """
         check_positive(steps=steps)
-        news = self._feedback, self._checked(self.observation)
+        self._checked(self.observation)
         self._rewards, self._errors = [], []
 
         def loop() -> None:
-            self._state = jax.block_until_ready(self._loop(self._state, news, steps, learn))
+            while (left := steps - len(self._rewards)) and not self._errors:
+                news, count = (self._feedback, self._checked(self.observation)), min(left, _INT32)
+                self._state = jax.block_until_ready(self._loop(self._state, news, count, learn))
 
         with ThreadPoolExecutor(1) as pool:  # so that Ctrl-C arrives here, and not inside JAX
             try:

@@ -145,9 +145,10 @@ class Imagination:
             return losses.mean()
 
         def fit(model: TrainState, rows: jax.Array) -> tuple[TrainState, jax.Array]:
-            value, slopes = jax.value_and_grad(loss)(model.policy, rows)
             done = jnp.minimum(model.updates.astype(jnp.float32) / (self.rounds * updates), 1)
-            model = gradients.descend(self._descent, model, value, slopes, done, None)
+            model, value, _ = gradients.step(
+                self._descent, model, lambda weights: (loss(weights, rows), None), done, None
+            )
             return model._replace(updates=model.updates + 1), value
 
         key, rows_key = jax.random.split(state.model.key)

@@ -25,6 +25,7 @@ from jaxenv.core.types import PyTree
 Architecture = Literal["small", "paper"]
 _SMALLEST_IMAGE = 32
 _QP_KNOTS = 10
+_MASKED = -1e9  # stands in for minus infinity, which times 0 is NaN
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Network:
     def apply(
         self, weights: PyTree, observation: PyTree, dropout_key: jax.Array | None = None
     ) -> jax.Array:
-        """Dropout, which only the paper's network has, is on where a key is given."""
+        """With a key it is training: the paper's network, or a user's, then uses its dropout."""
         first, first_space = jax.tree.leaves(observation)[0], jax.tree.leaves(self.space)[0]
         leading = jnp.shape(first)[: jnp.ndim(first) - len(first_space.shape)]
         batch = jax.tree.map(
@@ -76,8 +77,12 @@ class Network:
             outputs = _Layers(self).apply(weights, batch, dropout_key)[0]
         else:
             own = OwnNetwork(self.own, self.outputs + self.dueling)
-            outputs = own.expecting((math.prod(leading), own.outputs), weights, batch)
-            outputs = _dueling(outputs[:, :1], outputs[:, 1:]) if self.dueling else outputs
+            outputs = own.expecting((math.prod(leading), own.outputs), weights, batch, dropout_key)
+            outputs = jnp.maximum(outputs, _MASKED)
+            if self.dueling:
+                value, outputs, allowed = outputs[:, :1], outputs[:, 1:], is_allowed(outputs[:, 1:])
+                mean = (outputs * allowed).sum(-1) / jnp.maximum(allowed.sum(-1), 1)
+                outputs = value + outputs - mean[:, None]
         return outputs.reshape(*leading, self.outputs)
 
     def play(self, weights: PyTree, batch: PyTree, bands: int) -> tuple[jax.Array, Memo | None]:
@@ -87,11 +92,18 @@ class Network:
             return _Layers(self).apply(weights, batch, bands=bands)  # type: ignore[return-value]
         return self.apply(weights, batch), None
 
-    def replay(self, weights: PyTree, batch: PyTree, bands: int, memo: Memo | None) -> jax.Array:
-        """`apply` again, on observations that were played. It is exact until the weights change."""
+    def replay(
+        self, weights: PyTree, batch: PyTree, bands: int, memo: Memo | None, key: jax.Array
+    ) -> jax.Array:
+        """`apply` in a gradient step, on observations that were played. The key is for dropout."""
         if memo is None:
-            return self.apply(weights, batch)
+            return self.apply(weights, batch, None if self.own is None else key)
         return _Layers(self).apply(weights, batch, bands=bands, memo=memo)[0]  # type: ignore[return-value]
+
+
+def is_allowed(outputs: jax.Array) -> jax.Array:
+    """bool: the actions that a user's network has not masked, as with minus infinity."""
+    return outputs > _MASKED / 10
 
 
 def check_layers(hidden: tuple[int, ...], architecture: str) -> None:

@@ -145,4 +145,5 @@ class _StepHeads(nn.Module):
         bias = self.param("bias", nn.initializers.zeros, (self.steps, 2), jnp.float32)
         bias = jnp.tile(bias, self.pixels)[played]
         bias = bias.reshape(len(hidden), *(1,) * (hidden.ndim - 2), -1)
-        return jnp.einsum("b...c,bco->b...o", hidden.astype(jnp.float32), kernel) + bias
+        hidden = hidden.astype(jnp.float32)
+        return jnp.einsum("b...c,bco->b...o", hidden, kernel, precision="highest") + bias

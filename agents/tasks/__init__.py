@@ -39,7 +39,7 @@ def default_agent(
     found = default_task(task)
     found = found.like(params.describe()) if isinstance(params, EnvParams) else found
     learners = found.learners()
-    check_choice(f"agent for {task}:", agent := agent or found.agent_for(settings), learners)
+    check_choice(f"agent for {task}:", agent := agent or next(iter(learners)), learners)
     for name in settings:
         check_choice("setting", name, vars(learners[agent]))
     learner = dataclasses.replace(learners[agent], **settings)

@@ -62,15 +62,17 @@ class Task(ABC):
         """The environment's parameters, over the training data."""
 
     @abstractmethod
-    def evaluate(self, learner: Learner, policies: list[PyTree], folder: Path | None) -> Report:
-        """Score one policy for each seed on unseen data, and leave pictures in `folder`.
+    def evaluate(
+        self, learner: Learner, policies: list[PyTree], folder: Path | None, shown: int = 0
+    ) -> Report:
+        """Score each seed's policy on unseen data, and leave pictures of one in `folder`.
 
         Every process must call it, and does its share.
         """
 
-    def agent_for(self, given: Collection[str]) -> str:
-        """The agent of a command that names none, and has these flags."""
-        return next(iter(self.learners()))
+    def starting_from(self, earlier: Task) -> Self:
+        """A copy that suits a policy which was trained on the earlier task."""
+        return self
 
     def for_agent(self, name: str) -> Self:
         """A copy with the defaults that depend on the agent."""

@@ -151,7 +151,9 @@ class CodingTask(DatasetTask):
         _check_alike(test, params.block, params.qps)
         return params
 
-    def evaluate(self, learner: Learner, policies: list[PyTree], folder: Path | None) -> Report:
+    def evaluate(
+        self, learner: Learner, policies: list[PyTree], folder: Path | None, shown: int = 0
+    ) -> Report:
         """Mean scores of random play, the best constant QP, the agent and the optimum."""
         assert isinstance(learner, Agent)
         (data, rows), constant = self._test_rows(), self._best_constant()
@@ -171,7 +173,7 @@ class CodingTask(DatasetTask):
             tries = np.stack([*random, np.full(optimal.shape, constant), *played, optimal])
             totals = jax.device_get(_replay(params, episodes, tries.astype(np.int32)))
             if folder and positions[0] == 0:
-                _draw(dataset, {"agent's QP": played[0], f"{best_row} QP": optimal}, folder)
+                _draw(dataset, {"agent's QP": played[shown], f"{best_row} QP": optimal}, folder)
             values = np.stack([totals[column].T for column in columns], -1)
             return np.hstack(
                 [values[:, :_RANDOM_TRIES].mean(1)[:, None], values[:, _RANDOM_TRIES:]]

@@ -15,7 +15,7 @@ import numpy as np
 from agents.counterfactual import Counterfactual, Supervised
 from agents.pixel_a2c import PixelA2C
 from agents.tasks import coloring_scores
-from agents.tasks.base import NOT_A_FLAG, DatasetTask, Report, seed_rows
+from agents.tasks.base import NOT_A_FLAG, DatasetTask, Report, Task, seed_rows
 from agents.tiling import Reader
 from agents.training import Agent, Learner, config
 from agents.training.sweeps import Kind
@@ -24,6 +24,7 @@ from jaxenv.coloring.baselines import Labeled
 from jaxenv.coloring.dataset import groups_of, read_rows
 from jaxenv.coloring.metrics import SMALLEST_INSTANCE
 from jaxenv.coloring.objects import crop_capacity, measure_objects, spread
+from jaxenv.coloring.rescaling import rescaled_dataset
 from jaxenv.coloring.scenes import Index, opened
 from jaxenv.core import InputError
 from jaxenv.core.errors import import_extra, remark
@@ -34,9 +35,10 @@ _CROPS = {2: 96, 3: 32}
 _TUNING_IMAGES = 16
 _TUNING_SIDES = {2: 256, 3: 64}
 _OF_THE_DATA = ("image_axes", "image_channels", "intensity", "channels")
-_OWN_SETTINGS = ("preset", "size", "augment", "min_pixels", "diameter", *_OF_THE_DATA)
+_OWN_SETTINGS = ("preset", "size", "augment", "min_pixels", "diameter", "zoom", *_OF_THE_DATA)
 _PIXELS_AN_UPDATE = 16_384
 _PASSES = 60
+_SAME_SIZE = 1.3
 _PIXELS_SEEN = (40e6, 240e6)
 _COSTS = {2: 1, 3: 2}  # a voxel's time over a pixel's
 
@@ -98,6 +100,8 @@ class ColoringTask(DatasetTask):
     """The share of crops that are aimed at an object."""
     # Kept with the run, so that `segment` knows them without the training data.
     diameter: float | None = field(default=None, metadata=NOT_A_FLAG)
+    # The factor on the images' sides that shows a fine-tuned policy objects of its own size.
+    zoom: float = field(default=1.0, metadata=NOT_A_FLAG)
     image_axes: int = field(default=2, metadata=NOT_A_FLAG)
     image_channels: int = field(default=1, metadata=NOT_A_FLAG)
     intensity: str = field(default="range", metadata=NOT_A_FLAG)
@@ -108,11 +112,20 @@ class ColoringTask(DatasetTask):
         agents = Counterfactual(coloring), Supervised(coloring), PixelA2C(coloring)
         return {agent.agent_name: agent for agent in agents}
 
-    def agent_for(self, given: Collection[str]) -> str:
-        """Settings that only the paper's agent takes choose it."""
-        own = config.settings(PixelA2C(coloring)).keys() - config.settings(Counterfactual(coloring))
-        needs_it = self.half_resolution or self.warm_start_steps or not self.observe_actions
-        return PixelA2C.agent_name if needs_it or own & {*given} else Counterfactual.agent_name
+    def starting_from(self, earlier: Task) -> Self:
+        """The images are rescaled where their objects are much larger or smaller than its own."""
+        assert isinstance(earlier, ColoringTask)
+        objects = measure_objects(self._index.read(spread(len(self._index.shapes))))
+        zoom = (earlier.diameter or objects.diameter) * earlier.zoom / objects.diameter
+        if 1 / _SAME_SIZE < zoom < _SAME_SIZE:
+            return self
+        remark(
+            f"these objects have a diameter of {objects.diameter:g} pixels, so the images are "
+            f"rescaled by {zoom:.2f} for the policy, in training and whenever the run is used"
+        )
+        is_own = self.min_pixels != earlier.min_pixels
+        smallest = self.min_pixels if is_own else objects.min_pixels
+        return dataclasses.replace(self, diameter=objects.diameter, zoom=zoom, min_pixels=smallest)
 
     def for_agent(self, name: str) -> Self:
         """The paper's agent has the paper's preset."""
@@ -168,7 +181,9 @@ class ColoringTask(DatasetTask):
         settings: Json = self._settings() | {"warm_start_steps": 0, "max_instances": None}
         return coloring.Params(dataset, dataset.shapes.max(0).tolist(), **settings)
 
-    def evaluate(self, learner: Learner, policies: list[PyTree], folder: Path | None) -> Report:
+    def evaluate(
+        self, learner: Learner, policies: list[PyTree], folder: Path | None, shown: int = 0
+    ) -> Report:
         """Scores on whole images: Otsu, a watershed, the agent's first step, and its episode."""
         assert isinstance(learner, Agent)
         (data, rows), (tuning_data, others) = self._test_rows(), self._tuning_rows()
@@ -189,7 +204,7 @@ class ColoringTask(DatasetTask):
         chosen = range(0, len(tuning), -(-len(tuning) // _TUNING_IMAGES))
         examples: PyTree = [tuple(a[corner] for a in tuning.example(i)) for i in chosen]  # type: ignore[index]
         tuned_on = examples, measure_objects(tuning), self.smallest
-        readers = [Reader(self.inference_params, learner, policy) for policy in policies]
+        readers = [Reader(self.inference_params, learner, policy, self.zoom) for policy in policies]
         simple = coloring_scores.baselines(*tuned_on)
         early = [coloring_scores.first_step(reader, *tuned_on) for reader in readers]
         whole = [coloring_scores.whole_episode(reader) for reader in readers]
@@ -200,14 +215,19 @@ class ColoringTask(DatasetTask):
         table = dict(zip(simple, found[2 * len(early) :], strict=True))
         table |= seed_rows("first step", found[: len(early)]) | seed_rows("agent", own)
         if folder:
-            drawn = {"watershed": simple["watershed"], "first step": early[0], "agent": whole[0]}
+            drawn = {
+                "watershed": simple["watershed"],
+                "first step": early[shown],
+                "agent": whole[shown],
+            }
             coloring_scores.draw_labels(
                 drawn, read, rows, self.smallest, folder / "segmentations.png"
             )
+            first = rescaled_dataset(first, self.zoom)
             size = [min(side + side % 2, _CROPS[self.image_axes]) for side in first.shapes[0]]
             settings: Json = self._settings() | {"max_instances": None}
             params = coloring.Params(first, size, reward_parts=True, **settings)
-            coloring_scores.draw_episode(readers[0], params, folder / "episode.png")
+            coloring_scores.draw_episode(readers[shown], params, folder / "episode.png")
         notes = ("Otsu, the watershed and the first step were tuned on these images.",)
         title, count = f"Scores on {len(rows)} unseen images", {"images": len(rows)}
         return Report(title, table, count, notes * (not self.knows_its_data), own)
@@ -264,7 +284,13 @@ class ColoringTask(DatasetTask):
             "none": False,
         }
         data = self.data or coloring.sample_dataset()
-        return coloring.Params(data, size, choices[augment], indices=rows, **settings)
+        if self.zoom == 1:
+            return coloring.Params(data, size, choices[augment], indices=rows, **settings)
+        seen = rescaled_dataset(self._read(self.data, rows), self.zoom)
+        settings["max_instances"] = self.max_instances or crop_capacity(opened(seen, None)[1], size)
+        params = coloring.Params(seen, size, choices[augment], **settings)
+        marks = functools.partial(self._marks, self.data, rows)  # of the images as they were given
+        return params.with_source(dataclasses.replace(params.source, marks=marks))
 
     def _sources(self) -> Sequence[str]:
         if not self.data:

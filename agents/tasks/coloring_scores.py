@@ -12,12 +12,13 @@ import numpy as np
 from agents import pieces
 from agents.counterfactual import Counterfactual
 from agents.tasks.base import Scores
-from agents.tiling import Reader, tiled_instances
+from agents.tiling import Reader
 from jaxenv import coloring
 from jaxenv.coloring.baselines import Labeled, best_of, tuned_baselines
 from jaxenv.coloring.metrics import pooled, tallied, without_small
 from jaxenv.coloring.objects import Objects
 from jaxenv.coloring.plots import overlay
+from jaxenv.coloring.rescaling import rescaled, resized_labels
 from jaxenv.core import sharding
 from jaxenv.io import figures
 
@@ -37,21 +38,24 @@ def first_step(
 ) -> Labeler:
     """The first bit alone: its connected regions, or where it has a logit, its flooded cores."""
     if not isinstance(reader.agent, Counterfactual):
-        return functools.partial(tiled_instances, color=lambda tile: reader.colors(tile) & 1)
-    firsts = [(truth, reader.logits(image)[..., 0]) for image, truth in tuning]
+        return functools.partial(reader.instances, color=lambda tile: reader.colors(tile) & 1)
+    firsts = [
+        (truth, reader.logits(rescaled(image, reader.zoom))[..., 0]) for image, truth in tuning
+    ]
 
     def labeled(sure: int) -> list[Labeled]:
-        return [(t, without_small(pieces.flooded_cores(f, sure), min_pixels)) for t, f in firsts]
+        found = ((t, resized_labels(pieces.flooded_cores(f, sure), t.shape)) for t, f in firsts)
+        return [(truth, without_small(labels, min_pixels)) for truth, labels in found]
 
     sure = best_of(_SURE_LOGITS, labeled, objects)
     return functools.partial(
-        tiled_instances, color=lambda tile: pieces.flooded_cores(reader.logits(tile)[..., 0], sure)
+        reader.instances, color=lambda tile: pieces.flooded_cores(reader.logits(tile)[..., 0], sure)
     )
 
 
 def whole_episode(reader: Reader) -> Labeler:
     """Connected regions of the last colors."""
-    return functools.partial(tiled_instances, color=reader.colors)
+    return functools.partial(reader.instances, color=reader.colors)
 
 
 def scored(

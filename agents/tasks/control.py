@@ -60,7 +60,7 @@ class EpisodicTask(Task):
         return Report(f"Mean of {count} {title}", table, {"episodes": count}, (), each)
 
     def _score(
-        self, agent: Agent, policies: list[PyTree], params: PyTree, folder: Path | None
+        self, agent: Agent, policies: list[PyTree], params: PyTree, folder: Path | None, shown: int
     ) -> Report:
         """Play a JAX environment."""
         keys = jax.random.split(jax.random.key(EVALUATION_SEED), self.episodes)
@@ -73,7 +73,7 @@ class EpisodicTask(Task):
                     timestep.done,
                 ),
             )
-            seen, done = jax.device_get(jax.jit(play)(policies[0], keys[0], params)[1])
+            seen, done = jax.device_get(jax.jit(play)(policies[shown], keys[0], params)[1])
             space = agent.env.observation_space(params)
             frames = (animation.picture_of(one, space) for one in seen[: (~done).sum() + 1])
             animation.save_gif(frames, folder / "episode.gif")
@@ -111,10 +111,12 @@ class JaxTask(EpisodicTask):
         """The environment's parameters."""
         return self._made()[1]
 
-    def evaluate(self, learner: Learner, policies: list[PyTree], folder: Path | None) -> Report:
+    def evaluate(
+        self, learner: Learner, policies: list[PyTree], folder: Path | None, shown: int = 0
+    ) -> Report:
         """Mean return and length, beside random play's."""
         assert isinstance(learner, Agent)
-        return self._score(learner, policies, self.training_params(), folder)
+        return self._score(learner, policies, self.training_params(), folder, shown)
 
     def _made(self) -> tuple[AnyEnv, PyTree]:
         assert self.env is not None
@@ -160,7 +162,9 @@ class GymTask(EpisodicTask):
     def training_params(self) -> None:
         """A Gymnasium environment holds its own."""
 
-    def evaluate(self, learner: Learner, policies: list[PyTree], folder: Path | None) -> Report:
+    def evaluate(
+        self, learner: Learner, policies: list[PyTree], folder: Path | None, shown: int = 0
+    ) -> Report:
         """Mean return and length, beside those of an untrained agent, which plays at random."""
         check_positive(episode_limit=self.episode_limit)
         spec = make_env(self._member).spec
@@ -178,7 +182,9 @@ class GymTask(EpisodicTask):
             return runner.episodes
 
         if folder:
-            animation.save_gif(self._frames(learner, policies[0], limit), folder / "episode.gif")
+            animation.save_gif(
+                self._frames(learner, policies[shown], limit), folder / "episode.gif"
+            )
         return self._report(np.stack([episodes(policy) for policy in (None, *policies)], 1))
 
     def _frames(self, learner: Hierarchy, policy: PyTree, limit: int) -> list[np.ndarray]:

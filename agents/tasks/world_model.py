@@ -86,7 +86,9 @@ class WorldModelTask(DatasetTask, sequences.Preparation):
         self._check_what_moves()
         return params
 
-    def evaluate(self, learner: Learner, policies: list[PyTree], folder: Path | None) -> Report:
+    def evaluate(
+        self, learner: Learner, policies: list[PyTree], folder: Path | None, shown: int = 0
+    ) -> Report:
         """F1 at several horizons, beside that of repeating the last frame."""
         assert isinstance(learner, WorldModel)
         data, rows = self._test_rows()
@@ -95,12 +97,12 @@ class WorldModelTask(DatasetTask, sequences.Preparation):
         curves = [f1_by_horizon(learner, policy, episodes) for policy in policies]
         each = [by_horizon(curve["model"]) for curve in curves]
         table = {"last frame": by_horizon(curves[0]["last frame"]), **seed_rows("model", each)}
-        rewards = reward_f1(learner, policies[0], episodes)
+        rewards = reward_f1(learner, policies[shown], episodes)
         if folder:
-            draw_curves(curves[0], folder / "f1.png")
-            _draw_prediction(learner, policies[0], episodes, folder / "prediction.gif")
+            draw_curves(curves[shown], folder / "f1.png")
+            _draw_prediction(learner, policies[shown], episodes, folder / "prediction.gif")
         title = f"Moving pixels, by steps ahead, on {len(episodes)} unseen episodes"
-        single = {"f1": {name: curve.tolist() for name, curve in curves[0].items()}}
+        single = {"f1": {name: curve.tolist() for name, curve in curves[shown].items()}}
         notes = () if rewards is None else (f"F1 of the rewards, one step ahead: {rewards:.2f}",)
         return Report(title, table, single | {"reward_f1": rewards}, notes, each)
 
@@ -206,11 +208,13 @@ class LearnedTask(EpisodicTask):
         _, task, policy = self._model
         return LearnedParams(task.training_params(), policy)
 
-    def evaluate(self, learner: Learner, policies: list[PyTree], folder: Path | None) -> Report:
+    def evaluate(
+        self, learner: Learner, policies: list[PyTree], folder: Path | None, shown: int = 0
+    ) -> Report:
         """Mean return in the real game and inside the model, beside random play's."""
         assert isinstance(learner, Agent)
         params = self.training_params()
-        imagined = self._score(learner, policies, params, folder)
+        imagined = self._score(learner, policies, params, folder, shown)
         try:
             real = self._in_real_games([player(learner, each, params) for each in policies])
         except InputError as error:

@@ -104,12 +104,21 @@ class Collector:
         epsilon: jax.Array,
         key: jax.Array,
         steps: int,
+        allowed: Callable[[jax.Array], jax.Array] | None = None,
     ) -> tuple[Actors, Experience, Metrics]:
-        """`collect` with epsilon-greedy actions. `extra` is the best value, and the memo."""
+        """`collect` with epsilon-greedy actions. `extra` is the best value, and the memo.
+
+        Random actions are drawn among those that `allowed(values)` marks; by default all.
+        """
 
         def choose(noise: jax.Array, observations: PyTree) -> tuple[jax.Array, PyTree]:
             (values, memo), (coin, pick) = q_values(observations), noise
-            action = jnp.where(coin < epsilon, pick * values.shape[-1], values.argmax(-1))
+            if allowed is None:
+                random = pick * values.shape[-1]
+            else:
+                ranks = allowed(values).cumsum(-1)
+                random = (ranks > pick[:, None] * ranks[:, -1:]).argmax(-1)
+            action = jnp.where(coin < epsilon, random, values.argmax(-1))
             return action.astype(jnp.int32), (values.max(-1), memo)
 
         noise = jax.random.uniform(key, (steps, 2, self.count), jnp.float32)

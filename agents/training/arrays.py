@@ -7,7 +7,10 @@ not, cannot rename a folder at once.
 from __future__ import annotations
 
 import contextlib
+import functools
+import glob
 import logging
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,7 +21,7 @@ from etils import epath
 
 from agents.training.errors import TrainingError
 from jaxenv.core import InputError
-from jaxenv.core.errors import first_line
+from jaxenv.core.errors import first_line, printable
 from jaxenv.core.types import PyTree
 from jaxenv.io.files import absolute, in_bucket
 from jaxenv.io.logs import quiet
@@ -57,6 +60,34 @@ def hushed() -> Iterator[None]:
             logging.root.removeHandler(stand_in)
 
 
+def for_orbax(path: Path) -> Path:
+    """A tree's absolute path, through a link if Orbax would take it for a pattern or fail on it."""
+    parent = absolute(path).parent
+    if not glob.has_magic(str(parent)) and printable(str(parent)) == str(parent):
+        return parent / path.name
+    if in_bucket(parent):
+        raise InputError(f"{parent}: a run folder in a bucket cannot have *, ? or [ in its name")
+    parent.mkdir(parents=True, exist_ok=True)
+    (link := Path(tempfile.mkdtemp(dir=_links().name)) / "folder").symlink_to(parent)
+    return link / path.name
+
+
+@functools.cache
+def _links() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory()
+
+
+def _readable(path: Path) -> Path:
+    """Format 2 left a tree under a name with brackets unmerged, in its one process's folder."""
+    parts = absolute(path) / "ocdbt.process_0"
+    if in_bucket(path) or (path / "manifest.ocdbt").exists() or not parts.is_dir():
+        return for_orbax(path)
+    merged = Path(tempfile.mkdtemp(dir=_links().name))
+    for name, part in {p.name: p for p in (*parts.parent.iterdir(), *parts.iterdir())}.items():
+        (merged / name).symlink_to(part)
+    return merged
+
+
 def writer() -> ocp.AsyncCheckpointer:
     """Saves in the background. Every process must use it."""
     import orbax.checkpoint as ocp  # takes a while, and only saving and loading need it
@@ -84,7 +115,7 @@ def read(path: Path, what: str, choose: Callable[[PyTree], PyTree] | None = None
     try:
         with hushed():
             handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-            place = epath.Path(absolute(path))
+            place = epath.Path(_readable(path))
             stored = handler.metadata(place).tree
             wanted = choose(stored) if choose else stored
             return handler.restore(

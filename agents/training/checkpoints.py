@@ -84,7 +84,8 @@ class Checkpoints:
             self._writer.wait_until_finished()
             self._remove_others()
             self._newest = progress.updates
-            self._writer.save(self._folder / str(self._newest), nested(_filled(leaves)), force=True)
+            path = arrays.for_orbax(self._folder / str(self._newest))
+            self._writer.save(path, nested(_filled(leaves)), force=True)
 
     def close(self) -> None:
         """Wait for the last write."""

@@ -13,11 +13,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
+import platformdirs
 from jax.experimental import multihost_utils
 
 from agents.training.errors import StoppedError, TrainingError
 from jaxenv.core.errors import InputError, first_line
 
+USER_CACHE = platformdirs.user_cache_path("jaxenv") / "compiled"
 _LOST_CONTACT = re.compile(r"Gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED|[Cc]oordination.?[Ss]ervice")
 
 
@@ -84,8 +86,10 @@ def joined(
     if plan is None or not _join(plan):
         yield
         return
-    if jax.default_backend() == "cpu":
-        # With jax 0.12, a cached program deadlocks against one that another process has compiled.
+    # JAX writes its cache only from process 0, so the hosts must share it, and a home folder may
+    # not be shared. With jax 0.12 on CPUs, a cached program deadlocks against a compiled one.
+    cache = jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
+    if jax.default_backend() == "cpu" or (cache or "").startswith(str(USER_CACHE)):
         jax.config.update("jax_enable_compilation_cache", False)
     try:
         yield

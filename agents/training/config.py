@@ -3,30 +3,43 @@
 from __future__ import annotations
 
 import dataclasses
+import dis
 import functools
 import inspect
-from collections.abc import Iterator, Mapping
-from types import ModuleType
+import numbers
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import CodeType, ModuleType
 from typing import TypeVar
 
 import jax
 import numpy as np
+import optax
 
 import jaxenv
 from agents.training.learner import Agent, Learner
 from agents.training.sweeps import Member, Sweep, members_of
+from agents.training.validation import HasTaskScore
 from jaxenv.core import EnvParams, sharding
-from jaxenv.core.errors import check_choice
+from jaxenv.core.errors import InputError, check_choice, check_fields
 from jaxenv.core.params import as_json
 from jaxenv.core.sources import hash_of
 from jaxenv.core.types import Json, Named, PyTree, Versioned
 from jaxenv.core.wrappers import WithTerm
+from jaxenv.io.datafile import check_version
+from jaxenv.io.files import content_hash
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 Config = TypeVar("Config")
 _SAME = ("environment", "environment_version", "agent", "seed", "seeds", "sweep")
 _MAY_CHANGE = ("total_steps", "data", "test_data")  # the data's fingerprint is compared instead
 _DEEPEST = 4
+_LIBRARIES = ("agents", "chex", "flax", "jax", "jaxenv", "numpy", "optax")
+# How an agent behaved, by settings that only it and its subclasses have.
+_BEFORE_VERSION_3 = {
+    frozenset({"clip", "trace_decay", "reward_scale"}): {"rescale_actions": False},
+    frozenset({"sticky_actions", "imagined_ratio"}): {"atari_protocol": False},
+}
 
 
 def describe(
@@ -35,8 +48,10 @@ def describe(
     """Every setting, so that a run outlives any change of defaults. `own` names a user's parts."""
     env = learner.env if isinstance(learner, Agent) else learner
     own: dict[str, str] = {}
+    parts: dict[str, object] = {}
     while isinstance(env, WithTerm):
         own["reward"] = f"{own.get('reward', '')} {identify(env.term)}".strip()
+        parts["reward"] = [parts.get("reward"), env.term]
         env = env.env
     if isinstance(env, str):
         name = f"gym:{env}"
@@ -45,11 +60,13 @@ def describe(
     else:
         name = qualified(env)
         own["env"] = name if env is learner else identify(env)
+        parts["env"] = None if env is learner else env
     plain = {k: as_json(v) for k, v in settings(learner).items() if _is_plain(v)}
     for field in dataclasses.fields(learner):
         value = vars(learner)[field.name]
         if field.name not in ("env", *plain) and value is not None:
-            own[field.name] = identify(value)
+            own[field.name], parts[field.name] = identify(value), value
+    code = {name: _code_hash(part) for name, part in parts.items()}
     return {
         "format_version": FORMAT_VERSION,
         "jaxenv": jaxenv.__version__,
@@ -67,18 +84,33 @@ def describe(
         "settings": plain,
         "asked": {},
         "own": own,
+        "code": {sys.implementation.cache_tag: code},
+        "chosen_by": "task score" if isinstance(learner, HasTaskScore) else "return",
         "init": None,
     }
 
 
 def upgraded(config: Json) -> Json:
-    """A config of any format, with the keys of the newest. Format 1 held out no validation data."""
-    if config["format_version"] > 1:
-        return config
-    has_data = "test_fraction" in config["task"]
-    task = config["task"] | ({"validation_fraction": 0.0} if has_data else {})
-    added: Json = {"environment_version": None, "sweep": {}, "params": None, "validation": None}
-    return added | {"asked": {}, "own": {}, "init": None} | config | {"task": task}
+    """A stored config of any format, checked, with the keys of the newest."""
+    check_fields(config, format_version=int)
+    check_version(config["format_version"], FORMAT_VERSION)
+    check_fields(config, environment=str, agent=str, seed=int, seeds=int, devices=int)
+    check_fields(config, task=dict | None, settings=dict, data_fingerprint=str | None)
+    check_fields(config["settings"], total_steps=int)
+    config = {"task": None, "data_fingerprint": None, "params": None, "validation": None} | config
+    config = {"environment_version": None, "init": None} | config
+    if config["format_version"] < 2:  # it held out no validation data
+        has_data = "test_fraction" in (config["task"] or {})
+        config |= {"task": config["task"] | {"validation_fraction": 0.0}} if has_data else {}
+        config = {"sweep": {}, "asked": {}, "own": {}} | config
+    if config["format_version"] < 3:
+        config = {"code": {}, "chosen_by": "return"} | config
+        for known, behavior in _BEFORE_VERSION_3.items():
+            if known <= config["settings"].keys():
+                config["settings"] = behavior | config["settings"]
+    check_fields(config, sweep=dict, asked=dict, own=dict, code=dict, chosen_by=str)
+    check_fields(config, params=dict | None, validation=dict | None)
+    return config
 
 
 def differences(stored: Json, wanted: Json) -> list[str]:
@@ -94,6 +126,10 @@ def differences(stored: Json, wanted: Json) -> list[str]:
         if not is_rounded and not (name == "precision" and "auto" in pair):
             pairs[name] = pair
     pairs |= _paired(stored["own"], wanted["own"])
+    for python in stored["code"].keys() & wanted["code"].keys():  # bytecode differs between them
+        for name, pair in _known(stored["code"][python], wanted["code"][python]).items():
+            if stored["own"].get(name) == wanted["own"].get(name):
+                pairs[f"the code of the {name}"] = pair
     if all(before == after for name, (before, after) in pairs.items() if name not in _MAY_CHANGE):
         pairs |= _data_pairs(stored, wanted)
     return [
@@ -117,8 +153,11 @@ def settings(config: object) -> Json:
 
 def with_settings(config: Config, values: Mapping[str, object]) -> Config:
     """A task or learner with stored settings."""
-    for name in values:
-        check_choice("setting", name, settings(config))
+    known = settings(config)
+    for name, value in values.items():
+        check_choice("setting", name, known)
+        if len({_kind(known[name]), _kind(value)} - {None}) > 1:
+            raise InputError(f"{name} must be like {known[name]!r}, not {value!r}")
     values = {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}
     return dataclasses.replace(config, **values)  # type: ignore[type-var]
 
@@ -158,10 +197,49 @@ def _contents(part: object, name: str, depth: int) -> Iterator[str]:
         else:
             inner += [("", part.__code__.co_consts), ("", part.__defaults__)]
             inner += [(k, v) for k, v in variables.globals.items() if isinstance(v, int | float)]
-    elif dataclasses.is_dataclass(part) and not inspect.isclass(part):
+    elif isinstance(part, optax.MultiSteps) or (
+        dataclasses.is_dataclass(part) and not inspect.isclass(part)
+    ):
         inner = list(vars(part).items())
     for each_name, each in inner if depth else ():
         yield from _contents(each, each_name, depth - 1)
+
+
+def _code_hash(part: object) -> str:
+    """A hash of what the user's functions in a part do. Comments and line numbers do not count."""
+    return content_hash(repr(list(_instructions(part, _DEEPEST))).encode())
+
+
+def _instructions(part: object, depth: int) -> Iterator[object]:
+    inner: Iterable[object] = ()
+    if isinstance(part, CodeType):
+        for each in dis.get_instructions(part):
+            if isinstance(each.argval, CodeType):
+                yield from _instructions(each.argval, depth)
+            else:  # the order of a set changes from process to process
+                is_set = isinstance(each.argval, frozenset)
+                yield each.opname, sorted(map(repr, each.argval)) if is_set else each.argval
+    elif inspect.isfunction(part):
+        variables = inspect.getclosurevars(part)
+        helpers = [v for v in variables.globals.values() if inspect.isfunction(v)]
+        inner = [*variables.nonlocals.values(), *helpers]
+        if part.__module__.partition(".")[0] not in _LIBRARIES:
+            yield from _instructions(part.__code__, depth)
+    elif isinstance(part, functools.partial):
+        inner = [part.func, *part.args, *part.keywords.values()]
+    elif isinstance(part, tuple | list):
+        inner, depth = part, depth + 1
+    elif dataclasses.is_dataclass(part) and not inspect.isclass(part):
+        inner = vars(part).values()
+    elif callable(part) and hasattr(part, "__wrapped__"):  # such as a jitted function
+        inner = [part.__wrapped__]
+    for each_part in inner if depth else ():
+        yield from _instructions(each_part, depth - 1)
+
+
+def _kind(value: object) -> type | None:
+    kinds = (str, numbers.Real, Sequence)
+    return next((kind for kind in kinds if isinstance(value, kind)), None)
 
 
 def _is_plain(value: object) -> bool:

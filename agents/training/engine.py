@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from agents.training import sweeps
 from agents.training.feed import Feed
+from agents.training.gradients import TrainState
 from agents.training.learner import Learner, Metrics
 from agents.training.programs import Programs
 from agents.training.sweeps import Member
@@ -116,7 +117,7 @@ class DeviceEngine:
         self._params: PyTree = None
         self._part = -1
 
-        programs = Programs(learner, len(members), mesh.all_devices())
+        programs = self._uncompiled = Programs(learner, len(members), mesh.all_devices())
         given = self._feed.layout, self._values
         with self._tracing():
             traced = {"init": programs.init().trace(self._keys(0), *given)}
@@ -172,6 +173,8 @@ class DeviceEngine:
         stacked = {name: np.broadcast_to(x, (count, *x.shape)) for name, x in given.items()}
         placed = self._placed("the policy to start from", stacked, layout)
         state = self._learner.with_policy(self._state, with_named(self._layout.policy, placed))
+        if isinstance(state, TrainState) and getattr(self._learner, "optimizer", None):
+            state = self._uncompiled.fresh_optimizer()(state, self._params, self._values)
         self._state = jax.tree.map(jnp.copy, state)  # each leaf is used up, so none may be shared
 
     def restore(self, snapshot: Snapshot, updates: int) -> None:

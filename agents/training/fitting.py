@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import inspect
+import numbers
 import os
 import warnings
 from collections.abc import Callable
@@ -12,6 +14,7 @@ from typing import Protocol, runtime_checkable
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from agents.training import arrays, cluster, config, sweeps
 from agents.training import validation as best
@@ -21,7 +24,7 @@ from agents.training.folder import Row, RunFolder
 from agents.training.gradients import GradientSettings
 from agents.training.learner import BATCH_SIZES, Learner
 from agents.training.loop import Loop
-from agents.training.result import Result, best_member, last_scores, result_of
+from agents.training.result import Result, best_member, last_scores, without_diverged
 from jaxenv.core import EnvParams, InputError
 from jaxenv.core.errors import check_positive, check_seed, import_extra
 from jaxenv.core.sources import hash_of
@@ -45,7 +48,7 @@ class Trained(Protocol):
 
     @property
     def policy(self) -> PyTree:
-        """Its first member's policy."""
+        """That member's policy."""
 
 
 def fit(
@@ -75,7 +78,8 @@ def fit(
         seed: the first seed.
         seeds: how many consecutive seeds to train, in one `vmap`.
         sweep: lists of values for numeric settings of the learner and weights of the environment.
-            Every combination trains with every seed, in the same `vmap`.
+            Every combination trains with every seed, in the same `vmap`. One that diverges is
+            marked, and the others go on.
         validation: parameters over held-out data. They are scored ten times during training, and
             each member's best policy is the one kept.
         init: the weights to start from: a policy, a `Result`, a `Run` or a run folder.
@@ -93,15 +97,20 @@ def fit(
 
     Raises:
         InputError: for a bad setting, or a folder that holds another run.
-        TrainingError: for a NaN, a full disk or a signal. The last good checkpoint is kept.
+        TrainingError: for a NaN in every member, a full disk or a signal. The last good
+            checkpoint is kept.
     """
+    _check_arguments(learner, params, validation, seed, seeds)
     check_positive(seeds=seeds, data_memory=1 if data_memory is None else data_memory)
     check_seed(seed, seeds)
     if tensorboard:
         import_extra("tensorboardX", "tensorboard")
     leader, store = jax.process_index() == 0, None if folder is None else RunFolder(folder)
-    seed_range, sweep = range(seed, seed + seeds), sweeps.checked(sweep or {}, learner, params)
-    members, policy = sweeps.members_of(seed_range, sweep), _policy_of(init)
+    seed_range, sweep = (
+        range(seed, seed + seeds),
+        sweeps.checked({} if sweep is None else sweep, learner, params),
+    )
+    policy = _policy_of(init)
     wanted = config.describe(learner, params, validation, seed_range, sweep)
     wanted |= {"init": None if policy is None else hash_of(policy)} | (task or {})
     if task:  # the task builds the environment, and names it
@@ -111,6 +120,7 @@ def fit(
         if store is not None:
             stack.enter_context(store.locked())
         learner, described = _settled(learner, wanted, store)
+        members = config.members(described)
         batch, at = learner.steps_per_update(params), Progress(0, 0, {})
         rows: list[Row] = []
         if store is not None:
@@ -127,7 +137,14 @@ def fit(
             )
         # Schedules count updates, whose size may have changed with the number of devices.
         scheduled = dataclasses.replace(learner, total_steps=updates * batch)
-        engine = _engine(scheduled, params, members, validation, data_memory)
+        on_host = isinstance(learner, best.HasTaskScore)
+        engine = _engine(scheduled, params, members, None if on_host else validation, data_memory)
+
+        def validate(policies: PyTree = None, data: PyTree = validation) -> np.ndarray:
+            if not on_host:
+                return engine.validate()
+            return best.task_scores(learner, members, data, policies or engine.policies())
+
         stack.callback(engine.close)
         engine.compile()
         if store is not None and at.updates:
@@ -135,7 +152,11 @@ def fit(
         else:
             engine.start(policy)
         if policy is not None and validation is not None and not at.updates:
-            at = at._replace(best=best.updated({}, engine.policies(), engine.validate(), 0))
+            at = at._replace(best=best.updated({}, engine.policies(), validate(), 0))
+        elif (
+            store is not None and at.best and store.config()["chosen_by"] != described["chosen_by"]
+        ):
+            at.best["best/score"] = validate(best.policies_in(at.best, engine.policies()))
         seen = _marks(params, validation)
         if store is not None:
             cluster.wait_for_all("read")  # nobody may mistake the new config for an older run
@@ -148,7 +169,7 @@ def fit(
             members=members,
             updates=updates,
             steps_per_update=batch,
-            validates=validation is not None,
+            validate=None if validation is None else validate,
             folder=store,
             checkpoint_seconds=checkpoint_seconds,
             tensorboard=tensorboard,
@@ -159,7 +180,10 @@ def fit(
         policies = best.policies_in(at.best, engine.policies())
         path = store.path if store else None
         scores = at.best["best/score"].tolist() if at.best else last_scores(rows, len(members))
-        result = result_of(policies, rows, learner, params, described, path, scores, seen)
+        if on_host and not at.best and len(members) > 1:
+            scores = validate(policies, params).tolist()
+        scores = without_diverged(scores, rows)
+        result = Result(policies, rows, learner, params, described, path, scores, seen)
         if store is not None:
             _store(result, store, at)
     return result
@@ -168,23 +192,45 @@ def fit(
 def stored_scores(store: RunFolder) -> list[float]:
     """`Result.scores` of a run folder."""
     if members := store.summary().get("members"):
-        return [member["score"] for member in members]
-    return last_scores(store.metrics(), len(config.members(store.config())))
+        return [-np.inf if member["score"] is None else member["score"] for member in members]
+    rows = store.metrics()
+    return without_diverged(last_scores(rows, len(config.members(store.config()))), rows)
 
 
 def stored_policy(store: RunFolder) -> PyTree:
-    """A run folder's first policy; a sweep's best."""
-    stored, policies = store.config(), store.policies()
-    member = best_member(stored, stored_scores(store), {}) if stored["sweep"] else 0
+    """The policy of a run folder's best member."""
+    policies, member = store.policies(), best_member(store.config(), stored_scores(store), {})
     return jax.tree.map(lambda leaf: leaf[member], policies)
+
+
+def _check_arguments(
+    learner: Learner, params: PyTree, validation: PyTree, seed: int, seeds: int
+) -> None:
+    if not isinstance(learner, Learner):
+        raise InputError(f"fit needs a learner, such as PPO(env), not {learner!r}")
+    if not all(isinstance(number, numbers.Integral) for number in (seed, seeds)):
+        raise InputError(
+            f"seed is the first seed and seeds is how many, not {seed!r} and {seeds!r}; seed=3, "
+            "seeds=2 trains seeds 3 and 4"
+        )
+    expected = getattr(getattr(learner, "env", None), "Params", None)
+    for name, given in {"params": params, "validation": validation}.items():
+        if name == "validation" and given is None:
+            continue
+        is_ours = inspect.isclass(expected) and issubclass(expected, EnvParams)
+        leaves = () if isinstance(given, EnvParams) else jax.tree.leaves(given)
+        are_arrays = all(isinstance(x, ArrayLike) for x in leaves)  # type: ignore[arg-type]
+        if not are_arrays or (is_ours and not isinstance(given, expected)):  # type: ignore[arg-type]
+            raise InputError(
+                f"{name} must be the environment's parameters, such as coding.Params(dataset), not "
+                f"{type(given).__module__}.{type(given).__name__}"
+            )
 
 
 def _policy_of(init: PyTree) -> PyTree:
     if isinstance(init, str | os.PathLike):
         return stored_policy(RunFolder(init))
-    if isinstance(init, Trained):
-        return (init.best() if init.config["sweep"] else init).policy
-    return init
+    return init.policy if isinstance(init, Trained) else init
 
 
 def _marks(*each: PyTree) -> np.ndarray | None:
@@ -206,7 +252,7 @@ def _settled(
         kept = {k: v for k, v in stored["settings"].items() if k in (*BATCH_SIZES, "precision")}
         learner = config.with_settings(learner, {k: v for k, v in kept.items() if v != "auto"})
         wanted |= {name: wanted[name] or stored[name] for name in ("task", "data_fingerprint")}
-        wanted |= {"asked": stored["asked"], "init": stored["init"]}
+        wanted |= {name: stored[name] for name in ("asked", "init", "sweep")}  # in its own order
     elif store is not None:
         _check_unused(store)
     if isinstance(learner, GradientSettings):
@@ -284,7 +330,7 @@ def _finished(
         )
     described |= {k: v for k, v in store.config().items() if k in ("steps", "updates")}
     stored = store.policies(), store.metrics(), learner, params, described, store.path
-    return result_of(*stored, stored_scores(store), store.seen())
+    return Result(*stored, stored_scores(store), store.seen())
 
 
 def _engine(
@@ -310,6 +356,7 @@ def _store(result: Result, store: RunFolder, at: Progress) -> None:
         steps = at.best["best/step"].tolist() if at.best else [at.steps] * len(result.scores)
         members = [
             {"seed": member.seed, **member.settings, "score": score, "policy_step": step}
+            | ({"score": None, "diverged": True} if score == -np.inf else {})
             for member, score, step in zip(result.members, result.scores, steps, strict=True)
         ]
         summary = {"format_version": config.FORMAT_VERSION, "steps": at.steps, "members": members}

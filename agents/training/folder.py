@@ -18,12 +18,10 @@ import numpy as np
 from agents.training import arrays, config
 from agents.training.trees import named, nested
 from jaxenv.core import InputError, sharding
-from jaxenv.core.errors import first_line, import_extra, naming
+from jaxenv.core.errors import check_fields, first_line, import_extra, naming
 from jaxenv.core.types import Json, PyTree
-from jaxenv.io.datafile import check_version
 from jaxenv.io.files import (
     PathLike,
-    absolute,
     as_path,
     created,
     in_bucket,
@@ -88,7 +86,6 @@ class RunFolder:
             raise InputError(f"{self.path}: not a run folder; it has no config.json")
         stored = self._read_json("config.json")
         with naming(self.path / "config.json"):
-            check_version(stored["format_version"], config.FORMAT_VERSION)
             return config.upgraded(stored)
 
     def summary(self) -> Json:
@@ -106,7 +103,11 @@ class RunFolder:
         try:
             with reaching(path):
                 lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
-            return [json.loads(line) for line in lines]
+            rows = [json.loads(line) for line in lines]
+            with naming(path):
+                for row in rows:
+                    check_fields(row, step=int, seconds=float | int)
+            return rows
         except InputError:
             raise
         except ValueError as error:
@@ -136,7 +137,7 @@ class RunFolder:
         if len({jax.tree.structure(tree) for tree in (by_name, policies)}) > 1:
             by_name = nested(named({_WRAPPED: policies}))
         with arrays.writing(self.path / "policy"), arrays.writer() as writer:
-            writer.save(absolute(self.path / "policy"), by_name, force=True)
+            writer.save(arrays.for_orbax(self.path / "policy"), by_name, force=True)
 
     @contextlib.contextmanager
     def local(self, name: str) -> Iterator[Path]:
@@ -156,9 +157,11 @@ class RunFolder:
         with reaching(path):
             octets = path.read_bytes()
         try:
-            return json.loads(octets)
+            stored = json.loads(octets)
+            check_fields(stored)
         except ValueError as error:
             raise InputError(f"{path}: cannot read it: {first_line(error)}") from error
+        return stored
 
 
 class MetricsLog(contextlib.ExitStack):

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
+from agents.networks.own import with_statistics, without_statistics
+from agents.training.optimizers import Optimizer, at_rate, is_made
 from jaxenv.core import InputError, mesh, platform
 from jaxenv.core.errors import check_choice, check_not_negative, check_positive
 from jaxenv.core.types import PyTree
 
-Optimizer: TypeAlias = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
+Aux = TypeVar("Aux")
+_DROPOUT_STREAM = 2**20
 
 
 class TrainState(NamedTuple):
@@ -62,7 +65,7 @@ class GradientSettings:
         check_choice("precision", self.precision, ("auto", "float32", "bfloat16"))
         if not (self.network is None or callable(self.network)):
             raise InputError(f"network must make a module, but is {self.network!r}")
-        if not isinstance(self.optimizer, optax.GradientTransformation | Callable | None):  # type: ignore[arg-type]
+        if not (self.optimizer is None or is_made(self.optimizer) or callable(self.optimizer)):
             raise InputError(f"optimizer must come from Optax, but is {self.optimizer!r}")
 
     @property
@@ -83,50 +86,75 @@ def start(
     shared, own = jax.random.split(key)
     own, experience_key = jax.random.split(mesh.own_key(own))
     weights = policy(shared)
-    optimizer = _optimizer(settings, settings.learning_rate).init(weights)
-    return TrainState(weights, optimizer, own, jnp.zeros((), jnp.int32), experience(experience_key))
+    state = TrainState(weights, (), own, jnp.zeros((), jnp.int32), experience(experience_key))
+    return with_fresh_optimizer(settings, state)
 
 
-def descend(
+def with_fresh_optimizer(settings: GradientSettings, state: TrainState) -> TrainState:
+    """The state with an optimizer that starts from its policy, of which some keep a copy."""
+    optimizer = _optimizer(settings, settings.learning_rate)
+    return state._replace(optimizer=optimizer.init(without_statistics(state.policy)))
+
+
+def step(
     settings: GradientSettings,
     state: TrainState,
-    loss: jax.Array,
-    gradients: PyTree,
+    loss: Callable[[PyTree], tuple[jax.Array, Aux]],
     share_done: jax.Array,
     params: PyTree,
-) -> TrainState:
-    """One optimizer step, with the mean of every device's gradients."""
-    rate = settings.learning_rate * (1 - settings.anneal * share_done)
-    optimizer = optax.with_extra_args_support(_optimizer(settings, rate))
-    loss, gradients = mesh.mean((loss, gradients), params)
-    steps, moments = optimizer.update(gradients, state.optimizer, state.policy, value=loss)
-    if settings.optimizer is None:
-        steps = jax.tree.map(lambda step: -rate * step, steps)
-    return state._replace(policy=optax.apply_updates(state.policy, steps), optimizer=moments)
+) -> tuple[TrainState, jax.Array, Aux]:
+    """One optimizer step on `loss(policy) -> (value, more)`, averaged over the devices.
+
+    Returns:
+        The state after it, and this device's value and more from before it.
+    """
+    (value, more), gradients = jax.value_and_grad(loss, has_aux=True)(state.policy)
+    mean, gradients = mesh.mean((value, gradients), params)
+    weights, trained = without_statistics(state.policy), without_statistics(gradients)
+
+    def value_of(weights: PyTree) -> jax.Array:
+        """For line searches. Averaging the weights makes its gradient the devices' mean too."""
+        policy = with_statistics(mesh.mean(weights), state.policy, state.policy)
+        return mesh.mean(loss(policy)[0], params)
+
+    optimizer = _optimizer(settings, settings.learning_rate * (1 - settings.anneal * share_done))
+    steps, moments = optimizer.update(
+        trained, state.optimizer, weights, value=mean, value_fn=value_of
+    )
+    policy = with_statistics(optax.apply_updates(weights, steps), state.policy, gradients)
+    return state._replace(policy=policy, optimizer=moments), value, more
 
 
-def descend_in_minibatches(
+def minibatch_steps(
     settings: GradientSettings,
     state: TrainState,
-    loss: Callable[[PyTree, PyTree], jax.Array],
+    loss: Callable[[PyTree, PyTree, jax.Array], jax.Array],
     samples: PyTree,
     orders: jax.Array,
     share_done: jax.Array,
     params: PyTree,
 ) -> tuple[TrainState, jax.Array]:
-    """A step on `loss(policy, minibatch)` for each row of `orders`, and the mean loss.
+    """A step on `loss(policy, minibatch, dropout key)` for each row of `orders`, and the mean loss.
 
     The samples have leading axes (time, episodes), and `orders` comes from `shuffled`.
     """
     samples = merge_time(samples)
 
-    def step(state: TrainState, rows: jax.Array) -> tuple[TrainState, jax.Array]:
-        minibatch = jax.tree.map(lambda leaf: leaf[rows], samples)
-        value, gradients = jax.value_and_grad(loss)(state.policy, minibatch)
-        return descend(settings, state, value, gradients, share_done, params), value
+    def one(state: TrainState, drawn: PyTree) -> tuple[TrainState, jax.Array]:
+        minibatch, key = jax.tree.map(lambda leaf: leaf[drawn[0]], samples), drawn[1]
+        state, value, _ = step(
+            settings, state, lambda policy: (loss(policy, minibatch, key), None), share_done, params
+        )
+        return state, value
 
-    state, losses = jax.lax.scan(step, state, orders)
+    keys = jax.random.split(dropout_key(state), len(orders))
+    state, losses = jax.lax.scan(one, state, (orders, keys))
     return state, losses.mean()
+
+
+def dropout_key(state: TrainState) -> jax.Array:
+    """This update's key for a user's network. It leaves the learner's own draws as they are."""
+    return jax.random.fold_in(state.key, _DROPOUT_STREAM)
 
 
 def shuffled(key: jax.Array, count: int, epochs: int, minibatches: int) -> jax.Array:
@@ -161,14 +189,21 @@ def merge_time(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), tree)
 
 
-def _optimizer(settings: GradientSettings, rate: float | jax.Array) -> optax.GradientTransformation:
-    if isinstance(settings.optimizer, optax.GradientTransformation):
-        return settings.optimizer
+def _optimizer(
+    settings: GradientSettings, rate: float | jax.Array
+) -> optax.GradientTransformationExtraArgs:
     if settings.optimizer is not None:
-        return settings.optimizer(rate)
-    directions = optax.chain(
-        optax.clip_by_global_norm(settings.max_gradient_norm),
-        optax.scale_by_adam(eps=1e-6),
-        optax.add_decayed_weights(settings.weight_decay),
+        return at_rate(settings.optimizer, rate)
+    directions = optax.flatten(  # a few long operations, not many for each array
+        optax.chain(
+            optax.clip_by_global_norm(settings.max_gradient_norm),
+            optax.scale_by_adam(eps=1e-6),
+            optax.add_decayed_weights(settings.weight_decay),
+        )
     )
-    return optax.flatten(directions)  # a few long operations, not many for each array
+
+    def update(gradients: PyTree, state: PyTree, weights: PyTree = None, **_: object) -> PyTree:
+        steps, state = directions.update(gradients, state, weights)
+        return jax.tree.map(lambda step: -rate * step, steps), state
+
+    return optax.GradientTransformationExtraArgs(directions.init, update)  # type: ignore[arg-type]

@@ -6,6 +6,7 @@ import contextlib
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -25,17 +26,22 @@ from jaxenv.core import sharding
 _ROWS = 100
 _VALIDATIONS = 10
 _MOST_UPDATES_A_CHUNK = 250  # bounds the wait for a checkpoint after SIGTERM
+_CAUSES = {
+    "observation": "the environment gave a NaN observation",
+    "reward": "the environment paid a NaN reward, which means a bad action, index or capacity",
+}
+_BAD_SCORE = "the validation score is NaN or infinite, which means a bad action, index or capacity"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Loop:
-    """Drives a started engine to `updates`. The other fields are as for `fit`."""
+    """Drives a started engine to `updates`. `validate` scores the members; the rest is `fit`'s."""
 
     engine: Engine
     members: Sequence[Member]
     updates: int
     steps_per_update: int
-    validates: bool
+    validate: Callable[[], np.ndarray] | None
     folder: RunFolder | None
     checkpoint_seconds: float
     tensorboard: bool
@@ -70,11 +76,22 @@ class Loop:
                 with self._trace(leader and before <= traced_at < before + updates):
                     metrics = self.engine.advance(before, updates)
                 at = Progress(before + updates, at.steps + updates * self.steps_per_update, at.best)
-                _check_finite(metrics, at.steps)
                 new_rows = _rows(metrics, self.members, at.steps, time.monotonic() - started)
-                if self.validates:
+                self._mark_diverged(_faults(metrics), new_rows, rows)
+                if self.validate:
                     is_due = before * _VALIDATIONS // total < at.updates * _VALIDATIONS // total
-                    at = self._validated(at, new_rows, is_due)
+                    scores = self.validate() if is_due else np.full(len(new_rows), np.nan)
+                    for row, score in zip(new_rows, scores.tolist(), strict=True):
+                        row["validation"] = score if np.isfinite(score) else None
+                    if is_due:
+                        faults = dict.fromkeys(
+                            np.flatnonzero(~np.isfinite(scores)).tolist(), _BAD_SCORE
+                        )
+                        self._mark_diverged(faults, new_rows, rows)
+                        policies = self.engine.policies()
+                        at = at._replace(
+                            best=validation.updated(at.best, policies, scores, at.steps)
+                        )
                 rows += new_rows
                 if log:
                     log.append(new_rows, labels)
@@ -94,20 +111,18 @@ class Loop:
                     raise StoppedError(stop, at.steps)
         return at
 
-    def _validated(self, at: Progress, rows: list[Row], is_due: bool) -> Progress:
-        scores = self.engine.validate() if is_due else np.full(len(rows), np.nan)
-        for row, score in zip(rows, scores.tolist(), strict=True):
-            row["validation"] = score if np.isfinite(score) else None
-        if not is_due:
-            return at
-        if not np.isfinite(scores).all():
-            raise TrainingError(
-                f"at step {at.steps:,}, the validation score is NaN or infinite, which means a bad "
-                "action, index or capacity. The last good checkpoint is kept"
-            )
-        return at._replace(
-            best=validation.updated(at.best, self.engine.policies(), scores, at.steps)
-        )
+    def _mark_diverged(self, faults: dict[int, str], new: list[Row], old: list[Row]) -> None:
+        """Mark the rows of members with a NaN, now or earlier. With no other left, stop."""
+        for row, earlier in zip(new, old[-len(new) :], strict=False):
+            row |= {"diverged": True} if earlier.get("diverged") else {}
+        fresh = {i: cause for i, cause in faults.items() if "diverged" not in new[i]}
+        for i in fresh:
+            new[i]["diverged"] = True
+        when = f"before step {new[0]['step']:,}"
+        if fresh and all("diverged" in row for row in new):
+            raise TrainingError(f"{when}, {fresh[min(fresh)]}. The last good checkpoint is kept")
+        for i, cause in fresh.items():
+            warnings.warn(f"{self.members[i]} diverged: {when}, {cause}", stacklevel=4)
 
     @contextlib.contextmanager
     def _trace(self, enabled: bool) -> Iterator[None]:
@@ -138,17 +153,13 @@ def _deferred_signals() -> Iterator[list[int]]:
             signal.signal(number, handler or signal.SIG_DFL)
 
 
-def _check_finite(metrics: Metrics, steps: int) -> None:
-    bad = [name for name, metric in metrics.items() if not np.isfinite(metric.total).all()]
-    if not bad:
-        return
-    if "observation" in bad:
-        cause = "the environment gave a NaN observation"
-    elif "reward" in bad:
-        cause = "the environment paid a NaN reward, which means a bad action, index or capacity"
-    else:
-        cause = f"the {bad[0]} became NaN or infinite; try a lower learning_rate"
-    raise TrainingError(f"before step {steps:,}, {cause}. The last good checkpoint is kept")
+def _faults(metrics: Metrics) -> dict[int, str]:
+    """The cause, for each member with a metric that is not finite."""
+    faults: dict[int, str] = {}
+    for name in sorted(metrics, key=lambda name: (name != "observation", name != "reward"))[::-1]:
+        cause = _CAUSES.get(name, f"the {name} became NaN or infinite; try a lower learning_rate")
+        faults |= dict.fromkeys(np.flatnonzero(~np.isfinite(metrics[name].total)).tolist(), cause)
+    return faults
 
 
 def _rows(metrics: Metrics, members: Sequence[Member], steps: int, seconds: float) -> list[Row]:
@@ -157,7 +168,7 @@ def _rows(metrics: Metrics, members: Sequence[Member], steps: int, seconds: floa
         {"step": steps, "seed": member.seed, "seconds": round(seconds, 3)}
         | member.settings
         | {
-            name: float(total[i] / count[i]) if count[i] else None
+            name: float(total[i] / count[i]) if count[i] and np.isfinite(total[i]) else None
             for name, (total, count) in sums.items()
             if name not in ("weights", "observation")  # there only to be checked for NaN
         }

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from agents.training import sweeps
+from agents.training.gradients import with_fresh_optimizer
 from agents.training.learner import Learner, Mean, Metrics
 from jaxenv.core import EnvParams, mesh
 from jaxenv.core.types import PyTree
@@ -33,6 +34,10 @@ class Programs:
     def init(self) -> jax.stages.Wrapped:
         """(keys, params, values) to the state before any learning."""
         return self._mapped(lambda learner, key, params: learner.init(key, params))
+
+    def fresh_optimizer(self) -> jax.stages.Wrapped:
+        """(state, params, values) to the state with an optimizer that starts from its policy."""
+        return self._mapped(lambda learner, state, _: with_fresh_optimizer(learner, state))
 
     def chunk(self) -> jax.stages.Wrapped:
         """(state, params, values, updates) to (state, summed metrics). It uses up the state."""

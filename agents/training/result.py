@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, NamedTuple
+from typing import TYPE_CHECKING, Generic
 
 import jax
 import numpy as np
@@ -22,12 +24,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class _Pair(NamedTuple):
-    policies: PyTree
-    metrics: list[Row]
-
-
-class Result(_Pair, Generic[Kind]):
+@dataclass(frozen=True, repr=False, eq=False)
+class Result(Generic[Kind]):
     """What `fit` returns. `Encoder`, `segment`, `evaluate` and `record` take it as it is.
 
     Attributes:
@@ -39,9 +37,12 @@ class Result(_Pair, Generic[Kind]):
         config: the contents of `config.json`.
         folder: where it is stored, or None.
         scores: each member's best validation score, or else its last return or negative loss.
+            It is minus infinity for a member that diverged.
         seen: uint64, a hash of each training and validation example; None without a dataset.
     """
 
+    policies: PyTree
+    metrics: list[Row]
     agent: Kind
     params: PyTree
     config: Json
@@ -49,10 +50,16 @@ class Result(_Pair, Generic[Kind]):
     scores: list[float]
     seen: np.ndarray | None
 
-    @property
+    @functools.cached_property
     def policy(self) -> PyTree:
-        """The first member's policy."""
-        return jax.tree.map(lambda leaf: leaf[0], self.policies)
+        """The policy of `best_member`."""
+        i = self.members.index(self.best_member)
+        return jax.tree.map(lambda leaf: leaf[i], self.policies)
+
+    @property
+    def best_member(self) -> Member:
+        """The `seed` and swept `settings` with the highest score."""
+        return self.members[best_member(self.config, self.scores, {})]
 
     @property
     def members(self) -> list[Member]:
@@ -66,31 +73,23 @@ class Result(_Pair, Generic[Kind]):
         agent, params = sweeps.applied(self.agent, self.params, member.settings)
         policies = jax.tree.map(lambda leaf: leaf[i : i + 1], self.policies)
         narrow = narrowed(self.config, member)
-        return result_of(policies, rows, agent, params, narrow, None, [self.scores[i]], self.seen)
+        return Result(policies, rows, agent, params, narrow, None, [self.scores[i]], self.seen)
 
     def plot(self) -> Figure:
         """The learning curves: a line for each swept setting, with the range over its seeds."""
         return learning_curves(self.metrics, self.members)
 
     def __repr__(self) -> str:
-        return f"Result({len(self.metrics)} metric rows, the last {self.metrics[-1:]})"
+        i = int(np.argmax(self.scores))
+        best = f"; the best of {len(self.scores)} is {self.members[i]}" * (len(self.scores) > 1)
+        trained = f"{self.config['agent']} on {self.config['environment']}"
+        return f"Result({trained}, score {self.scores[i]:.4g}{best})"
 
 
-def result_of(
-    policies: PyTree,
-    metrics: list[Row],
-    agent: Kind,
-    params: PyTree,
-    described: Json,
-    folder: Path | None,
-    scores: list[float],
-    seen: np.ndarray | None,
-) -> Result[Kind]:
-    """A whole `Result`. As a tuple it stays (policies, metrics)."""
-    result: Result[Kind] = Result(policies, metrics)
-    result.agent, result.params, result.config = agent, params, described
-    result.folder, result.scores, result.seen = folder, scores, seen
-    return result
+def without_diverged(scores: Sequence[float], rows: Sequence[Row]) -> list[float]:
+    """The scores, with minus infinity for each member whose last row marks it."""
+    last = rows[-len(scores) :] or [{}] * len(scores)
+    return [-np.inf if row.get("diverged") else s for s, row in zip(scores, last, strict=True)]
 
 
 def last_scores(rows: Sequence[Row], members: int) -> list[float]:
@@ -112,7 +111,8 @@ def best_member(described: Json, scores: Sequence[float], settings: dict[str, fl
         if value not in described["sweep"][name]:
             raise InputError(f"{name} was swept over {described['sweep'][name]}, not {value}")
     for name, values in described["sweep"].items():
-        if name not in described["settings"] and name not in settings and len(values) > 1:
+        is_weight = name not in described["settings"] and described["chosen_by"] == "return"
+        if is_weight and name not in settings and len(values) > 1:
             warnings.warn(
                 f"{name} changes the reward, so its scores do not compare; choose one with "
                 f"best({name}={values[0]})",
@@ -120,7 +120,9 @@ def best_member(described: Json, scores: Sequence[float], settings: dict[str, fl
             )
     members = config.members(described)
     allowed = [settings.items() <= member.settings.items() for member in members]
-    return int(np.where(allowed, scores, -np.inf).argmax())
+    if np.max(among := np.where(allowed, scores, -np.inf)) == -np.inf:
+        raise InputError(f"every member with {settings} diverged")
+    return int(among.argmax())
 
 
 def narrowed(described: Json, member: Member) -> Json:

@@ -15,6 +15,7 @@ import optax
 
 from agents.training.gradients import GradientSettings
 from agents.training.learner import BATCH_SIZES, Learner
+from agents.training.optimizers import Optimizer, is_made
 from jaxenv.core import EnvParams, InputError
 from jaxenv.core.errors import check_choice
 from jaxenv.core.params import as_json
@@ -30,6 +31,9 @@ class Member(NamedTuple):
     seed: int
     settings: dict[str, float]
 
+    def __str__(self) -> str:
+        return f"seed {self.seed}" + f" with {self.label}" * bool(self.settings)
+
     @property
     def label(self) -> str:
         """The swept settings in words."""
@@ -44,6 +48,10 @@ def members_of(seeds: range, sweep: Sweep) -> list[Member]:
 
 def checked(sweep: Sweep, learner: Learner, params: PyTree) -> dict[str, list[float]]:
     """The sweep in plain numbers, once every name and value is known to be good."""
+    if not isinstance(sweep, Mapping):
+        raise InputError(
+            f'sweep must be a dict, as in {{"learning_rate": [1e-3, 3e-4]}}: {sweep!r}'
+        )
     weights = params.weights if isinstance(params, EnvParams) else {}
     own = {field.name: vars(learner)[field.name] for field in dataclasses.fields(learner)}
     plain: Json = {}
@@ -51,14 +59,15 @@ def checked(sweep: Sweep, learner: Learner, params: PyTree) -> dict[str, list[fl
         check_choice("setting to sweep:", name, [*own, *weights])
         if name in own and name in weights:
             raise InputError(f"cannot sweep {name}: the agent and the environment both have one")
-        plain[name] = [as_json(value) for value in np.atleast_1d(values)]
+        is_scalar = isinstance(weights.get(name), jax.Array) and not weights[name].ndim
+        if not (is_scalar or _is_number(own.get(name))) or name in (*BATCH_SIZES, "total_steps"):
+            raise unsweepable([name])
+        listed = values if isinstance(values, list | tuple) else np.atleast_1d(values)
+        plain[name] = [as_json(value) for value in listed]
         if not plain[name] or not all(map(_is_number, plain[name])):
             raise InputError(f"a sweep of {name} needs a list of numbers, not {values!r}")
         if len(set(plain[name])) < len(plain[name]):
             raise InputError(f"the sweep of {name} holds a value twice")
-        is_scalar = isinstance(weights.get(name), jax.Array) and not weights[name].ndim
-        if not (is_scalar or _is_number(own.get(name))) or name in (*BATCH_SIZES, "total_steps"):
-            raise unsweepable([name])
         for value in plain[name]:
             applied(learner, params, {name: value})
     if _has_fixed_optimizer(learner) and "learning_rate" in sweep:
@@ -101,10 +110,8 @@ def _is_number(value: object) -> bool:
 
 
 def _has_fixed_optimizer(learner: Learner) -> bool:
-    return isinstance(learner, GradientSettings) and isinstance(
-        learner.optimizer, optax.GradientTransformation
-    )
+    return isinstance(learner, GradientSettings) and is_made(learner.optimizer)
 
 
-def _scaled(optimizer: optax.GradientTransformation, factor: float) -> optax.GradientTransformation:
-    return optax.chain(optimizer, optax.scale(factor))
+def _scaled(optimizer: Optimizer, factor: float) -> optax.GradientTransformation:
+    return optax.chain(optimizer, optax.scale(factor))  # type: ignore[arg-type]

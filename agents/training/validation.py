@@ -2,10 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
+
+import jax
 import numpy as np
 
+from agents.training import sweeps
 from agents.training.trees import Named, named, with_named
+from jaxenv.core import sharding
 from jaxenv.core.types import PyTree
+
+
+@runtime_checkable
+class HasTaskScore(Protocol):
+    """A learner whose policies are chosen by its task's own score, and not by their return."""
+
+    def task_score(self, policy: PyTree, params: PyTree) -> float:
+        """Computed on the host. Higher is better, and no weight of the reward changes its scale."""
+
+
+def task_scores(
+    learner: PyTree, members: Sequence[sweeps.Member], params: PyTree, policies: PyTree
+) -> np.ndarray:
+    """float (members,): each one's `task_score`; NaN where its weights are not finite."""
+    scores = np.full(len(members), np.nan, np.float32)
+    for i, member in enumerate(members):
+        policy = jax.tree.map(lambda leaf, i=i: leaf[i], policies)
+        if all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(policy)):
+            own = sweeps.applied(learner, None, member.settings)[0]
+            scores[i] = own.task_score(jax.device_put(policy), params)
+    return sharding.gathered(scores).mean(0)  # each process may hold other data
 
 
 def updated(best: Named, policies: PyTree, scores: np.ndarray, steps: int) -> Named:

@@ -111,10 +111,10 @@ class WorldModel(Learner, GradientSettings):
         blank = self.blank(params, count), jnp.zeros(count, bool)
         carry = select(batch.new_sequence, blank, (belief, free_running))
         noise = jax.random.uniform(noise_key, (self.window, count), jnp.float32)
-        (loss, carry), slopes = jax.value_and_grad(self._unrolled, has_aux=True)(
-            state.policy, carry, batch, noise, self.dream_chance * done
+        given = carry, batch, noise, self.dream_chance * done, gradients.dropout_key(state)
+        state, loss, carry = gradients.step(
+            self, state, lambda policy: self._unrolled(policy, *given), done, params
         )
-        state = gradients.descend(self, state, loss, slopes, done, params)
         reading = _Reading(carry[0], carry[1], episodes_key)
         return gradients.finish_update(state, key, reading), {"loss": Mean(loss)}
 
@@ -143,20 +143,22 @@ class WorldModel(Learner, GradientSettings):
         batch: sequences.Window,
         noise: jax.Array,
         chance: float | jax.Array,
+        dropout_key: jax.Array | None = None,
     ) -> tuple[jax.Array, PyTree]:
         """The mean loss over a window, with scheduled sampling, and the carry after it."""
 
         def step(carry: PyTree, inputs: PyTree) -> tuple[PyTree, jax.Array]:
-            (belief, free_running), ((seen, lit, action, reward, mask), coin) = carry, inputs
+            (belief, free_running), ((seen, lit, action, reward, mask), coin, key) = carry, inputs
             frame = select(free_running, belief.frame, seen[..., 1].astype(jnp.uint8))
             belief, logits, predicted = self.advance(
-                policy, belief.memory, frame, action, free_running
+                policy, belief.memory, frame, action, free_running, key=key
             )
             loss = prediction_loss(logits, lit, predicted, reward[:, 0], self.lit_weight) * mask
             return (belief, coin < jnp.where(free_running, _KEEP_FREE_RUNNING, chance)), loss.mean()
 
         steps = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), batch[:5])
-        last, losses = jax.lax.scan(step, carry, (steps, noise))
+        keys = None if dropout_key is None else jax.random.split(dropout_key, len(noise))
+        last, losses = jax.lax.scan(step, carry, (steps, noise, keys))
         return losses.mean(), last
 
     def blank(self, params: sequences.Episodes, count: int) -> Belief:
@@ -178,9 +180,12 @@ class WorldModel(Learner, GradientSettings):
         belief, _, reward = self.advance(policy, belief.memory, seen, action, imagined)
         return belief, reward
 
-    def advance(self, policy: PyTree, *inputs: jax.Array) -> tuple[Belief, jax.Array, jax.Array]:
+    def advance(
+        self, policy: PyTree, *inputs: jax.Array, key: jax.Array | None = None
+    ) -> tuple[Belief, jax.Array, jax.Array]:
         """The belief, the frame's logits and the reward, from the arguments of `Predictor`."""
-        memory, logits, reward = self._network.apply(policy, *inputs)
+        training = {} if self.network is None else {"key": key}
+        memory, logits, reward = self._network.apply(policy, *inputs, **training)
         return Belief(memory, (logits > 0).astype(jnp.uint8)), logits, reward
 
     @property

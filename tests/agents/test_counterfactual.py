@@ -110,14 +110,17 @@ def test_later_steps_part_the_cells_that_the_first_joins(tmp_path, cli, optimize
     [
         ("", "counterfactual", "data"),
         ("--agent supervised --preset leaves", "supervised", "leaves"),
-        ("--discount 0", "pixel-a2c", "cremi"),
-        ("--half-resolution", "pixel-a2c", "cremi"),
-        ("--no-observe-actions --preset data", "pixel-a2c", "data"),
+        ("--agent pixel-a2c --discount 0", "pixel-a2c", "cremi"),
     ],
 )
-def test_the_papers_flags_still_choose_the_papers_agent(given, agent, preset):
+def test_each_agent_has_its_preset(given, agent, preset):
     parsed = flags.parse(["coloring", *given.split()])
     assert (parsed.learner.agent_name, parsed.task.preset) == (agent, preset)
+
+
+@pytest.mark.parametrize("given", ["--step-widths 8", "--half-resolution"])
+def test_a_flag_never_switches_the_agent(given, refused, tmp_path):
+    assert "agent pixel-a2c" in refused("train", "coloring", *given.split(), "-o", tmp_path)
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs to choose its cores")

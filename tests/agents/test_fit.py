@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import shutil
 import threading
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from agents.training import fit
 from agents.training.feed import Feed
 from jaxenv import coding
 from jaxenv.core import InputError, add_reward
+from jaxenv.core.errors import naming
 
 pytestmark = pytest.mark.filterwarnings("ignore:total_steps")
 TRAIN, TEST = toys.coding_dataset(16).split()
@@ -54,7 +56,8 @@ def folder(first, tmp_path):
 
 
 def test_a_result_and_its_folder_go_to_evaluate_and_the_encoder(first, cli, tmp_path, tiny_model):
-    run, (policies, metrics) = runs.load(first.folder), first
+    run, policies, metrics = runs.load(first.folder), first.policies, first.metrics
+    assert jax.device_get(first).agent == first.agent
     toys.same_trees(run.policy, jax.tree.map(lambda leaf: leaf[0], policies))
     assert run.agent == first.agent == but(precision="float32") and run.metrics == metrics
     assert {"learning_curve.png", "summary.json"} < {path.name for path in first.folder.iterdir()}
@@ -104,14 +107,14 @@ def test_a_folder_that_holds_another_run_is_refused_and_kept(folder, options, me
 
 def test_a_finished_run_resumes_as_it_is_and_trains_further_when_asked(first, folder):
     again = quietly(folder=folder, callback=lambda _: pytest.fail("it trained again"))
-    toys.same_trees(tuple(again), tuple(first))
+    toys.same_trees((again.policies, again.metrics), (first.policies, first.metrics))
     further = quietly(but(total_steps=48 * 30), folder=folder)
     assert further.metrics[:20] == first.metrics
     assert [row["step"] for row in further.metrics] == [*range(48, 1441, 48)]
     toys.same_trees(runs.load(folder).policy, further.policy)
     assert not np.array_equal(*(jax.tree.leaves(each.policy)[0] for each in (first, further)))
     shutil.rmtree(folder / "checkpoints")
-    toys.same_trees(tuple(quietly(but(total_steps=48 * 30), folder=folder)), tuple(further))
+    toys.same_trees(quietly(but(total_steps=48 * 30), folder=folder).policies, further.policies)
     with pytest.raises(InputError, match="no checkpoint to go on from"):
         quietly(but(total_steps=48 * 40), folder=folder)
 
@@ -202,8 +205,13 @@ def test_each_member_of_a_sweep_is_the_run_that_it_would_be_alone(first, tmp_pat
         assert scored == pytest.approx(best.scores[0], rel=1e-4)
     with pytest.warns(UserWarning, match="changes the reward"):
         result.best()
-    table = reports.report([tmp_path]).table
-    assert len(table) == 4 and all(row["seeds"] == 2 for row in table.values())
+    tables = reports.report([tmp_path]).tables
+    assert list(tables) == [f"coding, distortion_weight {w}" for w in (0.1, 0.3)]
+    table = tables["coding, distortion_weight 0.3"]
+    assert len(table) == 2 and all(row["seeds"] == 2 for row in table.values())
+    turned = dict(reversed(sweep.items()))
+    again = quietly(seeds=2, sweep=turned, validation=HELD_OUT, folder=tmp_path)
+    assert (again.members, again.scores) == (result.members, result.scores)
     assert table[f"{tmp_path} learning_rate=0.01, distortion_weight=0.3"]["best validation"][
         0
     ] == pytest.approx(np.mean(result.scores[2:4]))
@@ -248,6 +256,47 @@ def test_the_interval_is_students(count):
     mean, half = reports.interval(values)
     expected = stats.t.interval(0.95, count - 1, values.mean(), stats.sem(values))
     np.testing.assert_allclose((mean - half, mean + half), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["[2026] lab", os.fsdecode(b"caf\xe9")])
+def test_a_run_opens_and_goes_on_under_any_folder_name(first, tmp_path, name):
+    quietly(but(total_steps=48), folder=tmp_path / name)
+    toys.same_trees(quietly(folder=tmp_path / name).policy, runs.load(tmp_path / name).policy)
+
+
+def test_of_several_seeds_the_best_is_used_and_named(tmp_path, tiny_model):
+    result = quietly(seeds=3, validation=HELD_OUT, folder=tmp_path)
+    best = int(np.argmax(result.scores))
+    assert best and f"is seed {best}" in repr(result)
+    for policy in (result.policy, runs.load(tmp_path).policy):
+        toys.same_trees(policy, jax.tree.map(lambda leaf: leaf[best], result.policies))
+    with pytest.warns(UserWarning, match=f"using seed {best}"):
+        toys.same_trees(hevc.Encoder(tmp_path, tiny_model).run.policy, result.policy)
+    assert f"that of seed {best}" in runs.evaluate(result, test_data=TEST).notes[0]
+
+
+@pytest.mark.parametrize("suffix", ["png", "pdf", "svg"])
+def test_a_report_replaces_only_a_report(first, tmp_path, cli, refused, suffix):
+    command = ("report", first.folder, "-o", path := tmp_path / f"figure.{suffix}")
+    shutil.copy(first.folder / "learning_curve.png", path)
+    assert "--overwrite" in refused(*command)
+    cli(*command, "--overwrite"), cli(*command)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"seeds": None}, "its seeds is null"),
+        ({"settings": {"total_steps": 9, "discount": "high"}}, "discount must be like 0.0"),
+    ],
+)
+def test_a_damaged_config_is_named_and_our_own_faults_are_not(folder, change, message):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(InputError, match=f"config.json: {message}"):
+        runs.load(folder)
+    with pytest.raises(KeyError), naming(path):
+        _ = {}["ours"]
 
 
 def test_one_update_warns_and_still_draws_a_point():

@@ -1,7 +1,5 @@
 import json
 import sys
-import unicodedata
-from pathlib import Path
 
 import bjontegaard
 import numpy as np
@@ -11,7 +9,6 @@ import toys
 from PIL import Image
 
 from agents import hevc, runs
-from agents.hevc.labels import read_labels
 from agents.hevc.methods import METHODS
 from jaxenv.coding import bitstream
 from jaxenv.core import InputError, InputWarning
@@ -72,50 +69,6 @@ def test_the_interval_covers_the_true_rate_95_times_in_100(monkeypatch):
     assert 88 <= covered <= 99
 
 
-PHOTOS = {"a b.jpg": Path("/p/test/a b.jpg"), "é.jpg": Path("/p/test/é.jpg")}
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        "file,class_index\ntest/a b.jpg,3\ntrain/a b.jpg,9\ntest/é.jpg,7\n".encode(),
-        "\ufefffile;class_index\r\n\r\na b.jpg;3\r\n;\r\né.jpg; 7".encode(),
-        '"a b.jpg"\t3\r"test\\é.jpg"\t7.0\r'.encode("utf-16"),
-        "My photos\n,name,truth\n,a b.jpg,3\n,é.jpg,7\n".encode(),
-        "sep=;\nLabel;File\n3;a b.jpg\n7;é.jpg\n".encode("cp1252"),
-        unicodedata.normalize("NFD", "a b.jpg,3,\n./é.jpg,7,\n").encode(),
-    ],
-)
-def test_labels_read_alike_however_they_are_saved(tmp_path, content):
-    (tmp_path / "labels.csv").write_bytes(content)
-    assert read_labels(tmp_path / "labels.csv", PHOTOS, 10) == {"a b.jpg": 3, "é.jpg": 7}
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("a b.jpg,3\n", r"é\.jpg has no label"),
-        ("a b.jpg,3\né.jpg,cat\n", "line 2: 'cat' is not a class from 0 to 9"),
-        ("a b.jpg,3\na b.jpg,4\n", "differing labels"),
-        ("a b.jpg,3\né.jpg\n", "line 2: needs a file name and a class"),
-        ("\n", "no rows"),
-    ],
-)
-def test_bad_labels_are_explained(tmp_path, content, message):
-    (tmp_path / "labels.csv").write_text(content, encoding="utf-8")
-    with pytest.raises(InputError, match=message):
-        read_labels(tmp_path / "labels.csv", PHOTOS, 10)
-
-
-@pytest.mark.parametrize("header", ["index,file,target", "id,file,category", "1st,2nd,3rd"])
-def test_two_columns_of_numbers_are_not_guessed_between(tmp_path, header):
-    (path := tmp_path / "labels.csv").write_text(f"{header}\n0,a b.jpg,3\n1,é.jpg,7\n", "utf-8")
-    with pytest.raises(InputError, match="--label-column"):
-        read_labels(path, PHOTOS, 10)
-    for column in ("3", header.split(",")[2].upper()):
-        assert read_labels(path, PHOTOS, 10, column) == {"a b.jpg": 3, "é.jpg": 7}
-
-
 def test_quality_moves_the_shipped_policy_along_the_curve(pretrained):
     encoder, picture = hevc.Encoder(model=pretrained("resnet18").name), skimage.data.chelsea()
     low, middle, high = (encoder.encode(picture, quality) for quality in (0, 50, 100))
@@ -135,10 +88,10 @@ def test_encode_writes_streams_and_qp_maps(tmp_path, cli, refused, tiny_model):
     Image.fromarray(toys.photo(71, 130)).save(photos / "0.bmp")
     (photos / "broken.jpg").write_text("no")
     command = ("encode", photos, "-o", output, "--model", tiny_model)
-    assert "Skipped 1" in cli(*command, "--qp-maps")
+    assert "skipped 1 of 3" in refused(*command, "--qp-maps")
     qps = np.loadtxt(output / "0.bmp.qp.txt", int).reshape(2, 3)
     assert (output / "0.bmp.hevc").read_bytes() == bitstream.encode(toys.photo(71, 130), qps)
-    assert "--overwrite" in refused(*command)
+    assert "--overwrite" in refused(*command, "--quality", 1)
     assert "not both" in refused(*command, "--quality", 1, "--bpp", 1)
 
 
@@ -227,7 +180,7 @@ def test_heic_results_among_the_photos_are_not_coded_again(own_model, tmp_path, 
     command = ("encode", photos, "-o", photos / "coded", "--format", "heic", "--overwrite")
     for _ in range(2):
         cli(*command, "--model", own_model, "--scale", "auto", "--rule")
-    assert [path.name for path in (photos / "coded").rglob("*")] == ["0.heic"]
+    assert [path.name for path in (photos / "coded").rglob("[!.]*")] == ["0.heic"]
     assert "must be (height, width), finite" in refused(*command, "--model", "vision:Blind")
     assert "lacks name, input_size" in refused(*command, "--model", "vision:np")
     assert "at most 1" in refused(*command, "--scale", 2)

@@ -109,7 +109,6 @@ def test_an_nnx_network_starts_from_each_seed_and_a_folder_says_what_to_pass(tmp
         (Linen(30), "pass its class"),
         (lambda outputs: Linen(3), r"must give shape \(32, 30\), not \(32, 3\)"),
         (lambda outputs: outputs, "Linen or NNX module, not int"),
-        (lambda outputs: nnx.BatchNorm(outputs, rngs=nnx.Rngs(0)), "in place of BatchNorm"),
     ],
 )
 def test_a_bad_network_is_explained(network, message):

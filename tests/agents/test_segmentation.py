@@ -116,3 +116,15 @@ def test_a_time_lapse_gives_a_table_rois_and_outlines(tmp_path, cli):
         assert roi.t_position == frame + 1 and (filled == inside).all()
     drawn = np.ptp(np.asarray(Image.open(out / "=1+é_outlines.png")), axis=-1) > 0
     np.testing.assert_array_equal(drawn, (labels[0] > 0) & ~ndimage.binary_erosion(labels[0] > 0))
+
+
+@pytest.mark.filterwarnings("ignore:total_steps")
+def test_fine_tuning_shows_larger_nuclei_at_the_policys_size_and_picks_by_accuracy(tmp_path, cli):
+    truths = [np.roll(toys.discs(192, 30, 96), 2 * i, 0) for i in range(8)]
+    coloring.Dataset.from_arrays(list(map(nuclei, truths)), truths).save(tmp_path / "data")
+    flags = ("--init-from", "shipped", "--total-steps", 20, "--learning-rate", 1e-4)
+    printed = cli("train", "coloring", "--data", tmp_path / "data", *flags, "-o", tmp_path / "run")
+    run = runs.load(tmp_path / "run")
+    assert "rescaled by 0.32" in printed and run.task.diameter == pytest.approx(60, abs=1)
+    assert run.result.scores == [1] and run.metrics[-1]["validation"] == 1
+    assert coloring.dataset_scores(truths[:1], [segment(nuclei(truths[0]), run)])["f1_0.8"] == 1

@@ -12,8 +12,7 @@ import tifffile
 import toys
 from PIL import Image
 
-from agents import hevc, runs
-from agents.cli import encode
+from agents import runs
 from agents.pqn import PQN
 from agents.segmentation import Segmenter, segment
 from agents.training import fit
@@ -214,29 +213,28 @@ def test_a_build_deletes_only_its_own_parts(tmp_path, cli, tiny_model):
     assert contents(mine) == before
 
 
-def test_a_stopped_encode_goes_on(tmp_path, cli, refused, tiny_model, monkeypatch):
-    photos, output, coded = toys.write_photos(tmp_path / "photos", 7), tmp_path / "out", []
-    real = hevc.Encoder.encode
+def test_a_dataset_that_is_replaced_after_it_was_opened_is_refused(tmp_path):
+    toys.coding_dataset().save(tmp_path / "data")
+    params = coding.Params(tmp_path / "data")
+    toys.coding_dataset(seed=1).save(tmp_path / "data")
+    with pytest.raises(InputError, match="was replaced after it was opened"):
+        _ = params.data
 
-    def stopping(*arguments, **options):
-        coded.append(1)
-        if 6 <= len(coded) < 10:
-            raise KeyboardInterrupt
-        return real(*arguments, **options)
 
-    monkeypatch.setattr(encode.hevc.Encoder, "encode", stopping)
-    command = ("encode", photos, "-o", output, "--model", tiny_model, "--workers", 1)
-    cli(*command, status=130)
-    half, coded[:] = contents(output), [1] * 10
-    assert "not what these settings make" in refused(*command, "--quality", 100)
-    assert contents(output) == half
-    coded[:] = [1] * 10
-    assert "Kept the results of 5" in cli(*command)
-    assert half.items() < contents(output).items() and len(contents(output)) == 7
-    assert len(coded) == 10 + 2 + 2  # the first and last are checked, and two were left
-    Image.fromarray(toys.photo(seed=99)).save(photos / "2.png")
-    (output / "6.hevc").unlink()
-    assert "2.hevc exists, and is not what" in refused(*command)
+def test_a_merge_takes_no_picture_twice_and_no_parts_of_other_builds(tmp_path, cli, refused):
+    photos, masks = (toys.write_photos(tmp_path / name, 4) for name in ("photos", "masks"))
+    build = ("build", "coding", photos, "--masks", masks, "--size", 64, 64, "--qps", 30, 40)
+    one, two, whole = (tmp_path / name for name in ("one", "two", "whole"))
+    for part, path in enumerate((one, two), 1):
+        cli(*build, "--part", part, 2, "-o", path)
+    cli("merge", one, two, "-o", whole)
+    toys.coding_dataset().save(old := tmp_path / "old")
+    toys.coding_dataset(seed=1).save(new := tmp_path / "new")
+    cli(*(append := ("merge", old, new, "-o", old, "--overwrite")))
+    assert "holds the same data" in refused(*append) and len(coding.load(old)) == 8
+    (photos / "0.png").unlink()
+    cli(*build, "--part", 2, 2, "-o", two, "--overwrite")
+    assert "their photos differ" in refused("merge", one, two, "-o", whole, "--overwrite")
 
 
 @pytest.fixture(scope="module")
@@ -252,7 +250,8 @@ def nuclei(tmp_path_factory):
         )
         tifffile.imwrite(folder / f"{i}_masks.tif", labels)
     assert main(f"build coloring {folder} -o {folder}/data --channels 2".split()) == 0
-    flags = "--size 16 --steps 1 --widths 8 --step-widths 8 --augment none --ring-radii 2"
+    flags = "--agent pixel-a2c --size 16 --steps 1 --widths 8 --step-widths 8"
+    flags += " --augment none --ring-radii 2"
     flags += " --learning-rate 0.005 --total-steps 1000 --min-pixels 10 --validation-fraction 0"
     flags += " --first-background-weight 0.5"
     assert main(f"train coloring --data {folder}/data {flags} -o {folder}/run".split()) == 0
@@ -282,7 +281,7 @@ def test_segment_sees_what_training_saw(nuclei, tmp_path, cli):
 
     shutil.copy(images / "a.tif", images / "b.tif")
     printed = cli("segment", images, "--run", nuclei, "-o", images / "out")
-    assert "passed over 2 files" in printed and len(contents(images / "out")) == 4
+    assert "passed over 2 results" in printed and len(list(images.glob("out/[!.]*"))) == 4
 
 
 def test_segment_refuses_what_it_cannot_tell(nuclei, tmp_path, refused):

@@ -11,7 +11,7 @@ import toys
 from PIL import Image
 
 from agents import runs
-from agents.cli import _COMMANDS
+from agents.cli import _COMMANDS, flags
 from jaxenv import coloring
 from jaxenv.coding.build import build_dataset
 
@@ -87,6 +87,8 @@ def test_bad_input_gets_one_line_and_leaves_nothing(
 def test_coloring_from_training_to_label_files(tmp_path, cli, refused):
     coloring.touching_cells(4, (32, 32), 3).save(tmp_path / "cells")
     small = (
+        "--agent",
+        "pixel-a2c",
         "--widths",
         8,
         "--step-widths",
@@ -210,3 +212,16 @@ def test_the_command_keeps_its_programs_in_the_users_cache_folder(tmp_path, spaw
     printed = process.communicate()[0]
     assert process.returncode == 0, printed
     assert list((tmp_path / "cache" / "jaxenv").rglob("jit_mapped*-cache"))
+
+
+@pytest.mark.parametrize("task", ["coding", "coloring"])
+def test_help_shows_the_defaults_that_the_run_would_use(cli, task):
+    parsed, shown = (
+        flags.parse([task]),
+        " ".join(re.sub("[│]", "", cli("train", task, "-h")).split()),
+    )
+    used = parsed.learner_for(parsed.task.training_params(), 1)
+    assert used.total_steps != parsed.learner.total_steps
+    for name in ("total_steps", "num_envs"):
+        found = re.search(rf"--{name.replace('_', '-')} INT .*?default: (\d+)", shown)
+        assert int(found[1]) == getattr(used, name)

@@ -123,3 +123,15 @@ def test_a_half_finished_run_of_version_2_ends_like_the_whole_one(tmp_path, monk
     ours, whole = runs.load("unfinished"), runs.load("runs/coding")
     chex.assert_trees_all_close(ours.policies, whole.policies, atol=1e-5)
     assert [row["step"] for row in ours.metrics] == [row["step"] for row in whole.metrics]
+
+
+def test_a_ppo_run_of_version_2_keeps_its_raw_actions_though_it_was_trained_under_brackets(
+    tmp_path, cli
+):
+    """That version left the Orbax folders of such a run unmerged, and could not open them."""
+    folder = shutil.copytree(V2 / "runs/brackets", tmp_path / "run")
+    scores = json.loads((folder / "summary.json").read_text())["scores"]
+    assert runs.evaluate(folder).table["agent"] == pytest.approx(scores["agent"], rel=1e-3)
+    cli("train", "gymnax:Pendulum-v1", "-o", folder, "--resume", "--total-steps", 352)
+    run = runs.load(folder)
+    assert not run.agent.rescale_actions and len(run.metrics) == 11
