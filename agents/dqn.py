@@ -9,17 +9,19 @@ from typing import ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from agents.networks.policies import Architecture, Network, check_layers, is_allowed
+from agents.networks.policies import Network, is_allowed
 from agents.replay import EpisodeBuffer
 from agents.replay.episodes import BufferState
 from agents.training import gradients
 from agents.training.actors import Actors, Collector, Experience, linear_epsilon
-from agents.training.gradients import GradientSettings, TrainState
-from agents.training.learner import Agent, Mean, Metrics, Pace
+from agents.training.gradients import TrainState
+from agents.training.learner import Agent, Mean, Metrics
 from agents.training.returns import chosen, is_myopic
+from agents.training.rollout_agents import RolloutAgent
 from jaxenv.core import Discrete, TimeStep, mesh
 from jaxenv.core.errors import check_fraction, check_positive
-from jaxenv.core.types import AnyEnv, Json, PyTree, select
+from jaxenv.core.settings import auto, fallbacks, filled
+from jaxenv.core.types import AnyEnv, Json, PyTree, select, traits_of
 
 __all__ = ["DQN"]
 
@@ -50,50 +52,43 @@ class Memory(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQN(Agent, GradientSettings):
+class DQN(RolloutAgent):
     """One gradient step on a replayed batch after every `num_envs * rollout_steps` steps.
 
     Where the environment can rebuild an observation from its state, as coding can, the buffer
     stores that state and no pixels.
     """
 
-    num_envs: int = 8
+    num_envs: int = auto(8)
     """Episodes played at once, over all devices."""
-    rollout_steps: int = 1
+    rollout_steps: int = auto(1)
     """Steps that each episode plays in one update."""
-    hidden: tuple[int, ...] = (128, 128)
-    """Widths of the dense layers."""
-    architecture: Architecture = "small"
-    """paper is the coding paper's network."""
-    dueling: bool = False
+    dueling: bool = auto(False)
     """Learn a state's value apart from its actions' advantages."""
-    discount: float = 0.99
+    discount: float = auto(0.99)
     """Gamma: the worth of a reward one step later."""
-    final_epsilon: float = 0.05
+    final_epsilon: float = auto(0.05)
     """The chance of a random action once exploration has wound down from 1."""
     exploration_fraction: float = 0.3
     """The share of training over which exploration winds down."""
-    capacity: int = 100_000
+    capacity: int = auto(100_000)
     """Steps that the replay buffer holds, over all devices."""
-    batch_size: int = 128
+    batch_size: int = auto(128)
     """Transitions in each gradient step, over all devices."""
-    learning_starts: int = 1000
+    learning_starts: int = auto(1000)
     """Steps played before the first gradient step."""
     target_period: int = 200
     """Updates between copies of the network to the target."""
-    n_steps: int = 1
+    n_steps: int = auto(1)
     """Rewards summed before bootstrapping."""
-    double: bool = False
+    double: bool = auto(False)
     """Let the network choose the next action and the target value it."""
 
     agent_name: ClassVar[str] = "dqn"
     learned_parts = (*Agent.learned_parts, "experience/target")
 
     def __post_init__(self) -> None:
-        Agent.__post_init__(self)
-        GradientSettings.__post_init__(self)
-        check_layers(self.hidden, self.architecture)
-        check_positive(num_envs=self.num_envs, rollout_steps=self.rollout_steps)
+        super().__post_init__()
         check_positive(batch_size=self.batch_size, target_period=self.target_period)
         check_positive(capacity=self.capacity, n_steps=self.n_steps)
         check_positive(exploration_fraction=self.exploration_fraction)
@@ -113,7 +108,18 @@ class DQN(Agent, GradientSettings):
             "capacity": 50_000,
             "target_period": 300,
         }
-        return cls(env, **settings | changes)
+        agent = cls(env, **settings | changes)
+        return filled(agent, fallbacks(agent))
+
+    def defaults(self, params: PyTree) -> Json:
+        """Control gains from double Q-learning and from longer returns."""
+        best, traits = super().defaults(params), traits_of(self.env, params)
+        if traits.tabulated:
+            best |= {"dueling": True, "final_epsilon": 0.3, "rollout_steps": 2, "batch_size": 256}
+            return best | self._batch(params, 64, 200_000)
+        if traits.simulated:
+            return best | {"capacity": 20_000}
+        return best | {"total_steps": 200_000, "double": True, "n_steps": 3}
 
     def init(self, key: jax.Array, params: PyTree) -> TrainState:
         """Fresh weights and episodes, and a buffer that holds their first observations."""
@@ -172,13 +178,12 @@ class DQN(Agent, GradientSettings):
         """The target starts from the same weights."""
         return state._replace(policy=policy, experience=state.experience._replace(target=policy))
 
-    def steps_per_update(self, params: PyTree) -> int:
-        """Environment steps in one update, over all devices."""
-        return self.num_envs * self.rollout_steps
-
-    def episode_pace(self, params: PyTree) -> Pace:
-        """The episodes run side by side."""
-        return Pace(self.num_envs, -(-self.env.max_steps(params) // self.rollout_steps))
+    def _grown_with_batch(self, usual: Json) -> Json:
+        factor = max(self.num_envs // usual["num_envs"], 1)
+        sizes = {name: factor * usual[name] for name in ("batch_size", "learning_starts")}
+        # Beyond a few steps for each update, replay would only fill memory.
+        capacity = min(factor * usual["capacity"], 64 * self.num_envs)
+        return sizes | {"capacity": max(capacity, usual["capacity"])}
 
     @property
     def _buffer(self) -> EpisodeBuffer:

@@ -19,6 +19,7 @@ from jaxenv import coloring
 from jaxenv.coloring import validation
 from jaxenv.core import InputError, MultiBinary, mesh, spaces
 from jaxenv.core.errors import check_fraction, check_positive
+from jaxenv.core.settings import auto
 from jaxenv.core.types import PyTree
 
 __all__ = ["PixelA2C"]
@@ -57,13 +58,13 @@ class PixelA2C(Agent, GradientSettings):
     Your own `network(2)` maps observations to (batch, *action shape, 2): a logit and a value.
     """
 
-    total_steps: int = 60_000
+    total_steps: int = auto(60_000)
     """Environment steps to train for, over all episodes and devices."""
     learning_rate: float = 2e-3
     """Adam's step size at the start."""
     max_gradient_norm: float = 1.0
     """Longer gradients are scaled down to this length."""
-    num_envs: int = 2
+    num_envs: int = auto(2)
     """Episodes in each update, over all devices."""
     widths: tuple[int, ...] = (16, 32, 48, 64)
     """Channels at each scale of the U-Net that reads the image."""
@@ -79,6 +80,7 @@ class PixelA2C(Agent, GradientSettings):
     """The weight of the critic's loss."""
 
     agent_name: ClassVar[str] = "pixel-a2c"
+    reads_crops = True
 
     def __post_init__(self) -> None:
         Agent.__post_init__(self)
@@ -102,7 +104,7 @@ class PixelA2C(Agent, GradientSettings):
         return gradients.start(self, key, policy, lambda _: ())
 
     def update(self, state: TrainState, params: coloring.Params) -> tuple[TrainState, Metrics]:
-        """Play a batch of episodes, keeping the activations, and descend their loss."""
+        """Play a batch of episodes, keeping the activations, and take one gradient step."""
         key, reset_key, play_key = jax.random.split(state.key, 3)
         keys = jax.random.split(reset_key, mesh.share("num_envs", self.num_envs))
         start = jax.vmap(self.env.reset, (0, None))(keys, params)

@@ -5,21 +5,23 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from agents.networks.policies import Architecture, Network, check_layers
+from agents.networks.policies import Network
 from agents.training import gradients
 from agents.training.actors import Collector
-from agents.training.gradients import GradientSettings, TrainState
-from agents.training.learner import Agent, Mean, Metrics, Pace
+from agents.training.gradients import TrainState
+from agents.training.learner import Mean, Metrics
 from agents.training.returns import chosen, targets_of
+from agents.training.rollout_agents import OnPolicyAgent
 from jaxenv.core import Box, Discrete
 from jaxenv.core.errors import check_fraction, check_positive
-from jaxenv.core.types import PyTree
+from jaxenv.core.settings import auto
+from jaxenv.core.types import Json, PyTree
 
 __all__ = ["PPO"]
 
@@ -43,37 +45,24 @@ def value_loss(values: jax.Array, targets: jax.Array) -> jax.Array:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPO(Agent, GradientSettings):
+class PPO(OnPolicyAgent):
     """A softmax or Gaussian actor with a separate critic, trained on the clipped objective."""
 
-    num_envs: int = 32
-    """Episodes played at once, over all devices."""
-    rollout_steps: int = 32
-    """Steps that each episode plays in one update."""
-    epochs: int = 4
-    """Passes over each rollout."""
-    minibatches: int = 4
-    """Gradient steps in each pass."""
-    hidden: tuple[int, ...] = (64, 64)
+    hidden: tuple[int, ...] = auto((64, 64))
     """Widths of the dense layers, in the actor and in the critic."""
-    architecture: Architecture = "small"
-    """paper is the coding paper's network."""
-    pixel_bands: int = 1
-    """On coding, a gradient step convolves one of so many bands of a block, and takes the rest
-    from the rollout. 1 gives the exact gradient."""
     max_gradient_norm: float = 0.5
     """Longer gradients are scaled down to this length."""
-    discount: float = 0.99
+    discount: float = auto(0.99)
     """Gamma: the worth of a reward one step later."""
-    trace_decay: float = 0.95
+    gae_lambda: float = 0.95
     """Lambda of GAE, the advantage estimate."""
     clip: float = 0.2
     """How far an action's probability ratio may move from 1 and still gain."""
-    entropy_weight: float = 0.01
+    entropy_weight: float = auto(0.01)
     """The bonus for keeping the policy random."""
     value_weight: float = 0.5
     """The weight of the critic's loss."""
-    reward_scale: float = 1.0
+    reward_scale: float = auto(1.0)
     """Rewards are multiplied by this for learning; reported returns are not."""
     rescale_actions: bool = True
     """The Gaussian's -1 and 1 stand for a continuous action's two bounds."""
@@ -81,13 +70,17 @@ class PPO(Agent, GradientSettings):
     agent_name: ClassVar[str] = "ppo"
 
     def __post_init__(self) -> None:
-        Agent.__post_init__(self)
-        GradientSettings.__post_init__(self)
-        check_layers(self.hidden, self.architecture)
-        check_positive(num_envs=self.num_envs, rollout_steps=self.rollout_steps)
-        check_positive(epochs=self.epochs, minibatches=self.minibatches)
-        check_positive(clip=self.clip, reward_scale=self.reward_scale, pixel_bands=self.pixel_bands)
-        check_fraction(discount=self.discount, trace_decay=self.trace_decay)
+        super().__post_init__()
+        check_positive(clip=self.clip, reward_scale=self.reward_scale)
+        check_fraction(discount=self.discount, gae_lambda=self.gae_lambda)
+
+    def defaults(self, params: PyTree) -> Json:
+        """Continuous control takes more passes over longer rollouts, and explores by its noise."""
+        best = super().defaults(params) | {"weight_decay": 0.0}
+        if isinstance(self.env.action_space(params), Box):
+            best |= {"epochs": 10, "rollout_steps": 64, "discount": 0.95}
+            best |= {"reward_scale": 0.1, "entropy_weight": 0.0}
+        return best
 
     def init(self, key: jax.Array, params: PyTree) -> TrainState:
         """Fresh weights and episodes."""
@@ -131,7 +124,7 @@ class PPO(Agent, GradientSettings):
             values,
             lambda stored: self.value(state.policy, collector.observations(stored), params),
             self.discount,
-            self.trace_decay,
+            self.gae_lambda,
         )
 
         def loss(policy: PyTree, minibatch: PyTree, key: jax.Array) -> jax.Array:
@@ -168,19 +161,6 @@ class PPO(Agent, GradientSettings):
     def value(self, policy: PyTree, observation: PyTree, params: PyTree) -> jax.Array:
         """The critic's estimate, float32 with the observation's leading axes."""
         return self._critic(params).apply(policy["critic"], observation)[..., 0]
-
-    def steps_per_update(self, params: PyTree) -> int:
-        """Environment steps in one update, over all devices."""
-        return self.num_envs * self.rollout_steps
-
-    def episode_pace(self, params: PyTree) -> Pace:
-        """The episodes run side by side."""
-        return Pace(self.num_envs, -(-self.env.max_steps(params) // self.rollout_steps))
-
-    def rounded_for(self, devices: int) -> Self:
-        """A copy whose episodes divide among the devices, and into minibatches on each."""
-        sizes = self.num_envs, self.rollout_steps, self.minibatches
-        return dataclasses.replace(self, num_envs=gradients.whole_minibatches(*sizes, devices))
 
     def _actor(self, params: PyTree) -> Network:
         space: Discrete | Box = self._action_space(params, Discrete, Box)  # type: ignore[assignment]

@@ -5,23 +5,24 @@ Many episodes and layer normalization stand in for DQN's replay buffer and targe
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 
-from agents.networks.policies import Architecture, Network, check_layers, is_allowed
+from agents.networks.policies import Network, is_allowed
 from agents.training import gradients
 from agents.training.actors import Collector, linear_epsilon
-from agents.training.gradients import GradientSettings, TrainState
-from agents.training.learner import Agent, Mean, Metrics, Pace
+from agents.training.gradients import TrainState
+from agents.training.learner import Mean, Metrics
 from agents.training.returns import chosen, targets_of
+from agents.training.rollout_agents import OnPolicyAgent
 from jaxenv.core import Discrete
 from jaxenv.core.errors import check_fraction, check_positive
-from jaxenv.core.types import PyTree
+from jaxenv.core.settings import auto
+from jaxenv.core.types import Json, PyTree, traits_of
 
 __all__ = ["PQN"]
 
@@ -32,46 +33,33 @@ def td_loss(q_values: jax.Array, actions: jax.Array, targets: jax.Array) -> jax.
 
 
 @dataclass(frozen=True, kw_only=True)
-class PQN(Agent, GradientSettings):
+class PQN(OnPolicyAgent):
     """Q(lambda) on fresh rollouts, for discrete actions."""
 
-    num_envs: int = 32
-    """Episodes played at once, over all devices."""
-    rollout_steps: int = 32
-    """Steps that each episode plays in one update."""
-    epochs: int = 4
-    """Passes over each rollout."""
-    minibatches: int = 4
-    """Gradient steps in each pass."""
-    hidden: tuple[int, ...] = (128, 128)
-    """Widths of the dense layers."""
-    architecture: Architecture = "small"
-    """paper is the coding paper's network."""
-    pixel_bands: int = 1
-    """On coding, a gradient step convolves one of so many bands of a block, and takes the rest
-    from the rollout. 1 gives the exact gradient."""
-    dueling: bool = False
+    dueling: bool = auto(False)
     """Learn a state's value apart from its actions' advantages."""
-    discount: float = 0.99
+    discount: float = auto(0.99)
     """Gamma: the worth of a reward one step later."""
-    final_epsilon: float = 0.05
+    final_epsilon: float = auto(0.05)
     """The chance of a random action once exploration has wound down from 1."""
     exploration_fraction: float = 0.3
     """The share of training over which exploration winds down."""
-    trace_decay: float = 0.95
+    td_lambda: float = 0.95
     """Lambda: 0 bootstraps after one step, 1 at the end of the rollout."""
 
     agent_name: ClassVar[str] = "pqn"
 
     def __post_init__(self) -> None:
-        Agent.__post_init__(self)
-        GradientSettings.__post_init__(self)
-        check_layers(self.hidden, self.architecture)
-        check_positive(num_envs=self.num_envs, rollout_steps=self.rollout_steps)
-        check_positive(epochs=self.epochs, minibatches=self.minibatches)
-        check_positive(exploration_fraction=self.exploration_fraction, pixel_bands=self.pixel_bands)
-        check_fraction(discount=self.discount, trace_decay=self.trace_decay)
+        super().__post_init__()
+        check_positive(exploration_fraction=self.exploration_fraction)
+        check_fraction(discount=self.discount, td_lambda=self.td_lambda)
         check_fraction(final_epsilon=self.final_epsilon)
+
+    def defaults(self, params: PyTree) -> Json:
+        """Tabulated actions are many and nearly alike, so all of them keep being tried."""
+        is_tabulated = traits_of(self.env, params).tabulated
+        best = {"dueling": True, "final_epsilon": 0.3} if is_tabulated else {}
+        return super().defaults(params) | best
 
     def init(self, key: jax.Array, params: PyTree) -> TrainState:
         """Fresh weights and episodes."""
@@ -96,7 +84,7 @@ class PQN(Agent, GradientSettings):
             best,
             lambda stored: network.apply(state.policy, collector.observations(stored)).max(-1),
             self.discount,
-            self.trace_decay,
+            self.td_lambda,
         )
 
         def loss(policy: PyTree, minibatch: PyTree, key: jax.Array) -> jax.Array:
@@ -121,16 +109,3 @@ class PQN(Agent, GradientSettings):
         space, actions = self.env.observation_space(params), self._action_space(params, Discrete).n
         layers = self.hidden, self.architecture, self.dtype, self.network
         return Network(space, actions, *layers, dueling=self.dueling)
-
-    def steps_per_update(self, params: PyTree) -> int:
-        """Environment steps in one update, over all devices."""
-        return self.num_envs * self.rollout_steps
-
-    def episode_pace(self, params: PyTree) -> Pace:
-        """The episodes run side by side."""
-        return Pace(self.num_envs, -(-self.env.max_steps(params) // self.rollout_steps))
-
-    def rounded_for(self, devices: int) -> Self:
-        """A copy whose episodes divide among the devices, and into minibatches on each."""
-        sizes = self.num_envs, self.rollout_steps, self.minibatches
-        return dataclasses.replace(self, num_envs=gradients.whole_minibatches(*sizes, devices))

@@ -38,7 +38,7 @@ _ACCELERATOR_SIZES = (4096, 65_536), 256, 2048, 2400
 
 def steps(pictures: coding.Params, batches: tuple[int, ...], crops: int, at_least: float) -> Rows:
     """Whole episodes at random, resets included, with every observation and reward written."""
-    cells = coloring.Params(coloring.touching_cells(4, (224, 224), 20))
+    cells = coloring.Params(coloring.touching_cells(4, (224, 224), 20), preset="cremi")
     cases: list[PyTree] = [(coding, pictures, loops.bare_gather, batch) for batch in batches]
     for env, params, bare, each in [*cases, (coloring, cells, loops.bare_counts, crops)]:
         batch = each * jax.device_count()
@@ -50,8 +50,8 @@ def steps(pictures: coding.Params, batches: tuple[int, ...], crops: int, at_leas
 
 
 def training(pictures: coding.Params, at_least: float) -> Rows:
-    """Each default agent, beside its network alone on a batch that is already there."""
-    agent = default_agent("coding", pictures)
+    """PQN and the coloring agent, each beside its network alone on a ready batch."""
+    agent = default_agent("coding", pictures, "pqn")
     network = agent.q_network(pictures)
 
     def q_steps(policy: PyTree, batch: PyTree) -> PyTree:
@@ -71,7 +71,10 @@ def training(pictures: coding.Params, at_least: float) -> Rows:
     )
 
     cells = coloring.Params(coloring.touching_cells(64, (96, 96)), augment=True, preset="data")
-    painter, length = default_agent("coloring", cells, both_ways=False), coloring.max_steps(cells)
+    painter, length = (
+        default_agent("coloring", cells, test_time_augmentation=False),
+        coloring.max_steps(cells),
+    )
 
     def pixel_steps(policy: PyTree, batch: jax.Array) -> PyTree:
         return jax.grad(lambda p: painter.logits(p, batch[..., :1], cells.settings).sum())(policy)

@@ -46,7 +46,7 @@ def main(
             images.read_rgb(photos / dataset.names[index]),
             TARGETS[index % len(TARGETS)],
         )
-        encoded = encoder.encode(photo, bpp=target)
+        encoded = encoder.encode(photo, bpp=target, scale=1)
         miss = encoded.bpp / target - 1
         out_of_reach = (encoded.qps == (MAX_QP if miss > 0 else MIN_QP)).all()
         found = [np.nan if out_of_reach else miss]

@@ -23,11 +23,11 @@ from agents.tasks.control import EVALUATION_SEED
 from jaxenv.core import Box, Discrete, TimeStep
 from jaxenv.core.types import Json, PyTree
 
-_STUDIED = ModelBased.round_steps
+_STUDIED = 2000  # as in the model-based agent's first round
 _GAMES, _LONGEST_GAME = 20, 10_000
 # The best on Pong of two settings each of PQN, PPO and DQN, on another seed.
 _SETTINGS: Json = {"num_envs": 8, "epochs": 8, "learning_rate": 2e-3, "discount": 0.98}
-_SETTINGS |= {"trace_decay": 0.8, "exploration_fraction": 0.1, "final_epsilon": 0.02}
+_SETTINGS |= {"td_lambda": 0.8, "exploration_fraction": 0.1, "final_epsilon": 0.02}
 
 
 class HostGames:

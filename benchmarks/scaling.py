@@ -18,7 +18,7 @@ import tyro
 
 from agents.cli.common import Output
 from agents.pixel_a2c import PixelA2C
-from agents.tasks import default_task
+from agents.pqn import PQN
 from agents.training import Learner, fit
 from jaxenv import coding, coloring
 from jaxenv.core.types import Json, PyTree
@@ -50,15 +50,16 @@ def main(num_envs: int = 128, pictures: int = 240, output: Output = Path("result
         output: The folder to write to.
     """
     sample = coding.sample_dataset()
-    usual: PyTree = default_task("coding").learners()["pqn"]
-    usual = dataclasses.replace(usual, num_envs=num_envs, total_steps=num_envs * 27 * 120)
+    usual = PQN(coding, num_envs=num_envs, total_steps=num_envs * 27 * 120)
 
     def repeated(count: int) -> coding.Dataset:
         return sample.subset(np.arange(count) % len(sample))
 
     params = coding.Params(repeated(pictures))
     pixel_agent = PixelA2C(coloring, num_envs=2 * jax.device_count())
-    cells = coloring.Params(coloring.touching_cells(8, (96, 96)), augment=True, score_all=True)
+    cells = coloring.Params(
+        coloring.touching_cells(8, (96, 96)), augment=True, preset="cremi", score_all=True
+    )
     rows = {
         "coding": timing.training(usual, params, 3),
         "10 x run": timing.training(usual, params, 30),

@@ -75,14 +75,14 @@ def coloring_rows(counts: tuple[int, ...], batches: tuple[int, ...], at_least: f
     jobs, random = {}, np.random.default_rng(0)
     for cells in counts:
         dataset = coloring.touching_cells(4, (224, 224), cells)
-        params, name = coloring.Params(dataset), f"coloring, {cells} instances"
+        params, name = coloring.Params(dataset, preset="cremi"), f"coloring, {cells} instances"
         actions = random.integers(2, size=(coloring.max_steps(params), 224, 224))
         jobs[f"{name}, NumPy", 1] = Job(
             functools.partial(plain, dataset, params, actions), len(actions)
         )
         jobs |= {(name, batch): played(params, batch) for batch in batches}
     jobs[f"{name}, augmented", batches[-1]] = played(
-        coloring.Params(dataset, augment=True), batches[-1]
+        coloring.Params(dataset, augment=True, preset="cremi"), batches[-1]
     )
     return ((*name, row) for name, row in in_turns(jobs, at_least).items())
 

@@ -14,7 +14,7 @@ from typing import TypeVar
 import jax
 import numpy as np
 
-from agents.tables import print_table
+from agents.cli.tables import print_table
 from agents.training import Learner
 from agents.training.engine import DeviceEngine
 from agents.training.sweeps import Member

@@ -46,8 +46,9 @@ _COMMANDS = (
     *(f"coding --agent {name}" for name in ("pqn", "dqn", "ppo", "all-actions", "hierarchy")),
     "coding --preset paper",
     "coloring",
-    "coloring --agent pixel-a2c",
-    "coloring --size 224 --widths 32 64 128 256 --step-widths 64 128 --attention",
+    "coloring --agent pixel-a2c --preset cremi",
+    "coloring --agent pixel-a2c --preset cremi --size 224 --widths 32 64 128 256"
+    " --step-widths 64 128 --attention",
     "world-model",
 )
 
@@ -132,8 +133,20 @@ def cases(devices: Mesh) -> Cases:
     environments: PyTree = (
         ("coding, 240 pictures", coding, coding.Params(pictures), 240, 4096),
         ("coding, 10,000 pictures", coding, coding.Params(pictures), 10_000, 4096),
-        ("coloring, 20 instances", coloring, coloring.Params(crops, augment=True), 1000, 32),
-        ("coloring, 200 instances", coloring, coloring.Params(cells, augment=True), 1000, 32),
+        (
+            "coloring, 20 instances",
+            coloring,
+            coloring.Params(crops, augment=True, preset="cremi"),
+            1000,
+            32,
+        ),
+        (
+            "coloring, 200 instances",
+            coloring,
+            coloring.Params(cells, augment=True, preset="cremi"),
+            1000,
+            32,
+        ),
         ("learned Pong", LearnedEnv(WorldModel()), LearnedParams(episodes, policy), 1000, 256),
     )
     for each in environments:
@@ -149,12 +162,12 @@ def cases(devices: Mesh) -> Cases:
             size = parsed.task.size or (None if preset == "data" else 96)
             params = coloring.Params(cells, size, True, preset=preset, score_all=True)
         params, layout = sized(params, None, devices)
-        return update(parsed.learner_for(params, devices.size), layout, devices)
+        return update(parsed.learner.resolved(params, devices.size), layout, devices)
 
     def controlled(agent: str) -> Json:
         task = JaxTask(name="CartPole", env=loops.CartPole())
         default = task.learners()[agent]
-        return update(task.suited(default, default, None, (), devices.size), None, devices)
+        return update(default.resolved(task.training_params(), devices.size), None, devices)
 
     for command in _COMMANDS:
         yield f"train {command}", lambda command=command: trained(command)  # type: ignore[misc]

@@ -1,7 +1,4 @@
-"""What a user waits for: training, compiling, building and encoding, beside another version.
-
-Usage: git worktree add /tmp/older COMMIT && python benchmarks/waits.py photos/ --beside /tmp/older
-"""
+"""What a user waits for: training, compiling, building and encoding."""
 
 from __future__ import annotations
 
@@ -49,9 +46,9 @@ print(time.perf_counter() - start)
 """
 
 
-def python(checkout: Path, scratch: Path, *arguments: object) -> str:
-    """Run Python on a checkout's code, with a cache folder of its own. Returns what it printed."""
-    own = {"PYTHONPATH": str(checkout.resolve()), "XDG_CACHE_HOME": str(scratch / "cache")}
+def python(scratch: Path, *arguments: object) -> str:
+    """Run Python with a cache folder of its own. Returns what it printed."""
+    own = {"XDG_CACHE_HOME": str(scratch / "cache")}
     own["HF_HOME"] = os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(
@@ -96,7 +93,17 @@ def building(run: Callable[..., str], scratch: Path, photos: list[Path]) -> Json
         for photo in photos[:count]:
             shutil.copy(photo, scratch / name)
         before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-        run("-m", "agents.cli", "build", "coding", name, "-o", f"{name}.safetensors")
+        run(
+            "-m",
+            "agents.cli",
+            "build",
+            "coding",
+            name,
+            "--preset",
+            "paper",
+            "-o",
+            f"{name}.safetensors",
+        )
         spent.append(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before)
     return {"build coding, core-s a photo": (spent[2] - spent[1]) / len(photos[1 : _BUILT + 1])}
 
@@ -108,13 +115,13 @@ def encoding(photos: list[Path], enlargement: int) -> Json:
     pictures = [
         images.resize(p, (enlargement * len(p), enlargement * p.shape[1])) for p in pictures
     ]
-    encoder.encode(pictures[0])
+    encoder.encode(pictures[0], scale=1)
     jax.monitoring.register_event_duration_secs_listener(
         lambda event, *_, **__: compiles.append(event) if "backend_compile" in event else None
     )
     for picture in pictures[1:]:
         times = [time.perf_counter()]
-        qps = encoder.encode(picture).qps
+        qps = encoder.encode(picture, scale=1).qps
         times.append(time.perf_counter())
         bitstream.encode(picture, qps)
         times.append(time.perf_counter())
@@ -128,43 +135,30 @@ def encoding(photos: list[Path], enlargement: int) -> Json:
     }
 
 
-def summarized(values: dict[str, list[float]]) -> Json:
-    """Each checkout's median, and the range of their ratio over the rounds."""
-    row = {label: float(np.median(each)) for label, each in values.items()}
-    if "beside" in values:
-        ratios = np.divide(values["this"], values["beside"])
-        row |= {"least ratio": float(ratios.min()), "greatest ratio": float(ratios.max())}
-    return row
-
-
 def main(
     photos: tyro.conf.Positional[Path],
-    beside: Path | None = None,
     parts: tuple[Part, ...] = ("training", "compiling", "building", "encoding"),
     rounds: int = 3,
     output: Output = Path("results"),
 ) -> None:
-    """Run the same commands from this checkout and from another, in turns.
+    """Time the commands, and report the median of several rounds.
 
     Args:
         photos: A folder with 30 or so JPEG photos of mixed sizes.
-        beside: A checkout of another version.
         parts: What to measure.
-        rounds: How many turns each checkout takes.
+        rounds: How often each command is run.
         output: The folder to write to.
     """
     found = sorted(p for p in photos.iterdir() if p.suffix.lower() in (".jpg", ".jpeg"))[:30]
-    checkouts = {"this": Path(__file__).parents[1]} | ({"beside": beside} if beside else {})
     jobs: Json = {"training": training, "compiling": compiling}
     jobs["building"] = functools.partial(building, photos=found)
-    seen: dict[str, dict[str, list[float]]] = {}
+    seen: dict[str, list[float]] = {}
     chosen = [job for name, job in jobs.items() if name in parts]
-    for job, _, (label, checkout) in itertools.product(chosen, range(rounds), checkouts.items()):
+    for job, _ in itertools.product(chosen, range(rounds)):
         with tempfile.TemporaryDirectory() as folder:
-            run = functools.partial(python, checkout, Path(folder))
-            for name, value in job(run, Path(folder)).items():
-                seen.setdefault(name, {}).setdefault(label, []).append(value)
-    rows = {name: summarized(values) for name, values in seen.items()}
+            for name, value in job(functools.partial(python, Path(folder)), Path(folder)).items():
+                seen.setdefault(name, []).append(value)
+    rows = {name: {"median": float(np.median(values))} for name, values in seen.items()}
     if rows:
         timing.report("waits", rows, output)
     if "encoding" in parts:

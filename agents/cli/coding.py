@@ -11,12 +11,11 @@ from agents.cli.common import Output, command, save_dataset, warn
 from agents.training.progress import progress_bar
 from jaxenv import coding
 from jaxenv.coding.build import build_dataset, merge_files
-from jaxenv.coding.build.classifier import DEFAULT_MODEL
-from jaxenv.coding.build.folder import clear_cache
-from jaxenv.coding.grid import CTU, PAPER_QPS, PAPER_SIZE
+from jaxenv.coding.build.folder import Preset, clear_cache
 from jaxenv.coding.legacy import import_arrays
 from jaxenv.core import InputError
 from jaxenv.io.files import as_path, check_output
+from jaxenv.vision.classifier import DEFAULT_MODEL
 
 
 @command("build coding")
@@ -25,10 +24,11 @@ def build(
     output: Output,
     model: str = DEFAULT_MODEL,
     masks: Path | None = None,
-    size: tuple[int, int] = (PAPER_SIZE, PAPER_SIZE),
-    block: int = CTU,
-    qps: tuple[int, ...] = PAPER_QPS,
-    views: int = 1,
+    preset: Preset = "default",
+    size: tuple[int, int] | None = None,
+    block: int | None = None,
+    qps: tuple[int, ...] | None = None,
+    views: int | None = None,
     bit_depth: int | None = None,
     group_by_folder: bool = False,
     part: tuple[int, int] = (1, 1),
@@ -47,11 +47,13 @@ def build(
         output: The dataset file to write.
         model: resnet18, resnet50, a timm or transformers hub name or folder, or module:Name.
         masks: A folder with an importance mask for each photo, used instead of the model.
+        preset: The defaults of the next four. default is the model's input size, blocks of 32,
+            QPs 18 to 51 in steps of 3, and 4 views. paper is 576x576, 64, 22 to 51, and 1.
         size: Height and width to resize to, in multiples of the block.
         block: The side of the blocks that get a QP each: 64, 32 or 16.
         qps: The rising QPs to choose from, from 0 to 51.
         views: Pictures to make of each photo: itself, then random crops, every other one mirrored.
-        bit_depth: How many bits of a 16-bit photo are in use; by default the fewest that hold it.
+        bit_depth: How many bits of a 16-bit photo are in use; by default its folder decides.
         group_by_folder: Keep each subfolder's photos on one side of a train/test split.
         part: Build only part I of N, counted from 1, to join later with `jaxenv merge`.
         workers: Photos to work on at once; by default one for each core.
@@ -65,6 +67,7 @@ def build(
             photos,
             model=model,
             masks=masks,
+            preset=preset,
             size=size,
             block=block,
             qps=qps,

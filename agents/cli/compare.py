@@ -9,9 +9,9 @@ from tyro.conf import Positional
 
 from agents import hevc, runs
 from agents.cli.common import Output, command, warn
+from agents.cli.tables import print_table
 from agents.hevc.methods import ANCHOR
 from agents.hevc.rate_curves import BPP_RANGE
-from agents.tables import print_table
 from agents.training.progress import progress_bar
 from jaxenv.coding.grid import PAPER_SIZE
 from jaxenv.core import InputError
@@ -63,7 +63,7 @@ def compare(
         tune_on: Other photos, on which each method's settings are tuned first.
         data: A dataset built from these photos, which saves measuring the optimum's tables again.
         size: Height and width to resize to, in multiples of 64.
-        bit_depth: How many bits of a 16-bit photo are in use; by default the fewest that hold it.
+        bit_depth: How many bits of a 16-bit photo are in use; by default its folder decides.
         bpp_range: The sizes, at one QP everywhere, that BD-rates cover.
         workers: Photos to work on at once; by default one for each core.
         overwrite: Replace results that exist.

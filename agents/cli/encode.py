@@ -14,15 +14,16 @@ from tyro.conf import Positional
 from agents import hevc, runs
 from agents.cli.common import Output, command, print_outcomes, warn
 from agents.hevc.encoder import DEFAULT_QUALITY, check_target
-from agents.hevc.sizes import check_size
-from jaxenv.coding import bitstream, heic
-from jaxenv.coding.build.loading import fingerprint_of
+from agents.hevc.sizes import check_size, default_scale
+from jaxenv.codec import heic, x265
+from jaxenv.coding import bitstream
 from jaxenv.coding.build.photos import find_masks, read_mask
 from jaxenv.coding.grid import CTU, check_block
 from jaxenv.core.types import Json
 from jaxenv.io import images, manifest
 from jaxenv.io.batches import Batch
 from jaxenv.io.files import as_path, reaching
+from jaxenv.vision.loading import fingerprint_of
 
 _TOLERANCE = 0.1
 _QP_MAP = ".qp.txt"
@@ -51,7 +52,7 @@ def encode(
 ) -> None:
     """Write a standard .hevc or .heic file for each photo, with the QPs that a model needs.
 
-    Example: jaxenv encode photo.jpg --scale auto --quality 40 -o coded/
+    Example: jaxenv encode photo.jpg --quality 40 -o coded/
 
     Args:
         photos: Photos, or folders of them.
@@ -59,17 +60,18 @@ def encode(
         run: A run folder of `jaxenv train coding`; by default the shipped policy.
         quality: From 0 to 100; by default 50.
         bpp: Aim for this many bits for each pixel of the original instead.
-        scale: auto picks the size from the model and the target; or a factor up to 1.
+        scale: auto picks the size from the model and the target; or a factor, where 1 keeps the
+            size. By default auto, but 1 with --max-side or --masks.
         max_side: Shrink a photo until no side is longer.
-        block: The side of the blocks that get a QP each: 64, 32 or 16. By default 32 with --scale
-            or --max-side, and otherwise 64.
+        block: The side of the blocks that get a QP each: 64, 32 or 16. By default 32, or 64
+            where the size is kept.
         format: hevc is a raw stream; heic opens in viewers, and takes about 300 bytes more.
         rule: Choose the QPs by the best rule that learns nothing, in the agent's place.
         qp_maps: Also write each photo's QPs, one a line, in raster order.
         model: What will read the pictures: a timm or transformers hub name or folder, or
             module:Name; by default the one that made the run's data.
         masks: A folder with an importance mask for each photo, used instead of the model.
-        bit_depth: How many bits of a 16-bit photo are in use; by default the fewest that hold it.
+        bit_depth: How many bits of a 16-bit photo are in use; by default its folder decides.
         workers: Photos to work on at once; by default one for each core.
         overwrite: Also replace jaxenv's results of other settings. No other file is ever replaced.
         network: module:Name of your own network, if the run used one.
@@ -81,6 +83,7 @@ def encode(
     images.check_bit_depth(bit_depth)
     found = images.find_images(photos, is_result=_is_our_heic)
     mask_of = {found[k]: v for k, v in find_masks(masks, list(found)).items()} if masks else {}
+    scale = default_scale(scale, max_side, masks is not None)
     sizes: Json = {"scale": scale, "max_side": max_side, "block": block}
 
     def code(path: Path, endings: Sequence[str]) -> tuple[list[bytes], str]:
@@ -113,6 +116,12 @@ def encode(
             "policy": "rule" if rule else encoder.run.fingerprint,
             "model": "masks" if masks else fingerprint_of(encoder.model),
         }
+        if scale == "auto" and not masks:
+            height, width = encoder.model.input_size
+            warn(
+                f"coding for {encoder.model.name}, which reads {width}x{height} pixels, so larger "
+                "photos are shrunk; --scale 1 keeps their size"
+            )
         batch = Batch(
             make=code,
             endings=(f".{format}", _QP_MAP)[: 1 + qp_maps],
@@ -150,7 +159,7 @@ def decode(
         Image.fromarray(decoded).save(file := io.BytesIO(), "PNG", compress_level=1)
         return [file.getvalue()], f"{decoded.shape[1]}x{decoded.shape[0]}"
 
-    bitstream.require_x265()
+    x265.require_x265()
     found = images.find_images(files, (".hevc", ".h265", ".265", ".heic", ".heif"), is_result=None)
     batch = Batch(
         make=picture,

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
-import jax
 import tyro
 
 from agents import runs
@@ -20,6 +19,7 @@ from agents.training import Learner, config
 from agents.training.folder import RunFolder
 from jaxenv.core.errors import InputError, check_choice, check_positive, check_seed, first_line
 from jaxenv.core.imports import find
+from jaxenv.core.settings import fallbacks, filled, unresolved
 from jaxenv.core.types import Json, PyTree
 
 _DESCRIPTION = """\
@@ -35,7 +35,6 @@ Example: jaxenv train coding --total-steps 200000 -o runs/first"""
 _AS_IT_IS = tyro.constructors.PrimitiveConstructorSpec(1, "", list, lambda _: True, lambda _: [""])
 _Opaque = Annotated[object, tyro.conf.Suppress, _AS_IT_IS]
 _HIDDEN = {"setting": False}
-_SIZES = ("total_steps", "num_envs", "batch_size", "capacity", "learning_starts", "precision")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,18 +109,12 @@ class RunOptions:
 
 
 class Parsed(NamedTuple):
-    """The flags of one command. `given` names the learner's settings that are not defaults."""
+    """The flags of one command."""
 
     options: RunOptions
     task: Task
     learner: Learner
-    default: Learner
-    given: frozenset[str]
     init: runs.Run | None
-
-    def learner_for(self, params: PyTree, devices: int) -> Learner:
-        """The learner, with sizes that suit the hardware and the data where none were given."""
-        return self.task.suited(self.learner, self.default, params, self.given, devices)
 
 
 def cluster_flags(
@@ -144,26 +137,27 @@ def parse(arguments: list[str]) -> Parsed:
     early, options = _peek(flags), RunOptions()
     resumed, init = _stored_runs(task, early)
     if resumed:
-        task, sweep = resumed.task, resumed.config["sweep"]
+        task, sweep = runs.task_of(resumed), resumed.config["sweep"]
         swept = tuple(f"{name}={','.join(map(str, values))}" for name, values in sweep.items())
         options = RunOptions(seed=resumed.seeds.start, seeds=len(resumed.seeds), sweep=swept)
-    elif init and init.task.name == task.name:
-        task = _without_data(init.task, task)
-    # The task's settings come first, because the agents' defaults depend on them.
+    earlier = (
+        init and not resumed and init.config["environment"] == task.name and runs.task_of(init)
+    )
+    if earlier:
+        task = _without_data(earlier, task)
+    # The task's settings come first, because the default agent depends on them.
     (task,) = _parse([task], flags, return_unknown_args=True, add_help=False)
     learners, stored = task.learners(), resumed or init
-    given = {flag.partition("=")[0][2:].replace("-", "_") for flag in flags if flag[:2] == "--"}
     name = early.agent or (stored.config["agent"] if stored else next(iter(learners)))
-    task = task.for_agent(name)
     if ":" not in name:
         check_choice(f"agent for {task.name}:", name, learners)
-    learner = default = own.learner(name, learners.values()) if ":" in name else learners[name]
-    if stored and type(stored.agent) is type(default):
-        kept = {k: v for k, v in stored.config["settings"].items() if resumed or k not in _SIZES}
-        learner, given = config.with_settings(default, kept), given | set(kept)
+    learner = own.learner(name, learners.values()) if ":" in name else learners[name]
+    if stored and type(stored.agent) is type(learner):
+        kept = stored.config["settings"]
+        learner = config.with_settings(learner, kept if resumed else config.without_sizes(kept))
     configs = [dataclasses.replace(options, agent=name), task, learner]
     known = [setting for each in configs for setting in config.settings(each)]
-    for setting in sorted(given - {*known}):
+    for setting in sorted(_named_in(flags) - {*known}):
         if takers := [k for k, each in learners.items() if setting in config.settings(each)]:
             raise InputError(
                 f"--{setting.replace('_', '-')} is not a flag of {name}; add --agent {takers[0]}"
@@ -176,25 +170,36 @@ def parse(arguments: list[str]) -> Parsed:
             check_choice("flag", flag.partition("=")[0].replace("_", "-"), spelled)
     description = _DESCRIPTION.format(env=task.name, agent=name, agents=", ".join(learners))
     if {"-h", "--help"} & set(flags):
-        configs = _as_resolved(configs, flags, default, given)
+        configs = _as_resolved(configs, flags)
     options, task, learner = _parse(configs, flags, description=description)
-    if init and not resumed and init.task.name == task.name:
-        task = task.starting_from(init.task)
+    if resumed:
+        _check_defaults_kept(resumed, config.settings(task), flags)
+    if earlier:
+        task = task.starting_from(earlier)
+    task = filled(task, {name: values[0] for name, values in options.swept.items()})
     parts = {"network": options.network, "optimizer": options.optimizer}
     for part, named in parts.items():
         if named and part not in vars(learner):
             raise InputError(f"--agent {name} takes no --{part}")
     learner = dataclasses.replace(learner, **{k: find(v) for k, v in parts.items() if v})
-    return Parsed(options, task, learner, default, frozenset(given), init)
+    return Parsed(options, task, learner, init)
 
 
-def _as_resolved(
-    configs: list[PyTree], flags: list[str], default: Learner, given: set[str]
-) -> list[PyTree]:
+def _check_defaults_kept(resumed: runs.Run, settings: Json, flags: list[str]) -> None:
+    """A stored None cannot be compared with a value once the task has resolved it."""
+    stored = resumed.config["task"]
+    for name in _named_in(flags) & settings.keys() - {"data", "test_data"}:
+        if stored.get(name) is None and settings[name] is not None:
+            raise InputError(
+                f"{resumed.label} holds another run: {name} was None and is now {settings[name]}"
+            )
+
+
+def _as_resolved(configs: list[PyTree], flags: list[str]) -> list[PyTree]:
     """The settings that this command would train with, as far as its data can be read."""
     options, task, learner = _parse(configs, [f for f in flags if f not in ("-h", "--help")])
     with contextlib.suppress(InputError):
-        learner = task.suited(learner, default, task.training_params(), given, jax.device_count())
+        learner = learner.resolved(task.training_params())
         task = task.anchored()
     return [options, task, learner]
 
@@ -234,7 +239,8 @@ def _without_data(stored: Task, fresh: Task) -> Task:
 
 def _parse(configs: list[PyTree], flags: list[str], **options: PyTree) -> list[PyTree]:
     """Copies of frozen configs, updated from one flat list of flags."""
-    shown = dict(zip(("run", "task", "agent"), map(_flags_of, configs), strict=False))
+    whole = (filled(each, fallbacks(each)) for each in configs)  # for the parser's types
+    shown = dict(zip(("run", "task", "agent"), map(_flags_of, whole), strict=False))
     fields = [
         (
             name,
@@ -251,8 +257,18 @@ def _parse(configs: list[PyTree], flags: list[str], **options: PyTree) -> list[P
         **options,
     )
     parsed = vars(parsed[0] if isinstance(parsed, tuple) else parsed).values()
-    pairs = zip(configs, parsed, strict=True)
-    return [dataclasses.replace(old, **config.settings(new)) for old, new in pairs]
+    updated = []
+    for old, new in zip(configs, parsed, strict=True):
+        still_open = set(unresolved(old)) - _named_in(flags)
+        values = {k: v for k, v in config.settings(new).items() if k not in still_open}
+        updated.append(dataclasses.replace(old, **values))
+    return updated
+
+
+def _named_in(flags: list[str]) -> set[str]:
+    """The settings that some flags give."""
+    names = (flag.partition("=")[0][2:].replace("-", "_") for flag in flags if flag[:2] == "--")
+    return {name.removeprefix("no_") for name in names}
 
 
 def _flags_of(settings: PyTree) -> PyTree:

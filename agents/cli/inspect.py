@@ -11,7 +11,7 @@ from tyro.conf import Positional
 
 from agents import reports
 from agents.cli.common import Output, command
-from agents.tables import print_table
+from agents.cli.tables import print_table
 from agents.training.checkpoints import Checkpoints
 from agents.training.folder import RunFolder
 from jaxenv import coding, coloring

@@ -14,7 +14,7 @@ from agents import runs
 from agents.cli import flags
 from agents.cli.cache import keep_programs_in
 from agents.cli.common import command, warn
-from agents.tables import print_table
+from agents.cli.tables import print_table
 from agents.tasks.base import DatasetTask
 from agents.training import fit, joined
 from agents.training.errors import StoppedError
@@ -48,12 +48,11 @@ def _train(parsed: flags.Parsed) -> None:
 def _train_into(folder: Path, parsed: flags.Parsed) -> None:
     options, task, leader = parsed.options, parsed.task, jax.process_index() == 0
     params, before = task.training_params(), RunFolder(folder).summary()
-    learner = parsed.learner_for(params, jax.device_count())
     if leader and isinstance(task, DatasetTask) and task.test_data and task.overlap()[0]:
         warn(f"{task.test_data}: some of it has the same content as the training data")
     try:
-        result = fit(
-            learner,
+        run = fit(
+            parsed.learner,
             params,
             seed=options.seed,
             seeds=options.seeds,
@@ -72,15 +71,15 @@ def _train_into(folder: Path, parsed: flags.Parsed) -> None:
         error.args = (f"{error}; go on with: {shlex.join(again)}",)
         raise
     is_new = "scores" not in before or before != RunFolder(folder).summary()
-    if leader and is_new and "steps" in result.config:
-        steps, asked = result.config["steps"], learner.total_steps
+    if leader and is_new and "steps" in run.config:
+        steps, asked = run.config["steps"], run.agent.total_steps
         rounded = f", rounded up from {asked:,} to whole updates" * (steps > asked)
         warn(
-            f"trained {steps:,} steps{rounded}, in {result.config['updates']:,} updates on "
+            f"trained {steps:,} steps{rounded}, in {run.config['updates']:,} updates on "
             f"{jax.device_count()} x {jax.devices()[0].device_kind}, "
             f"tuned for {platform.tuning().name}"
         )
-    report = runs.evaluate(result, pictures=is_new)
+    report = runs.evaluate(run, pictures=is_new)
     if leader:
         _print_report(report)
         print(f"Saved in {folder}")

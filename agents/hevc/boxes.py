@@ -13,11 +13,11 @@ import numpy as np
 
 from agents.hevc.labels import read_text
 from agents.hevc.matching import Parts, matched, parts_of, without_suffix
-from jaxenv.coding.build.detections import Detections
 from jaxenv.core.errors import InputError, check_fields, first_line, import_extra, naming, remark
 from jaxenv.core.types import Json
 from jaxenv.io import images
 from jaxenv.io.files import PathLike, find_files, reaching
+from jaxenv.vision.detections import Detections
 
 # COCO numbers its 80 classes up to 90, and so do detectors such as DETR. YOLO leaves no gaps.
 _COCO_IDS = [i for i in range(91) if i not in (0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]

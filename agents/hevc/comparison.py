@@ -21,17 +21,17 @@ from jaxenv import coding
 from jaxenv.coding.build import LABELED_MAP, Classifier, Score, TaskModel, load_model
 from jaxenv.coding.build.measure import luma_of
 from jaxenv.coding.build.photos import find_masks, find_photos, read_mask
-from jaxenv.coding.build.scores import weighted_mean
 from jaxenv.coding.build.survey import Survey
-from jaxenv.coding.build.task_model import as_model
 from jaxenv.coding.grid import CTU, PAPER_SIZE, to_tiles
 from jaxenv.core import InputError
 from jaxenv.core.errors import check_choice, check_positive
-from jaxenv.core.sources import marks_of
+from jaxenv.core.sources import hashes_of
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io import images
 from jaxenv.io.files import PathLike
 from jaxenv.io.workers import Progress, in_parallel
+from jaxenv.vision.scores import weighted_mean
+from jaxenv.vision.task_model import as_model
 
 Photos = Sequence[PathLike] | PathLike
 _Curves = Mapping[str, tuple[str, Json]]  # by label: a method's name and its settings
@@ -93,23 +93,23 @@ def compare(
     truths = {k: _truth(v, paths, labels, label_column) for k, v in readers.items() if labels}
     if labels and not any(truths.values()):
         raise InputError(f"{labels}: none of these judges has a score that takes labels")
-    built, known = coding.load(data) if data else None, encoder.run.result.seen
+    built, known = coding.load(data) if data else None, encoder.run.seen
 
     def opened(name: str, path: Path) -> tuple[Photo, int]:
         photo = images.read_rgb(path, bit_depth=bit_depth, whites=whites)
         picture = images.resize(photo, size)
         guide = read_mask(mask_paths[name], size) if masks else encoder.model
         trained = luma_of(images.resize(photo, encoder.task.picture_size))
-        mark = int(marks_of(to_tiles(trained, encoder.task.block)[None])[0])
+        mark = int(hashes_of(to_tiles(trained, encoder.task.block)[None])[0])
         return Photo(name, picture, guide, Survey(picture, as_model(guide)), encoder, built), mark
 
     used = set() if known is None else set(known.tolist())
     if others:
         read = images.each_readable(lambda name: opened(name, others[name]), list(others), warn)
-        training, marks = zip(*(pair for _, pair in read), strict=True)
+        training, hashes = zip(*(pair for _, pair in read), strict=True)
         tuner = next(iter(readers.values())) if masks else encoder.model
         chosen = _tuned(chosen, training, tuner, bpp_range, workers, progress)
-        used.update(marks)
+        used.update(hashes)
     curves, repeated = {method: (method, each) for method, each in chosen.items()}, []
 
     def one(name: str) -> Json:

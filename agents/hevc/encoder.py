@@ -18,32 +18,33 @@ from agents.hevc.rules import Rule
 from agents.tasks.coding import CodingTask
 from agents.training import Agent
 from jaxenv import coding
+from jaxenv.codec import x265
 from jaxenv.coding import bitstream
 from jaxenv.coding.build import TaskModel, load_model
-from jaxenv.coding.build.classifier import DEFAULT_MODEL
-from jaxenv.coding.build.loading import is_code
 from jaxenv.coding.build.measure import estimate, estimate_cues
 from jaxenv.coding.build.photos import as_mask
 from jaxenv.coding.build.rates import rate_table
 from jaxenv.coding.build.survey import Survey
-from jaxenv.coding.build.task_model import USUAL_INPUT, Guide, as_model
 from jaxenv.coding.grid import CTU, MAX_QP, MIN_QP, check_block, scale_between
 from jaxenv.coding.params import Padded
 from jaxenv.core import InputError, platform
-from jaxenv.core.errors import check_choice, check_positive, remark
+from jaxenv.core.errors import check_choice, check_positive
 from jaxenv.core.types import PyTree
 from jaxenv.io import images
 from jaxenv.io.files import PathLike
+from jaxenv.vision.classifier import DEFAULT_MODEL
+from jaxenv.vision.loading import is_code
+from jaxenv.vision.task_model import USUAL_INPUT, Guide, as_model
 
 DEFAULT_QUALITY = 50.0
 FINE_BLOCK = 32
 _FINEST_QP = 12  # below it, bytes buy nothing that a model sees
 _QPS_PER_LEVEL = MAX_QP - MIN_QP
-_LARGE = 4  # in sides of the model's input
 _MOST_TRIES = 12
 _CLOSE_ENOUGH = 0.02
 
 Planner = Callable[[float], np.ndarray]
+"""QPs (rows, columns) by level: 0 to 1 spans the policy's range, and -1 to 2 all sizes."""
 
 
 class Encoded(NamedTuple):
@@ -67,7 +68,7 @@ class Encoder:
     """A trained agent in front of x265.
 
     Args:
-        run: a `Result` or `Run` on coding, or its folder; by default the shipped policy.
+        run: a `Run` on coding, or its folder; by default the shipped policy.
         model: what will read the pictures, as for `load_model`; by default the one that made the
             run's data.
         rule: a `Rule` that chooses the QPs in the agent's place.
@@ -75,18 +76,19 @@ class Encoder:
 
     def __init__(
         self,
-        run: runs.Trained | None = None,
+        run: runs.Run | PathLike | None = None,
         model: TaskModel | PathLike | None = None,
         *,
         rule: Rule | None = None,
     ) -> None:
-        bitstream.require_x265()
+        x265.require_x265()
         platform.share_gpu()
         if run is not None and rule is not None:
             raise InputError("give a run or a rule, not both")
         self.run = runs.opened(runs.shipped() if run is None else run, "coding")
-        assert isinstance(self.run.task, CodingTask)
-        self.task, self.rule = self.run.task, rule
+        task = runs.task_of(self.run)
+        assert isinstance(task, CodingTask)
+        self.task, self.rule = task, rule
         self._named, self._loading = model, threading.Lock()
         self._model: TaskModel | None = None
         self._policy = jax.device_put(self.run.policy)
@@ -106,7 +108,7 @@ class Encoder:
         block: int | None = None,
         format: bitstream.Format = "hevc",
     ) -> Encoded:
-        """Code a photo. Without `scale` or `max_side` it keeps its size.
+        """Code a photo. By default it is shrunk to about the size that its model reads.
 
         Args:
             photo: a path, or uint8 (height, width, 3).
@@ -114,11 +116,12 @@ class Encoder:
                 `budget_range`; a run with neither has its QPs shifted, and 50 leaves them alone.
             bpp: aim for this size instead, by a search over real encodes. The nearest is returned.
             mask: an importance mask (height, width) to use in place of the model.
-            scale: "auto" picks the size from the model and the target; or a factor up to 1. The
-                file keeps the original size, for `bitstream.decode`.
+            scale: "auto" picks the size from the model and the target; or a factor, where 1 keeps
+                the size. By default "auto", but 1 with `max_side` or a mask. The file stores the
+                original size, for `bitstream.decode`.
             max_side: shrink it until no side is longer.
             block: the side of the blocks that get a QP each. For a policy on cues, as the shipped
-                one, it is 32 with `scale` or `max_side` and otherwise 64. Others keep their own.
+                one, it is 32, or 64 where the size is kept. Others keep their own.
             format: "hevc" for a raw stream, or "heic", which viewers open.
         """
         check_target(quality, bpp)
@@ -127,12 +130,6 @@ class Encoder:
         if picture.dtype != np.uint8 or picture.shape[2:] != (3,) or not picture.size:
             raise InputError(f"a photo must be uint8 (height, width, 3), not {picture.shape}")
         guide = self.model if mask is None else as_mask("mask", mask, picture.shape[:2])
-        read = as_model(guide).input_size
-        if not (scale or max_side) and scale_between(read, picture.shape[:2]) > _LARGE:
-            remark(
-                f"the model reads only {read[1]}x{read[0]} pixels of a large photo; --scale auto "
-                '(scale="auto") saves most of its bytes'
-            )
         at = self.coder(picture, guide, scale=scale, max_side=max_side, block=block, format=format)
         if bpp is None:
             return at((DEFAULT_QUALITY if quality is None else quality) / 100)
@@ -145,15 +142,6 @@ class Encoder:
             if self._model is None:
                 self._model = self._loaded()
             return self._model
-
-    @property
-    def classifier(self) -> TaskModel:
-        """Another name for `model`."""
-        return self.model
-
-    @classifier.setter
-    def classifier(self, model: TaskModel) -> None:
-        self._model = model
 
     def coder(
         self,
@@ -178,8 +166,9 @@ class Encoder:
             format: likewise.
         """
         sizes.check_size(scale, max_side)
+        scale = sizes.default_scale(scale, max_side, isinstance(guide, np.ndarray))
         shape, model = picture.shape[:2], as_model(guide)
-        side = self.block_for(block, is_scaled=bool(scale or max_side))
+        side = self.block_for(block, is_scaled=scale != 1 or max_side is not None)
         seen = survey or Survey(picture, model)
         if isinstance(guide, np.ndarray) and self.task.observe_sensitivity:
             raise InputError(f"{self.run.label} needs a classifier; train on masks to give masks")
@@ -190,7 +179,7 @@ class Encoder:
             return small, self._planner(small, guide, seen, side)
 
         def at(level: float) -> Encoded:
-            factor = scale or 1.0
+            factor = scale
             if factor == "auto":
                 factor = sizes.auto_scale(shape, model.input_size, level) * self._trained_scale()
             small, qps_at = planned(sizes.shrunk(shape, factor, max_side))
@@ -199,10 +188,6 @@ class Encoder:
             return Encoded(stream, qps, 8 * len(stream) / (shape[0] * shape[1]))
 
         return at
-
-    def planner(self, picture: coding.Dataset) -> Planner:
-        """QPs (rows, columns) by level: 0 to 1 spans the policy's range, and -1 to 2 all sizes."""
-        return _whole(self._played(picture), 0, self.task.qps[0], self.task.qps[-1])
 
     def _loaded(self) -> TaskModel:
         if self._named is not None:
@@ -219,7 +204,8 @@ class Encoder:
     def _planner(self, picture: np.ndarray, guide: Guide, survey: Survey, block: int) -> Planner:
         shape, task = picture.shape[:2], self.task
         if not (self.rule or task.cues_only):
-            return self.planner(estimate(picture, guide, block, task.qps))
+            planned = self._played(estimate(picture, guide, block, task.qps))
+            return _whole(planned, 0, task.qps[0], task.qps[-1])
         scale = scale_between(survey.view.shape[:2], shape)
         if self.rule:
             planned = self.rule.planner(survey, shape, block)

@@ -17,11 +17,11 @@ from jaxenv import coding
 from jaxenv.coding import bitstream
 from jaxenv.coding.build.measure import luma_of, mask_of, measure
 from jaxenv.coding.build.survey import Survey
-from jaxenv.coding.build.task_model import Guide, as_model
 from jaxenv.coding.grid import MAX_QP, MIN_QP, block_means, scale_between, to_tiles
 from jaxenv.core import InputError
 from jaxenv.core.types import Json
 from jaxenv.io import images
+from jaxenv.vision.task_model import Guide, as_model
 
 ANCHOR = "one QP"
 _CONSTANT_QPS = (26, 32, 37, 41, 44, 47, 49, 51)
@@ -124,7 +124,7 @@ def _with_rule(rule: Rule) -> Encoder:
 
 
 def _agent(photo: Photo) -> Files:
-    return _curve(photo.encoder.coder(photo.picture, photo.guide, photo.survey))
+    return _curve(photo.encoder.coder(photo.picture, photo.guide, photo.survey, scale=1))
 
 
 def _scaled_agent(photo: Photo, side: float | str, block: int) -> Files:

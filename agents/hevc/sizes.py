@@ -7,9 +7,9 @@ from typing import Literal
 
 import numpy as np
 
-from jaxenv.coding.build.task_model import USUAL_INPUT
 from jaxenv.coding.grid import scale_between, scaled
 from jaxenv.core import InputError
+from jaxenv.vision.task_model import USUAL_INPUT
 
 Scale = float | Literal["auto"] | None
 # By level, the side as a share of the model's input. Only `--bpp` goes beyond 0 and 1.
@@ -22,6 +22,11 @@ def check_size(scale: Scale, max_side: int | None) -> None:
         raise InputError(f"scale must be auto, or above 0 and at most 1, not {scale!r}")
     if max_side is not None and not (isinstance(max_side, numbers.Integral) and max_side > 0):
         raise InputError(f"max_side must be a whole number above 0, not {max_side!r}")
+
+
+def default_scale(scale: Scale, max_side: int | None, has_mask: bool) -> float | Literal["auto"]:
+    """A mask names no model, and so no size to shrink to."""
+    return scale or (1.0 if max_side or has_mask else "auto")
 
 
 def auto_scale(shape: tuple[int, int], model_input: tuple[int, int], level: float) -> float:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from agents.hierarchy.host_engine import HostEngine
-from agents.hierarchy.mind import Mind, MindSettings, MindState
+from agents.hierarchy.online import OnlineAgent, OnlineSettings, OnlineState
 from agents.training.actors import episode_metrics
 from agents.training.engine import Engine
 from agents.training.learner import Agent, Mean, Metrics, Pace
@@ -20,13 +20,14 @@ from agents.training.sweeps import Member, applied
 from jaxenv.core import AutoReset, InputError, TimeStep, mesh
 from jaxenv.core.errors import check_positive
 from jaxenv.core.rollouts import summarize
-from jaxenv.core.types import PyTree
+from jaxenv.core.settings import auto
+from jaxenv.core.types import Json, Named, PyTree, traits_of
 
 
 class Population(NamedTuple):
     """Agents and their episodes, with a leading axis of this device's members."""
 
-    minds: MindState
+    minds: OnlineState
     env_state: PyTree
     action: PyTree
     episode_return: jax.Array
@@ -39,15 +40,21 @@ class Population(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Hierarchy(Agent, MindSettings):
+class Hierarchy(Agent, OnlineSettings):
     """Independent agents, each with its own weights and episode. The devices share them out."""
 
-    total_steps: int = 150_000
+    total_steps: int = auto(150_000)
     """Environment steps that each member of the population trains for."""
     population: int | None = None
     """How many agents to train; by default one on each device."""
     rollout_steps: int = 100
     """Steps in one update, which only sets how often metrics can be read."""
+    discount: float = auto(OnlineSettings.discount)
+    """Gamma: the worth of a reward one step later."""
+    reward_scale: float = auto(OnlineSettings.reward_scale)
+    """The agent learns from reward * reward_scale + terminated * terminal_reward."""
+    terminal_reward: float = auto(OnlineSettings.terminal_reward)
+    """Added when an episode terminates, but not at a time limit."""
 
     agent_name: ClassVar[str] = "hierarchy"
     learned_parts = ("minds",)
@@ -55,9 +62,18 @@ class Hierarchy(Agent, MindSettings):
 
     def __post_init__(self) -> None:
         Agent.__post_init__(self)
-        MindSettings.__post_init__(self)
+        OnlineSettings.__post_init__(self)
         check_positive(rollout_steps=self.rollout_steps)
         check_positive(population=1 if self.population is None else self.population)
+
+    def defaults(self, params: PyTree) -> Json:
+        """CartPole pays 1 for every step, which says little; falling is the event to learn from."""
+        name = self.env.task_name if isinstance(self.env, Named) else self.env
+        if name in ("CartPole-v1", "gymnax:CartPole-v1"):
+            return {"reward_scale": 0.0, "terminal_reward": -10.0}
+        if (traits := traits_of(self.env, params)).tabulated:
+            return {"total_steps": 100_000, "discount": float(traits.linked)}
+        return super().defaults(params)
 
     def steps_per_update(self, params: PyTree) -> int:
         """Each member's steps in one update."""
@@ -66,28 +82,28 @@ class Hierarchy(Agent, MindSettings):
     def init(self, key: jax.Array, params: PyTree) -> Population:
         """New agents, each having seen its first observation."""
         count = mesh.share("population", self.population or mesh.size())
-        mind, (mind_key, env_key) = self._mind(params), jax.random.split(mesh.own_key(key))
+        online, (online_key, env_key) = self._online(params), jax.random.split(mesh.own_key(key))
         env_state, first = AutoReset(self.env, count).reset(env_key, params)
-        minds = jax.vmap(mind.init)(jax.random.split(mind_key, count))
-        minds, action = jax.vmap(mind.step)(minds, first.observation)
+        minds = jax.vmap(online.init)(jax.random.split(online_key, count))
+        minds, action = jax.vmap(online.step)(minds, first.observation)
         zeros = jnp.zeros(count, jnp.float32)
         return Population(minds, env_state, action, zeros, zeros)
 
     def update(self, state: Population, params: PyTree) -> tuple[Population, Metrics]:
         """Act and learn for `rollout_steps` steps."""
-        batch, mind = AutoReset(self.env, len(state.action)), self._mind(params)
+        batch, online = AutoReset(self.env, len(state.action)), self._online(params)
 
         def live(state: Population, _: None) -> tuple[Population, PyTree]:
             env_state, timestep = batch.step(state.env_state, state.action, params)
-            minds, action = jax.vmap(mind.step)(state.minds, *timestep[:4])
+            minds, action = jax.vmap(online.step)(state.minds, *timestep[:4])
             totals = state.episode_return + timestep.reward, state.episode_length + 1
             running = (jnp.where(timestep.done, 0, total) for total in totals)
             kept = state.minds.healthy & minds.healthy, (timestep.reward, timestep.done, *totals)
             return Population(minds, env_state, action, *running), kept
 
-        state = state._replace(minds=jax.vmap(mind.woven)(state.minds))
+        state = state._replace(minds=jax.vmap(online.interleaved)(state.minds))
         state, (healthy, steps) = jax.lax.scan(live, state, length=self.rollout_steps)
-        state = state._replace(minds=jax.vmap(mind.unwoven)(state.minds))
+        state = state._replace(minds=jax.vmap(online.deinterleaved)(state.minds))
         return state, episode_metrics(*steps) | {
             "average_reward": Mean(state.minds.average_reward.mean()),
             "observation": Mean(jnp.where(healthy.all(), jnp.float32(0), jnp.nan)),
@@ -95,8 +111,8 @@ class Hierarchy(Agent, MindSettings):
 
     def act(self, policy: PyTree, observation: PyTree, params: PyTree) -> PyTree:
         """The first member's action with no memory of earlier steps; `play` keeps that memory."""
-        mind, first = self._mind(params), jax.tree.map(lambda leaf: leaf[0], policy)
-        return mind.step(mind.recall(first, jax.random.key(0)), observation, learn=False)[1]
+        online, first = self._online(params), jax.tree.map(lambda leaf: leaf[0], policy)
+        return online.step(online.recall(first, jax.random.key(0)), observation, learn=False)[1]
 
     def play(
         self,
@@ -110,18 +126,18 @@ class Hierarchy(Agent, MindSettings):
         **options: PyTree,
     ) -> tuple[PyTree, PyTree]:
         """One member's episode, with learning off. Options and results are `core.rollout`'s."""
-        mind, (reset_key, mind_key) = self._mind(params), jax.random.split(key)
+        online, (reset_key, online_key) = self._online(params), jax.random.split(key)
         weights = jax.tree.map(lambda leaf: jnp.asarray(leaf)[member], policy)
 
         def live(carry: PyTree, _: None) -> tuple[PyTree, PyTree]:
             memory, state, observation = carry
             # The weights stay out of the carry, so a vmap over episodes shares them.
-            memory, action = mind.step(memory.holding(weights), observation, learn=False)
+            memory, action = online.step(memory.holding(weights), observation, learn=False)
             state, timestep = self.env.step(state, action, params)
             return (memory.holding(None), state, timestep.observation), record(action, timestep)
 
         state, first = self.env.reset(reset_key, params, **options)
-        carry = mind.recall(weights, mind_key).holding(None), state, first.observation
+        carry = online.recall(weights, online_key).holding(None), state, first.observation
         length = self.env.max_steps(params) if num_steps is None else num_steps
         (_, state, _), records = jax.lax.scan(live, carry, length=length)
         return state, records
@@ -149,5 +165,5 @@ class Hierarchy(Agent, MindSettings):
         variants = [applied(self, None, member.settings)[0] for member in members]
         return HostEngine(variants, self.env, [m.seed for m in members], self.rollout_steps)
 
-    def _mind(self, params: PyTree) -> Mind:
-        return Mind(self, self.env.observation_space(params), self.env.action_space(params))
+    def _online(self, params: PyTree) -> OnlineAgent:
+        return OnlineAgent(self, self.env.observation_space(params), self.env.action_space(params))

@@ -55,10 +55,12 @@ class Encoder:
         mass = jnp.zeros((columns, cells), jnp.float32)
         return {"tables": tables, "attention": attention, "mass": mass}
 
-    def woven(self, weights: dict[str, PyTree]) -> dict[str, PyTree]:
-        """With each table `fields.woven`."""
+    def interleaved(self, weights: dict[str, PyTree]) -> dict[str, PyTree]:
+        """With each table `fields.interleaved`."""
         seen = (fields.field(self.hidden, source.grid, self.radius) for source in self.sources)
-        tables = {str(i): fields.woven(weights["tables"][str(i)], s) for i, s in enumerate(seen)}
+        tables = {
+            str(i): fields.interleaved(weights["tables"][str(i)], s) for i, s in enumerate(seen)
+        }
         return weights | {"tables": tables}
 
     def step(

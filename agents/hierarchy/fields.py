@@ -25,9 +25,9 @@ class Readout:
         rows = self._rows(jnp.zeros((self.count, self.hidden.columns), jnp.int32))
         return jnp.zeros((rows.size * self.hidden.cells, width), jnp.float32)
 
-    def woven(self, table: jax.Array) -> jax.Array:
-        """See `woven`."""
-        return woven(table, field(self.target, self.hidden, self.radius))
+    def interleaved(self, table: jax.Array) -> jax.Array:
+        """See `interleaved`."""
+        return interleaved(table, field(self.target, self.hidden, self.radius))
 
     def _rows(self, context: jax.Array) -> jax.Array:
         return active_rows(field(self.target, self.hidden, self.radius), context, self.hidden.cells)
@@ -59,7 +59,7 @@ def active_rows(seen: np.ndarray, codes: jax.Array, cells: int) -> jax.Array:
     return cells * jnp.arange(active.size, dtype=jnp.int32).reshape(active.shape) + active
 
 
-def woven(table: jax.Array, seen: np.ndarray) -> jax.Array:
+def interleaved(table: jax.Array, seen: np.ndarray) -> jax.Array:
     """(rows of one column, columns, width) where all columns see the same; otherwise as it is.
 
     They then pick the same rows, which a CPU reads several times faster side by side.
@@ -69,8 +69,8 @@ def woven(table: jax.Array, seen: np.ndarray) -> jax.Array:
     return table.reshape(len(seen), -1, table.shape[-1]).swapaxes(0, 1)
 
 
-def unwoven(table: jax.Array) -> jax.Array:
-    """The inverse of `woven`."""
+def deinterleaved(table: jax.Array) -> jax.Array:
+    """The inverse of `interleaved`."""
     return table.swapaxes(0, 1).reshape(-1, table.shape[-1]) if table.ndim == 3 else table
 
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from agents.hierarchy.bundle import Bundle
-from agents.hierarchy.mind import Mind, MindSettings, MindState
+from agents.hierarchy.online import OnlineAgent, OnlineSettings, OnlineState
 from jaxenv.adapters.host import first_value, from_gymnasium_space, make_env
 from jaxenv.core import Discrete, InputError, platform
 from jaxenv.core.errors import check_positive
@@ -47,17 +47,17 @@ class Runner:
         self.episodes: list[tuple[float, int]] = []
         self._actions = from_gymnasium_space(self.env.action_space)
         observations = from_gymnasium_space(self.env.observation_space)
-        mind = self._mind = Mind(MindSettings(**settings), observations, self._actions)
+        online = self._online = OnlineAgent(OnlineSettings(**settings), observations, self._actions)
         key = jax.random.PRNGKey(seed)
-        state = mind.init(key) if policy is None else mind.recall(policy, key)
-        self._bundle = Bundle(jax.eval_shape(mind.woven, state))
-        think = functools.partial(_think, mind, self._bundle)
+        state = online.init(key) if policy is None else online.recall(policy, key)
+        self._bundle = Bundle(jax.eval_shape(online.interleaved, state))
+        think = functools.partial(_think, online, self._bundle)
         options = platform.short_call_options()
         self._think = jax.jit(
             think, static_argnums=(2, 3), donate_argnums=0, compiler_options=options
         )
         # A weak reference, or the compiled program would keep its runner alive.
-        loop = functools.partial(_loop, mind, self._bundle, weakref.WeakMethod(self._answer))
+        loop = functools.partial(_loop, online, self._bundle, weakref.WeakMethod(self._answer))
         self._loop = jax.jit(loop, static_argnums=3, compiler_options=options)
         self._rewards: list[float] = []
         self._errors: list[BaseException] = []
@@ -69,13 +69,13 @@ class Runner:
         self._return, self._length = 0.0, 0
 
     @property
-    def state(self) -> MindState:
+    def state(self) -> OnlineState:
         """The agent, which the next step uses up."""
-        return self._mind.unwoven(self._bundle.unpack(self._state))
+        return self._online.deinterleaved(self._bundle.unpack(self._state))
 
     @state.setter
-    def state(self, state: MindState) -> None:
-        self._state = self._bundle.pack(self._mind.woven(jax.tree.map(jnp.array, state)))
+    def state(self, state: OnlineState) -> None:
+        self._state = self._bundle.pack(self._online.interleaved(jax.tree.map(jnp.array, state)))
 
     @property
     def policy(self) -> PyTree:
@@ -161,25 +161,30 @@ class Runner:
 
 
 def runner_for(
-    learner: MindSettings, env: gymnasium.Env | str, seed: int, policy: PyTree = None
+    learner: OnlineSettings, env: gymnasium.Env | str, seed: int, policy: PyTree = None
 ) -> Runner:
     """A runner with a `Hierarchy`'s settings and, from its policy, the first member."""
-    settings = {name: vars(learner)[name] for name in vars(MindSettings())}
+    settings = {name: vars(learner)[name] for name in vars(OnlineSettings())}
     return Runner(env, seed, jax.tree.map(lambda leaf: leaf[0], policy), **settings)
 
 
 def _think(
-    mind: Mind, bundle: Bundle, packed: PyTree, news: PyTree, shape: tuple[int, ...], learn: bool
+    online: OnlineAgent,
+    bundle: Bundle,
+    packed: PyTree,
+    news: PyTree,
+    shape: tuple[int, ...],
+    learn: bool,
 ) -> tuple[PyTree, jax.Array]:
     reward, terminated, truncated = news[0][:3]
     observation = news[1] if len(news) > 1 else news[0][3:].reshape(shape)
     feedback = reward, terminated > 0, truncated > 0
-    state, action = mind.step(bundle.unpack(packed), observation, *feedback, learn)
+    state, action = online.step(bundle.unpack(packed), observation, *feedback, learn)
     return bundle.pack(state), action
 
 
 def _loop(
-    mind: Mind,
+    online: OnlineAgent,
     bundle: Bundle,
     answer: Callable[[], PyTree],
     packed: PyTree,
@@ -189,7 +194,9 @@ def _loop(
 ) -> PyTree:
     def step(carry: PyTree) -> PyTree:
         left, state, (feedback, seen) = carry
-        state, action = mind.step(state, seen, feedback[0], feedback[1] > 0, feedback[2] > 0, learn)
+        state, action = online.step(
+            state, seen, feedback[0], feedback[1] > 0, feedback[2] > 0, learn
+        )
         # Given the last observation too, the call cannot be moved out of the loop.
         news = platform.on_host(lambda *given: answer()(*given), like, action, seen)
         return left - 1, state, news

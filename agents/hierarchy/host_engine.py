@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from agents.hierarchy.host import Runner, runner_for
-from agents.hierarchy.mind import MindSettings
+from agents.hierarchy.online import OnlineSettings
 from agents.training.engine import Place, Snapshot
 from agents.training.learner import Mean, Metrics
 from agents.training.trees import check_fits, named, with_named
@@ -26,7 +26,7 @@ class HostEngine:
     """
 
     def __init__(
-        self, variants: Sequence[MindSettings], env: str, seeds: Sequence[int], steps: int
+        self, variants: Sequence[OnlineSettings], env: str, seeds: Sequence[int], steps: int
     ) -> None:
         self._steps = steps
         pairs = zip(variants, seeds, strict=True)

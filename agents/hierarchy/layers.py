@@ -120,17 +120,17 @@ class Layers(LayerSettings):
             {name: actor.init()[1] for name, actor in self._actors.items()},
         )
 
-    def woven(self, state: LayersState) -> LayersState:
-        """The same, laid out for many steps in a row. Never store it: `unwoven` turns it back."""
+    def interleaved(self, state: LayersState) -> LayersState:
+        """The same, laid out for many steps in a row. Store only its `deinterleaved` form."""
         parts: PyTree = self._decoders | {
             f"encoder{i}": self._encoder(i) for i in range(self.layers)
         }
-        changed = {name: part.woven(state.weights[name]) for name, part in parts.items()}
+        changed = {name: part.interleaved(state.weights[name]) for name, part in parts.items()}
         return state._replace(weights=state.weights | changed)
 
-    def unwoven(self, state: LayersState) -> LayersState:
-        """The inverse of `woven`."""
-        return state._replace(weights=jax.tree.map(fields.unwoven, state.weights))
+    def deinterleaved(self, state: LayersState) -> LayersState:
+        """The inverse of `interleaved`."""
+        return state._replace(weights=jax.tree.map(fields.deinterleaved, state.weights))
 
     def step(
         self,

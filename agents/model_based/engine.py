@@ -142,16 +142,16 @@ class RoundEngine:
         for whole, part in zip(*map(jax.tree.leaves, (self._recording, steps)), strict=True):
             whole[self._count : self._count + len(part)] = part
         self._count += len(steps.action)
-        watcher = self._follower.watcher
-        if watcher.left_out > _MOST_LEFT_OUT * watcher.seen and not self._has_warned:
+        tracker = self._follower.tracker
+        if tracker.left_out > _MOST_LEFT_OUT * tracker.seen and not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f"{watcher.left_out / watcher.seen:.0%} of what moves in {self._name} vanishes: "
+                f"{tracker.left_out / tracker.seen:.0%} of what moves in {self._name} vanishes: "
                 f"the model follows {len(self._follower.moment.hidden)} sprites, as many as the "
                 f"first round showed and at most {sprites.MOST_SPRITES}",
                 stacklevel=2,
             )
-        watcher.left_out = watcher.seen = 0  # each round is judged alone
+        tracker.left_out = tracker.seen = 0  # each round is judged alone
 
     def _fresh(self) -> Learning:
         state = self._programs.start(jax.random.PRNGKey(self._seed), self._recording, self._count)

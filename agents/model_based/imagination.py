@@ -22,6 +22,7 @@ from agents.training.gradients import GradientSettings, TrainState
 from agents.training.learner import Mean, Metrics
 from agents.training.muon import muon
 from jaxenv.core.errors import check_fraction, check_positive
+from jaxenv.core.settings import auto
 from jaxenv.core.types import PyTree
 
 _MODEL_BATCH = 256
@@ -31,7 +32,7 @@ _MODEL_BATCH = 256
 class ImaginationSettings:
     """The settings of `ModelBased`."""
 
-    round_steps: int = 2000
+    round_steps: int = auto(2000)
     """Real steps between two rounds of learning. The first round is played at random."""
     replay_ratio: int = 80
     """Recorded steps that the model learns from, for each real step."""
@@ -113,7 +114,7 @@ class Imagination:
             hidden=s.hidden,
             learning_rate=s.learning_rate,
             discount=s.discount,
-            trace_decay=0.9,
+            gae_lambda=0.9,
             entropy_weight=s.entropy_weight,
             precision="float32",
         )

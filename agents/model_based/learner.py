@@ -12,10 +12,12 @@ from agents.model_based.engine import RoundEngine
 from agents.model_based.imagination import Imagination, ImaginationSettings
 from agents.model_based.moments import Moment
 from agents.training.engine import Engine
-from agents.training.learner import Agent
+from agents.training.learner import FEWEST_UPDATES, Agent
 from agents.training.sweeps import Member
 from jaxenv.core import InputError
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import Json, PyTree
+
+_ROUNDS = (200, 2000)  # the fewest and the most steps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +38,11 @@ class ModelBased(Agent, ImaginationSettings):
         ImaginationSettings.__post_init__(self)
         if not isinstance(self.env, str):
             raise InputError(f"ModelBased takes a Gymnasium id, such as ALE/Pong-v5: {self.env!r}")
+
+    def defaults(self, params: PyTree) -> Json:
+        """A short run has shorter rounds."""
+        steps = max(self.total_steps // FEWEST_UPDATES, min(self.total_steps, _ROUNDS[0]))
+        return {"round_steps": min(steps, _ROUNDS[1])}
 
     def host_engine(self, members: Sequence[Member]) -> Engine:
         """The real game steps on the host, and the rest on one device."""

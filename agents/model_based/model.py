@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from agents.model_based import moments
 from agents.model_based.moments import Moment
-from agents.model_based.sprites import CELL, Sight
+from agents.model_based.sprites import CELL, Detection
 from agents.networks.dense import Dense
 from jaxenv.core.types import PyTree
 
@@ -183,10 +183,10 @@ class SpriteModel:
         standing = moment.standing
         if self.erodes:  # one draw for all cells, so that a brick falls whole
             standing &= ~self._placed(moment, forecast.falls > logistic[-1, 1])
-        sight: PyTree = boxes.astype(jnp.int16), choice < _COMPONENTS, standing
+        detection: PyTree = boxes.astype(jnp.int16), choice < _COMPONENTS, standing
         paid = reward.astype(jnp.float32) - 1
         ended = forecast.ends[reward] > logistic[-1, 2]
-        return moments.after(moment, action, paid, Sight(*sight)), paid, ended
+        return moments.after(moment, action, paid, Detection(*detection)), paid, ended
 
     def nearest(self, real: Moment) -> jax.Array:
         """int16 (slots, 4, half pixels): the nearest number that each box has had in these moments.

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from agents.model_based.sprites import Sight
+from agents.model_based.sprites import Detection
 
 HISTORY = 4
 _LONGEST_HIDDEN = 63
@@ -26,7 +26,7 @@ class Moment(NamedTuple):
         actions: int32 (3,).
         tally: int32 (2 + slots,): the game's negative and positive rewards, and how often each
             sprite has vanished. They tell when it ends.
-        standing: as in `Sight`.
+        standing: as in `Detection`.
     """
 
     boxes: jax.Array
@@ -37,37 +37,38 @@ class Moment(NamedTuple):
     standing: jax.Array
 
     @property
-    def sight(self) -> Sight:
+    def detection(self) -> Detection:
         """The newest picture, on the host."""
-        return Sight(*map(np.asarray, (self.boxes[0], self.shown[0], self.standing)))
+        return Detection(*map(np.asarray, (self.boxes[0], self.shown[0], self.standing)))
 
 
-def opening(sight: Sight) -> Moment:
+def opening(detection: Detection) -> Moment:
     """A game's first moment."""
-    boxes, shown = (jnp.stack([part] * HISTORY) for part in sight[:2])
+    boxes, shown = (jnp.stack([part] * HISTORY) for part in detection[:2])
     counts = (
-        jnp.zeros(n, jnp.int32) for n in (len(sight.shown), HISTORY - 1, len(sight.shown) + 2)
+        jnp.zeros(n, jnp.int32)
+        for n in (len(detection.shown), HISTORY - 1, len(detection.shown) + 2)
     )
     hidden, actions, tally = counts
-    return Moment(boxes, shown, hidden, actions, tally, jnp.asarray(sight.standing))
+    return Moment(boxes, shown, hidden, actions, tally, jnp.asarray(detection.standing))
 
 
-def after(moment: Moment, action: jax.Array, reward: jax.Array, sight: Sight) -> Moment:
+def after(moment: Moment, action: jax.Array, reward: jax.Array, detection: Detection) -> Moment:
     """The next moment."""
 
     def pushed(older: jax.Array, new: jax.Array) -> jax.Array:
         return jnp.concatenate([jnp.asarray(new, older.dtype)[None], older[:-1]])
 
-    hidden = jnp.where(sight.shown, 0, jnp.minimum(moment.hidden + 1, _LONGEST_HIDDEN))
+    hidden = jnp.where(detection.shown, 0, jnp.minimum(moment.hidden + 1, _LONGEST_HIDDEN))
     # A sprite that is covered for a step or two has not vanished.
     events = jnp.concatenate([jnp.stack([reward < 0, reward > 0]), hidden == 3])
     return Moment(
-        pushed(moment.boxes, jnp.where(sight.shown[:, None], sight.boxes, moment.boxes[0])),
-        pushed(moment.shown, jnp.asarray(sight.shown)),
+        pushed(moment.boxes, jnp.where(detection.shown[:, None], detection.boxes, moment.boxes[0])),
+        pushed(moment.shown, jnp.asarray(detection.shown)),
         hidden,
         pushed(moment.actions, action),
         moment.tally + events,
-        jnp.asarray(sight.standing),
+        jnp.asarray(detection.standing),
     )
 
 

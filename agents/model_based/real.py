@@ -11,7 +11,7 @@ import numpy as np
 from agents.model_based import moments
 from agents.model_based.model import Step
 from agents.model_based.moments import Moment
-from agents.model_based.sprites import Scene, Watcher
+from agents.model_based.sprites import Scene, Tracker
 from jaxenv.adapters.host import first_value, from_gymnasium_space, make_env
 from jaxenv.core import Discrete, InputError
 from jaxenv.core.types import PyTree
@@ -98,11 +98,11 @@ class Follower:
 
     Attributes:
         moment: the present one.
-        watcher: reads the pictures.
+        tracker: reads the pictures.
     """
 
     def __init__(self, scene: Scene, picture: np.ndarray) -> None:
-        self._scene, self.watcher = scene, Watcher(scene)
+        self._scene, self.tracker = scene, Tracker(scene)
         self.begin(picture)
 
     def begin(self, picture: np.ndarray) -> None:
@@ -111,8 +111,8 @@ class Follower:
             raise InputError(
                 f"the policy knows pictures of {self._scene.backdrop.shape}, not {picture.shape}"
             )
-        self.watcher.restart()
-        self.moment: Moment = _opening(self.watcher.see(picture))
+        self.tracker.restart()
+        self.moment: Moment = _opening(self.tracker.see(picture))
 
     def follow(self, played: Played, picture: np.ndarray) -> Step:
         """Go on to the picture after a step. Returns that step, on the host."""
@@ -122,7 +122,7 @@ class Follower:
         if played.last:
             self.begin(picture)
         else:
-            self.moment = _after(self.moment, *numbers, self.watcher.see(picture))
+            self.moment = _after(self.moment, *numbers, self.tracker.see(picture))
         return step
 
 

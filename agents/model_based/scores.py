@@ -66,7 +66,7 @@ def totals(rewards: ArrayLike, last: ArrayLike) -> np.ndarray:
     )
 
 
-def foresight(model: SpriteModel, policy: PyTree, games: Games) -> dict[str, PyTree]:
+def prediction_scores(model: SpriteModel, policy: PyTree, games: Games) -> dict[str, PyTree]:
     """F1 of the likeliest predictions, given the true actions.
 
     Returns:
@@ -123,13 +123,13 @@ def side_by_side(model: SpriteModel, policy: PyTree, games: Games) -> np.ndarray
 @functools.partial(jax.jit, static_argnums=(0, 4))
 def _foreseen(
     model: SpriteModel, weights: PyTree, steps: Step, starts: jax.Array, horizon: int
-) -> tuple[sprites.Sight, jax.Array, jax.Array]:
+) -> tuple[sprites.Detection, jax.Array, jax.Array]:
     """The likeliest sights, rewards and ends, with leading axes (starts, horizon)."""
 
     def advance(moment: Moment, action: jax.Array) -> tuple[Moment, PyTree]:
         moment, reward, ended = model.imagine(weights, moment, action, None)
-        sight: PyTree = moment.boxes[0], moment.shown[0], moment.standing
-        return moment, (sprites.Sight(*sight), reward, ended)
+        detection: PyTree = moment.boxes[0], moment.shown[0], moment.standing
+        return moment, (sprites.Detection(*detection), reward, ended)
 
     def one(start: jax.Array) -> PyTree:
         actions = steps.action.at[start + jnp.arange(horizon)].get(mode="clip")
@@ -138,9 +138,9 @@ def _foreseen(
     return jax.lax.map(one, starts, batch_size=256)
 
 
-def _drawn(scene: sprites.Scene, sights: sprites.Sight, row: int) -> np.ndarray:
-    each = zip(*(part[row] for part in sights), strict=True)
-    return np.stack([sprites.draw(scene, sprites.Sight(*sight)) for sight in each])
+def _drawn(scene: sprites.Scene, detections: sprites.Detection, row: int) -> np.ndarray:
+    each = zip(*(part[row] for part in detections), strict=True)
+    return np.stack([sprites.draw(scene, sprites.Detection(*detection)) for detection in each])
 
 
 def _frames(scene: sprites.Scene, pictures: np.ndarray) -> np.ndarray:

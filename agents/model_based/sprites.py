@@ -39,7 +39,7 @@ class Scene(NamedTuple):
     spread: np.ndarray
 
 
-class Sight(NamedTuple):
+class Detection(NamedTuple):
     """One picture.
 
     Attributes:
@@ -54,7 +54,7 @@ class Sight(NamedTuple):
     standing: np.ndarray
 
 
-class Watcher:
+class Tracker:
     """Reads a game's pictures in order.
 
     Attributes:
@@ -70,7 +70,7 @@ class Watcher:
         """Begin a new game, whose scenery is whole."""
         self._scenery = self._scene.backdrop.copy()
 
-    def see(self, picture: np.ndarray) -> Sight:
+    def see(self, picture: np.ndarray) -> Detection:
         """From uint8 (height, width)."""
         scene, found = self._scene, self.find(picture)
         slots, chosen = _matched(scene, found)
@@ -80,7 +80,7 @@ class Watcher:
         self.seen += int(areas.sum())
         self.left_out += int(areas.sum() - areas[chosen].sum())
         cells = self._scenery[::CELL, ::CELL] != scene.blank if scene.erodes else [[False]]
-        return Sight(boxes, shown, np.packbits(cells, axis=1))
+        return Detection(boxes, shown, np.packbits(cells, axis=1))
 
     def find(self, picture: np.ndarray) -> np.ndarray:
         """int (sprites, 5): the box and gray of each connected patch of one gray."""
@@ -112,17 +112,17 @@ def study(games: list[np.ndarray]) -> Scene:
     gone = (backdrop != blank) & (np.stack([game[-1] for game in games]) == blank)
     numbers = np.array(blank, np.int32), np.array(top, np.int32), np.array(gone.any())
     scene = Scene(backdrop, *numbers, np.zeros((0, 5)), np.zeros((0, 5)))
-    sights = [found for game in games for found in map(Watcher(scene).find, game)]
-    count = sorted(map(len, sights))[len(sights) * 9 // 10]
+    detections = [found for game in games for found in map(Tracker(scene).find, game)]
+    count = sorted(map(len, detections))[len(detections) * 9 // 10]
     if not count:
         raise InputError(f"nothing moved in the game's first {len(pictures):,} pictures")
-    first = next(found for found in sights[::-1] if len(found) == count)
+    first = next(found for found in detections[::-1] if len(found) == count)
     usual = first[np.argsort(-first[:, 2] * first[:, 3], kind="stable")[:MOST_SPRITES]]
     scene = scene._replace(usual=usual, spread=np.tile(4 * _LEAST_SPREAD, (len(usual), 1)))
-    sights = sights[:: -(-len(sights) // _STUDIED)]
+    detections = detections[:: -(-len(detections) // _STUDIED)]
     for _ in range(3):  # as in k-means
         members = [[mean] for mean in scene.usual]
-        for found in sights:
+        for found in detections:
             for slot, chosen in zip(*_matched(scene, found), strict=True):
                 members[slot].append(found[chosen])
         usual = np.array([np.mean(each, 0) for each in members], np.float32)
@@ -131,14 +131,14 @@ def study(games: list[np.ndarray]) -> Scene:
     return scene
 
 
-def draw(scene: Scene, sight: Sight) -> np.ndarray:
+def draw(scene: Scene, detection: Detection) -> np.ndarray:
     """uint8 (height, width): each sprite as a filled box."""
     picture = scene.backdrop.copy()
     if scene.erodes:
-        standing = np.unpackbits(sight.standing, axis=1).repeat(CELL, 0).repeat(CELL, 1)
+        standing = np.unpackbits(detection.standing, axis=1).repeat(CELL, 0).repeat(CELL, 1)
         picture[standing[: len(picture), : picture.shape[1]] == 0] = scene.blank
     for (y, x, height, width), gray in zip(
-        sight.boxes[sight.shown], scene.usual[sight.shown, 4], strict=True
+        detection.boxes[detection.shown], scene.usual[detection.shown, 4], strict=True
     ):
         picture[y : y + height, x : x + width] = round(gray)
     return picture

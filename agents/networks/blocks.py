@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 
-def fold(values: jax.Array, block: int = 2) -> jax.Array:
+def space_to_depth(values: jax.Array, block: int = 2) -> jax.Array:
     """Move each block of pixels into the channels of (batch, *space, channels), padding with 0."""
     batch, *space, _ = values.shape
     values = jnp.pad(values, [(0, 0), *((0, -side % block) for side in space), (0, 0)])
@@ -18,8 +18,8 @@ def fold(values: jax.Array, block: int = 2) -> jax.Array:
     )
 
 
-def unfold(values: jax.Array, space: tuple[int, ...], block: int = 2) -> jax.Array:
-    """The inverse of `fold`, for an array whose sides were `space`."""
+def depth_to_space(values: jax.Array, space: tuple[int, ...], block: int = 2) -> jax.Array:
+    """The inverse of `space_to_depth`, for an array whose sides were `space`."""
     batch, *coarse, _ = values.shape
     axes = len(coarse)
     split = values.reshape(batch, *coarse, *(block,) * axes, -1)

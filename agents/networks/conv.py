@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from agents.networks.blocks import fold
+from agents.networks.blocks import space_to_depth
 from agents.networks.dense import bilinear, precision_for, product
 from jaxenv.core import platform
 
@@ -43,7 +43,7 @@ class Conv(nn.Module):
         kernel = kernel.astype(inputs.dtype)
         if self.size == self.stride and not any(side % self.size for side in inputs.shape[1:-1]):
             # Blocks that do not overlap are a matrix product, whose gradient is far cheaper.
-            outputs = product(fold(inputs, self.size), kernel.reshape(-1, self.features))
+            outputs = product(space_to_depth(inputs, self.size), kernel.reshape(-1, self.features))
         else:
             outputs = convolve(inputs, kernel, self.stride)
         return outputs + bias.astype(inputs.dtype)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass
-from typing import Literal
 
 import flax.linen as nn
 import jax
@@ -13,16 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from agents.networks.architectures import Architecture
 from agents.networks.conv import Conv
 from agents.networks.dense import Dense, product
 from agents.networks.own import NetworkFactory, OwnNetwork
 from agents.networks.textures import Memo, pooled_textures
 from jaxenv import coding
 from jaxenv.core import Discrete, InputError, spaces
-from jaxenv.core.errors import check_choice, check_positive
 from jaxenv.core.types import PyTree
 
-Architecture = Literal["small", "paper"]
 _SMALLEST_IMAGE = 32
 _QP_KNOTS = 10
 _MASKED = -1e9  # stands in for minus infinity, which times 0 is NaN
@@ -104,12 +102,6 @@ class Network:
 def is_allowed(outputs: jax.Array) -> jax.Array:
     """bool: the actions that a user's network has not masked, as with minus infinity."""
     return outputs > _MASKED / 10
-
-
-def check_layers(hidden: tuple[int, ...], architecture: str) -> None:
-    """Refuse settings that make no network."""
-    check_positive(hidden=min(hidden, default=1))
-    check_choice("architecture", architecture, ("small", "paper"))
 
 
 class _Layers(nn.Module):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from agents.networks.blocks import fold, unfold
+from agents.networks.blocks import depth_to_space, space_to_depth
 from agents.networks.conv import Conv
 from agents.networks.dense import Dense
 
@@ -39,11 +39,11 @@ class UNet(nn.Module):
         skips = []
         for width in self.widths[1:]:
             skips.append(block(hidden))
-            hidden = dense(width, fold(nn.relu(skips[-1])))
+            hidden = dense(width, space_to_depth(nn.relu(skips[-1])))
         hidden = block(block(hidden))
         for skip in reversed(skips):
             width, space = skip.shape[-1], skip.shape[1:-1]
-            coarse = unfold(dense(width * 2 ** len(space), nn.relu(hidden)), space)
+            coarse = depth_to_space(dense(width * 2 ** len(space), nn.relu(hidden)), space)
             if self.attention:
                 skip *= 2 * nn.sigmoid(dense(1, nn.relu(dense(width, skip) + coarse)))
             hidden = block(skip + coarse)
@@ -69,9 +69,11 @@ class ImageNetwork(nn.Module):
     def __call__(self, image: jax.Array) -> jax.Array:
         """float32 (batch, *space, outputs), from float (batch, *space, channels) in 0..1."""
         space = image.shape[1:-1]
-        hidden = Conv(self.widths[0])(fold(4 * image.astype(self.dtype) - 2))
+        hidden = Conv(self.widths[0])(space_to_depth(4 * image.astype(self.dtype) - 2))
         hidden = nn.RMSNorm(dtype=self.dtype)(UNet(self.widths, self.attention)(hidden))
-        return unfold(Dense(self.outputs * 2 ** len(space))(hidden.astype(jnp.float32)), space)
+        return depth_to_space(
+            Dense(self.outputs * 2 ** len(space))(hidden.astype(jnp.float32)), space
+        )
 
 
 class PixelNetwork(nn.Module):
@@ -103,9 +105,9 @@ class PixelNetwork(nn.Module):
     @nn.compact_name_scope
     def see(self, image: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Fine and coarse features from float (batch, *space, channels) in 0..1."""
-        hidden = Conv(self.widths[0])(fold(4 * image.astype(self.dtype) - 2))
+        hidden = Conv(self.widths[0])(space_to_depth(4 * image.astype(self.dtype) - 2))
         fine = nn.RMSNorm(dtype=self.dtype)(UNet(self.widths, self.attention)(hidden))
-        return fine, Dense(self.step_widths[0], dtype=self.dtype)(fold(nn.relu(fine)))
+        return fine, Dense(self.step_widths[0], dtype=self.dtype)(space_to_depth(nn.relu(fine)))
 
     @nn.compact_name_scope
     def decide(
@@ -115,16 +117,16 @@ class PixelNetwork(nn.Module):
         (fine, coarse), space = features, planes.shape[1:-1]
         corner = planes.reshape(len(planes), -1, planes.shape[-1])[:, 0]
         played = jnp.count_nonzero(corner[:, corner.shape[1] - self.action_planes :], axis=1)
-        history = fold(planes.astype(self.dtype), 4)
+        history = space_to_depth(planes.astype(self.dtype), 4)
         hidden = coarse + Dense(self.step_widths[0], dtype=self.dtype)(history)
         hidden = nn.RMSNorm(dtype=self.dtype)(UNet(self.step_widths, self.attention)(hidden))
 
         steps, block = self.action_planes + 1, 2 ** len(space)
         pixels = 1 if self.half_resolution else block
         broad = jnp.tile(_StepHeads(steps, 1)(hidden, played), block * pixels)
-        results = unfold(broad, fine.shape[1:-1])
+        results = depth_to_space(broad, fine.shape[1:-1])
         results += _StepHeads(steps, pixels)(fine, played)
-        results = results if self.half_resolution else unfold(results, space)
+        results = results if self.half_resolution else depth_to_space(results, space)
         return results[..., 0], results[..., 1]
 
 

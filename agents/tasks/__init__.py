@@ -5,8 +5,6 @@ from __future__ import annotations
 import dataclasses
 import importlib
 
-import jax
-
 from agents.tasks.base import Task
 from jaxenv.core import EnvParams
 from jaxenv.core.errors import InputError, check_choice
@@ -28,7 +26,7 @@ _TASKS = {
 def default_agent(
     task: str, params: PyTree, agent: str | None = None, **settings: PyTree
 ) -> PyTree:
-    """The learner that `jaxenv train` would use, with sizes that suit this hardware and data.
+    """The learner that `jaxenv train` would use, with a value for every setting.
 
     Args:
         task: such as "coding", "coloring", "world-model" or "gymnax:CartPole-v1".
@@ -42,8 +40,7 @@ def default_agent(
     check_choice(f"agent for {task}:", agent := agent or next(iter(learners)), learners)
     for name in settings:
         check_choice("setting", name, vars(learners[agent]))
-    learner = dataclasses.replace(learners[agent], **settings)
-    return found.suited(learner, learners[agent], params, settings, jax.device_count())
+    return dataclasses.replace(learners[agent], **settings).resolved(params)
 
 
 def default_task(name: str) -> Task:

@@ -5,16 +5,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from agents.tasks import sizes
 from agents.training import Learner, config
-from agents.training.sweeps import Kind
 from jaxenv import coding, coloring, sequences
 from jaxenv.core import InputError
 from jaxenv.core.types import Json, PyTree
@@ -55,7 +53,7 @@ class Task(ABC):
 
     @abstractmethod
     def learners(self) -> dict[str, Learner]:
-        """Each agent that suits the task, with its settings for a CPU. The first is the default."""
+        """Each agent that suits the task, by name. The first is the default."""
 
     @abstractmethod
     def training_params(self) -> PyTree:
@@ -74,19 +72,9 @@ class Task(ABC):
         """A copy that suits a policy which was trained on the earlier task."""
         return self
 
-    def for_agent(self, name: str) -> Self:
-        """A copy with the defaults that depend on the agent."""
-        return self
-
     def validation_params(self) -> PyTree:
         """The parameters over the data that chooses the best policy; None if there is none."""
         return None
-
-    def suited(
-        self, learner: Kind, default: Kind, params: PyTree, given: Collection[str], devices: int
-    ) -> Kind:
-        """The learner with the sizes that were not `given` chosen for the hardware and the data."""
-        return sizes.suited(learner, default, params, given, devices)
 
     def fingerprint(self) -> str | None:
         """A hash of the training data, which a resumed run must match."""
@@ -166,16 +154,16 @@ class DatasetTask(Task):
         """How many test examples have the content of a seen one, and how many there are in all.
 
         Args:
-            seen: the marks of what a run learned from; by default this task's own data's.
+            seen: the hashes of what a run learned from; by default this task's own data's.
         """
         data, rows = self._test_rows()
         if seen is None and self.knows_its_data:
-            seen = self._marks(self.data, np.append(self._split.train, self._split.validation))
-        tested = self._marks(data, rows) if seen is not None else None
+            seen = self._hashes(self.data, np.append(self._split.train, self._split.validation))
+        tested = self._hashes(data, rows) if seen is not None else None
         return 0 if seen is None or tested is None else int(np.isin(tested, seen).sum()), len(rows)
 
     @abstractmethod
-    def _marks(self, data: PyTree, rows: np.ndarray) -> np.ndarray | None:
+    def _hashes(self, data: PyTree, rows: np.ndarray) -> np.ndarray | None:
         """A hash of the content of some rows, for `_read`'s arguments; None if it is unknown."""
 
     @abstractmethod
@@ -220,8 +208,13 @@ class DatasetTask(Task):
         return self.data, self._split.test
 
     def _tuning_rows(self) -> tuple[PyTree, np.ndarray]:
-        """Where a yardstick is tuned: on the training data, or failing that on the test data."""
+        """Where a baseline is tuned: on the training data, or failing that on the test data."""
         return (self.data, self._split.train) if self.knows_its_data else self._test_rows()
+
+
+def by_name(*learners: Learner) -> dict[str, Learner]:
+    """What `Task.learners` gives."""
+    return {config.agent_name(learner): learner for learner in learners}
 
 
 def seed_rows(label: str, scores: Sequence[Scores]) -> dict[str, Scores]:

@@ -1,11 +1,10 @@
-"""Semantic coding: the default agents, and the table that compares one with its yardsticks."""
+"""Semantic coding: the default agents, and the table that compares one with its baselines."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Self
@@ -18,48 +17,30 @@ from agents.dqn import DQN
 from agents.hierarchy import Hierarchy
 from agents.ppo import PPO
 from agents.pqn import PQN
-from agents.tasks.base import NOT_A_FLAG, DatasetTask, Report, mean_rows, seed_rows
+from agents.tasks.base import NOT_A_FLAG, DatasetTask, Report, by_name, mean_rows, seed_rows
 from agents.training import Agent, Learner
-from agents.training.sweeps import Kind
 from jaxenv import coding
 from jaxenv.coding.dataset import read_rows
 from jaxenv.coding.grid import CTU, PAPER_QPS, PAPER_SIZE, grid_of
 from jaxenv.coding.plots import episode_frames
-from jaxenv.core import InputError, platform, sharding
-from jaxenv.core.types import Json, PyTree
+from jaxenv.coding.settings import Preset
+from jaxenv.core import InputError, sharding
+from jaxenv.core.settings import values_of
+from jaxenv.core.types import PyTree
 from jaxenv.io import animation, datafile, figures
 
 _PICTURES_AT_ONCE = 256
 _PICTURES_DRAWN = 4
 _MOST_PICTURES_TUNED_ON = 2048
-_FEW_PICTURES = 32
 _RANDOM_TRIES = 32
 
 
 @dataclass(frozen=True, kw_only=True)
-class CodingTask(DatasetTask):
-    """Settings of the coding environment."""
+class CodingTask(DatasetTask, coding.Settings):
+    """Settings of the coding environment. Their defaults are the best that the data allows."""
 
     preset: Literal["default", "paper"] = "default"
-    """paper is DQN with the paper's network and settings."""
-    distortion: str | None = None
-    """The table to pay for: cam (the paper's), task, calibrated, masked_error or squared_error."""
-    distortion_weight: float = 0.1
-    """The price of one unit of distortion."""
-    weight_range: tuple[float, float] | None = None
-    """Draw the distortion weight for each episode, so that one policy covers a whole curve."""
-    budget_range: tuple[float, float] | None = None
-    """Draw a target size for each episode, in bits per pixel."""
-    overshoot_weight: float = 1.0
-    """The price of overshooting the target by one CTU's share of it."""
-    observe_sensitivity: bool = False
-    """Show the agent how much each CTU matters to the classifier."""
-    features_only: bool = False
-    """Hide the pixels."""
-    cues_only: bool = False
-    """Show only the dataset's cues, which are alike for every model."""
-    legacy_flags: bool = False
-    """Reproduce the published environment's slip in features 0, 2 and 3."""
+    """paper is the paper's reward and observation, and DQN with its network and settings."""
     # Kept with the run, so that `encode` makes its masks as the training data's were made.
     guide_model: str | None = field(default=None, metadata=NOT_A_FLAG)
     guide_input: tuple[int, int] | None = field(default=None, metadata=NOT_A_FLAG)
@@ -84,7 +65,7 @@ class CodingTask(DatasetTask):
         first = self._read(self.data, np.arange(1))
         made = first.provenance
         return dataclasses.replace(
-            super().anchored(),
+            super().anchored().resolved(first, self._preset),
             guide_model=made.get("model"),
             guide_input=made.get("model_input") and tuple(made["model_input"]),
             grid=first.grid,
@@ -93,51 +74,21 @@ class CodingTask(DatasetTask):
         )
 
     def learners(self) -> dict[str, Learner]:
-        """Only a budget links one step to the next, so only then is the discount above 0."""
+        """Only a budget links the steps. Without one, all actions are learned from at once."""
         if self.preset == "paper":
-            return {"dqn": DQN.paper(coding)}
-        discount = 1.0 if self.budget_range else 0.0
-        steps = 400_000
-        batch: Json = {"num_envs": 128, "rollout_steps": 27, "hidden": (64, 64)}
-        values: Json = {"discount": discount, "dueling": True, "final_epsilon": 0.3}
-        once: Json = {"epochs": 1, "minibatches": 9, "learning_rate": 2e-3}
-        banded: Json = batch | once | {"pixel_bands": platform.tuning().bands}
-        learners: dict[str, Learner] = {
-            "pqn": PQN(coding, total_steps=steps, weight_decay=0.1, **values, **banded),
-            "dqn": DQN(
-                coding,
-                total_steps=steps // 2,
-                num_envs=64,
-                rollout_steps=2,
-                hidden=(64, 64),
-                batch_size=256,
-                weight_decay=0.1,
-                **values,
-            ),
-            "ppo": PPO(coding, total_steps=steps, discount=discount, **banded),
-            "all-actions": AllActions(coding, total_steps=steps, weight_decay=0.1, **batch, **once),
-            "hierarchy": Hierarchy(coding, total_steps=100_000, discount=discount),
-        }
-        return {"ppo": learners["ppo"]} | learners if self.budget_range else learners
-
-    def suited(
-        self, learner: Kind, default: Kind, params: PyTree, given: Collection[str], devices: int
-    ) -> Kind:
-        """A few pictures would be memorized, so their run is shorter. The paper's is kept."""
-        if self.preset == "paper":
-            return learner
-        if len(params) < _FEW_PICTURES and "num_envs" in vars(default):
-            smaller = {k: vars(default)[k] // n for k, n in (("total_steps", 4), ("num_envs", 2))}
-            default = dataclasses.replace(default, **smaller)
-            learner = dataclasses.replace(
-                learner, **{k: smaller[k] for k in smaller if k not in given}
-            )
-        return super().suited(learner, default, params, given, devices)
+            return by_name(DQN.paper(coding))
+        first = (PPO, AllActions) if self.budget_range else (AllActions, PPO)
+        return by_name(*(kind(coding) for kind in (*first, PQN, DQN, Hierarchy)))
 
     def params(self, dataset: coding.Dataset | str, **changes: PyTree) -> coding.Params:
         """The environment's parameters for any dataset, with this task's settings."""
-        names = inspect.signature(coding.Params).parameters.keys() & vars(self).keys()
-        return coding.Params(dataset, **{name: vars(self)[name] for name in names} | changes)
+        settings = values_of(self, coding.Settings) | changes
+        return coding.Params(dataset, preset=self._preset, **settings)
+
+    @property
+    def _preset(self) -> Preset | None:
+        """The paper has no budget, so its defaults are no reason to keep a poor reward for one."""
+        return "paper" if self.preset == "paper" else "data" if self.budget_range else None
 
     def training_params(self) -> coding.Params:
         """The parameters over the training pictures. Unusable test data fails here, early."""
@@ -219,10 +170,10 @@ class CodingTask(DatasetTask):
     def _params(self, rows: np.ndarray) -> coding.Params:
         return self.params(self.data or coding.sample_dataset(), indices=rows)
 
-    def _marks(self, data: coding.Dataset | str | None, rows: np.ndarray) -> np.ndarray:
+    def _hashes(self, data: coding.Dataset | str | None, rows: np.ndarray) -> np.ndarray:
         if isinstance(data, str):
-            return datafile.read_header(data, self.name).marks(rows, read_rows)
-        return self._read(data, rows).marks()
+            return datafile.read_header(data, self.name).hashes(rows, read_rows)
+        return self._read(data, rows).hashes()
 
     def _sources(self) -> Sequence[str]:
         if self.data:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Self
@@ -15,19 +14,19 @@ import numpy as np
 from agents.counterfactual import Counterfactual, Supervised
 from agents.pixel_a2c import PixelA2C
 from agents.tasks import coloring_scores
-from agents.tasks.base import NOT_A_FLAG, DatasetTask, Report, Task, seed_rows
-from agents.tiling import Reader
+from agents.tasks.base import NOT_A_FLAG, DatasetTask, Report, Task, by_name, seed_rows
+from agents.tasks.tiling import Reader
 from agents.training import Agent, Learner, config
-from agents.training.sweeps import Kind
 from jaxenv import coloring
 from jaxenv.coloring.baselines import Labeled
 from jaxenv.coloring.dataset import groups_of, read_rows
 from jaxenv.coloring.metrics import SMALLEST_INSTANCE
-from jaxenv.coloring.objects import crop_capacity, measure_objects, spread
+from jaxenv.coloring.objects import measure_objects, spread
 from jaxenv.coloring.rescaling import rescaled_dataset
 from jaxenv.coloring.scenes import Index, opened
 from jaxenv.core import InputError
 from jaxenv.core.errors import import_extra, remark
+from jaxenv.core.settings import unresolved, values_of
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io import datafile
 
@@ -35,69 +34,29 @@ _CROPS = {2: 96, 3: 32}
 _TUNING_IMAGES = 16
 _TUNING_SIDES = {2: 256, 3: 64}
 _OF_THE_DATA = ("image_axes", "image_channels", "intensity", "channels")
-_OWN_SETTINGS = ("preset", "size", "augment", "min_pixels", "diameter", "zoom", *_OF_THE_DATA)
-_PIXELS_AN_UPDATE = 16_384
-_PASSES = 60
 _SAME_SIZE = 1.3
-_PIXELS_SEEN = (40e6, 240e6)
-_COSTS = {2: 1, 3: 2}  # a voxel's time over a pixel's
+_AUGMENTS: dict[str, bool | coloring.Augment] = {
+    "all": True,
+    "upright": coloring.Augment(flip=False, turn=False),
+    "flips": coloring.Augment(
+        **{k: k in ("mirror", "flip", "turn") for k in vars(coloring.Augment())}
+    ),
+    "none": False,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
-class ColoringTask(DatasetTask):
-    """Settings of the coloring environment. Those left as None come from the preset."""
+class ColoringTask(DatasetTask, coloring.Rules, coloring.Weights):
+    """Settings of the coloring environment. Their defaults come from the preset."""
 
-    preset: Literal["data", "cremi", "leaves"] | None = None
-    """data suits the objects' size and density. The others are the paper's, for neurons or leaves.
-    By default data, or cremi for pixel-a2c."""
+    preset: Literal["data", "cremi", "leaves"] = "data"
+    """data suits the objects' size and density. cremi and leaves are the paper's."""
     size: tuple[int, ...] | None = None
     """The training crop, one number or one for each axis; with the paper's presets up to 96."""
     augment: Literal["all", "upright", "flips", "none"] = "all"
     """upright never turns a scene on its side or head; flips only flips and turns."""
     min_pixels: int | None = None
     """Smaller predicted instances count as background; by default a twentieth of the median."""
-    score_all: bool = True
-    """Reward every instance of a crop, not a sample of them."""
-    steps: int | None = None
-    """Bits in a color."""
-    max_steps: int | None = None
-    """End episodes after this many steps."""
-    split: Literal["proximity", "instance"] | None = None
-    """Which split reward."""
-    split_weight: float | None = None
-    """The reward for differing from neighbors."""
-    merge_weight: float | None = None
-    """The reward for matching one's own instance."""
-    first_background_weight: float | None = None
-    """The background's share of the first step's reward."""
-    background_weight: float | None = None
-    """The price of coloring background later."""
-    ring_radii: tuple[int, ...] | None = None
-    """How far neighbors may lie."""
-    ring_stride: int | None = None
-    """Rings are dilated on every n-th pixel."""
-    core_ratios: tuple[float, ...] | None = None
-    """Each core's width over its instance's."""
-    min_size: int | None = None
-    """Cores are not eroded below this width."""
-    scored_seeds: int | None = None
-    """Instances drawn for scoring, with --no-score-all."""
-    scored_neighbors: int | None = None
-    """Neighbors scored with each drawn instance."""
-    observe_colors: bool = False
-    """Show the colors as one plane."""
-    observe_actions: bool = True
-    """Show each past action as a plane."""
-    half_resolution: bool = False
-    """Act on blocks of 2x2 pixels."""
-    warm_start_steps: int = 0
-    """In training, play this many steps from the labels first."""
-    max_instances: int | None = None
-    """The most instances in a crop; by default worked out from the data."""
-    anisotropy: float | None = None
-    """A voxel's depth over its width, which flattens the rings."""
-    object_share: float | None = None
-    """The share of crops that are aimed at an object."""
     # Kept with the run, so that `segment` knows them without the training data.
     diameter: float | None = field(default=None, metadata=NOT_A_FLAG)
     # The factor on the images' sides that shows a fine-tuned policy objects of its own size.
@@ -109,8 +68,7 @@ class ColoringTask(DatasetTask):
 
     def learners(self) -> dict[str, Learner]:
         """The default, the same network trained on the labels, and the paper's."""
-        agents = Counterfactual(coloring), Supervised(coloring), PixelA2C(coloring)
-        return {agent.agent_name: agent for agent in agents}
+        return by_name(Counterfactual(coloring), Supervised(coloring), PixelA2C(coloring))
 
     def starting_from(self, earlier: Task) -> Self:
         """The images are rescaled where their objects are much larger or smaller than its own."""
@@ -127,36 +85,18 @@ class ColoringTask(DatasetTask):
         smallest = self.min_pixels if is_own else objects.min_pixels
         return dataclasses.replace(self, diameter=objects.diameter, zoom=zoom, min_pixels=smallest)
 
-    def for_agent(self, name: str) -> Self:
-        """The paper's agent has the paper's preset."""
-        preset = self.preset or ("cremi" if name == PixelA2C.agent_name else "data")
-        return dataclasses.replace(self, preset=preset)
-
-    def suited(
-        self, learner: Kind, default: Kind, params: PyTree, given: Collection[str], devices: int
-    ) -> Kind:
-        """An update sees about so many pixels whatever the crop, and more data trains longer."""
-        if isinstance(default, Counterfactual):
-            crop, channels = math.prod(params.settings.size), params.row.images.shape[-1]
-            pixels = params.source.bytes_of(len(params)) / (channels + 2)
-            seen = np.clip(_PASSES * pixels, *_PIXELS_SEEN) / _COSTS[len(params.settings.size)]
-            episodes = int(np.clip(round(_PIXELS_AN_UPDATE / crop), 1, 2 * default.num_envs))
-            steps = math.ceil(seen / max(crop, _PIXELS_AN_UPDATE / episodes)) * coloring.max_steps(
-                params
-            )
-            augment = params.settings.augment
-            sizes: Json = {"num_envs": episodes, "total_steps": steps}
-            sizes["both_ways"] = bool(augment and augment.flip and augment.mirror)
-            default = dataclasses.replace(default, **sizes)
-            learner = dataclasses.replace(
-                learner, **{k: sizes[k] for k in sizes if k not in given and f"no_{k}" not in given}
-            )
-        return super().suited(learner, default, params, given, devices)
-
     def anchored(self) -> Self:
         """Also note what kind of images the data holds, and the settings that it led to."""
-        described = coloring.Params(self._read(self.data, np.arange(1))).describe()
-        found = {k: described[k] for k in _OF_THE_DATA} | self._from_the_data
+        described, given = self._training.describe(), config.settings(self)
+        if "diameter" not in described:
+            rows = self._split.train
+            objects = measure_objects(self._index.read(rows[spread(len(rows))]))
+            described |= {"diameter": objects.diameter, "min_pixels": objects.min_pixels}
+        open_ = [
+            *unresolved(self),
+            *(k for k in ("size", "diameter", "min_pixels") if given[k] is None),
+        ]
+        found = {name: described[name] for name in (*open_, *_OF_THE_DATA)}
         return config.with_settings(super().anchored(), found)
 
     @property
@@ -174,7 +114,7 @@ class ColoringTask(DatasetTask):
         import_extra("skimage", "coloring")
         first = self._read(self.data, np.arange(1))
         self._check_scorable(self._read(self.test_data or self.data, np.arange(1)), first)
-        return self._params(self._split.train, self.augment)
+        return self._training
 
     def inference_params(self, dataset: coloring.Dataset) -> coloring.Params:
         """Parameters that take a dataset's images whole."""
@@ -233,22 +173,18 @@ class ColoringTask(DatasetTask):
         return Report(title, table, count, notes * (not self.knows_its_data), own)
 
     @functools.cached_property
-    def _from_the_data(self) -> Json:
-        """The settings that were left open, and that the training images decide."""
-        index, rows = self._index, self._split.train
-        objects = measure_objects(index.read(rows[spread(len(rows))]))
-        found: Json = {"diameter": objects.diameter, "min_pixels": objects.min_pixels}
-        if self.preset in (None, "data"):
-            found |= objects.settings | {"size": self._within_images(objects.crop)}
-        return {k: v for k, v in found.items() if vars(self)[k] is None}
+    def _training(self) -> coloring.Params:
+        settings = self._settings() | {"preset": self.preset}
+        size = self.size if self.preset == "data" else self.size or self._within_images()
+        return self._over(self._split.train, size, **settings)
 
     @functools.cached_property
     def _index(self) -> Index:
         return opened(self.data or coloring.sample_dataset(), None)[1]
 
-    def _within_images(self, crop: Sequence[int] | None = None) -> tuple[int, ...]:
+    def _within_images(self) -> tuple[int, ...]:
         largest = self._index.shapes.max(0)
-        return tuple(np.minimum(largest + largest % 2, crop or _CROPS[len(largest)]).tolist())
+        return tuple(np.minimum(largest + largest % 2, _CROPS[len(largest)]).tolist())
 
     def _check_scorable(self, test: coloring.Dataset, train: coloring.Dataset) -> None:
         if test.labels is None or train.labels is None:
@@ -264,33 +200,27 @@ class ColoringTask(DatasetTask):
             )
 
     def _settings(self) -> Json:
-        own = {*_OWN_SETTINGS, *(each.name for each in dataclasses.fields(DatasetTask))}
-        settings = {name: value for name, value in config.settings(self).items() if name not in own}
+        """Those of `Params`, without measuring any objects. The command scores every instance."""
+        settings = values_of(self, coloring.Rules) | values_of(self, coloring.Weights)
+        settings["score_all"] = self.score_all is not False
         return settings | {"preset": "leaves" if self.preset == "leaves" else "cremi"}
 
-    def _params(self, rows: np.ndarray, augment: str = "none") -> coloring.Params:
-        found = self._from_the_data
-        size = self.size or found.get("size") or self._within_images()
-        settings = self._settings() | {k: v for k, v in found.items() if k not in _OWN_SETTINGS}
-        if self.preset in (None, "data") and self.max_instances is None:
-            sides = coloring.Params(self._index.read(rows[:1]), size).settings.size
-            settings["max_instances"] = crop_capacity(self._index, sides)
-        only_flips = dict.fromkeys(vars(coloring.Augment()), False)
-        only_flips |= {"mirror": True, "flip": True, "turn": True}
-        choices: dict[str, bool | coloring.Augment] = {
-            "all": True,
-            "upright": coloring.Augment(flip=False, turn=False),
-            "flips": coloring.Augment(**only_flips),
-            "none": False,
-        }
-        data = self.data or coloring.sample_dataset()
+    def _params(self, rows: np.ndarray) -> coloring.Params:
+        task = self.anchored()
+        return self._over(rows, task.size, augment=False, **task._settings())  # noqa: SLF001
+
+    def _over(
+        self, rows: np.ndarray, size: Sequence[int] | None, **settings: PyTree
+    ) -> coloring.Params:
+        settings = {"augment": _AUGMENTS[self.augment]} | settings
         if self.zoom == 1:
-            return coloring.Params(data, size, choices[augment], indices=rows, **settings)
+            return coloring.Params(
+                self.data or coloring.sample_dataset(), size, indices=rows, **settings
+            )
         seen = rescaled_dataset(self._read(self.data, rows), self.zoom)
-        settings["max_instances"] = self.max_instances or crop_capacity(opened(seen, None)[1], size)
-        params = coloring.Params(seen, size, choices[augment], **settings)
-        marks = functools.partial(self._marks, self.data, rows)  # of the images as they were given
-        return params.with_source(dataclasses.replace(params.source, marks=marks))
+        params = coloring.Params(seen, size, **settings)
+        hashes = functools.partial(self._hashes, self.data, rows)  # of the images as given
+        return params.with_source(dataclasses.replace(params.source, hashes=hashes))
 
     def _sources(self) -> Sequence[str]:
         if not self.data:
@@ -299,10 +229,10 @@ class ColoringTask(DatasetTask):
         names = header.texts("names")
         return groups_of(names, header.texts("sources")) if header.version > 1 else names
 
-    def _marks(self, data: coloring.Dataset | str | None, rows: np.ndarray) -> np.ndarray:
+    def _hashes(self, data: coloring.Dataset | str | None, rows: np.ndarray) -> np.ndarray:
         if isinstance(data, str):
-            return datafile.read_header(data, self.name).marks(rows, read_rows)
-        return self._read(data, rows).marks()
+            return datafile.read_header(data, self.name).hashes(rows, read_rows)
+        return self._read(data, rows).hashes()
 
     def _read(self, data: coloring.Dataset | str | None, rows: np.ndarray) -> coloring.Dataset:
         if isinstance(data, str):

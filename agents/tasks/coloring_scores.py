@@ -9,10 +9,9 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from agents import pieces
-from agents.counterfactual import Counterfactual
+from agents.counterfactual import Counterfactual, superpixels
 from agents.tasks.base import Scores
-from agents.tiling import Reader
+from agents.tasks.tiling import Reader
 from jaxenv import coloring
 from jaxenv.coloring.baselines import Labeled, best_of, tuned_baselines
 from jaxenv.coloring.metrics import pooled, tallied, without_small
@@ -44,12 +43,15 @@ def first_step(
     ]
 
     def labeled(sure: int) -> list[Labeled]:
-        found = ((t, resized_labels(pieces.flooded_cores(f, sure), t.shape)) for t, f in firsts)
+        found = (
+            (t, resized_labels(superpixels.flooded_cores(f, sure), t.shape)) for t, f in firsts
+        )
         return [(truth, without_small(labels, min_pixels)) for truth, labels in found]
 
     sure = best_of(_SURE_LOGITS, labeled, objects)
     return functools.partial(
-        reader.instances, color=lambda tile: pieces.flooded_cores(reader.logits(tile)[..., 0], sure)
+        reader.instances,
+        color=lambda tile: superpixels.flooded_cores(reader.logits(tile)[..., 0], sure),
     )
 
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import importlib.util
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import cast
@@ -21,21 +19,16 @@ from agents.model_based import ModelBased
 from agents.ppo import PPO
 from agents.pqn import PQN
 from agents.tasks import model_based
-from agents.tasks.base import NOT_STORED, Report, Task, mean_rows, seed_rows
+from agents.tasks.base import NOT_STORED, Report, Task, by_name, mean_rows, seed_rows
 from agents.training import Agent, Learner
-from agents.training.fitting import FEWEST_UPDATES
-from agents.training.sweeps import Kind
-from jaxenv.adapters.host import from_gymnasium_space, make_env
+from jaxenv.adapters.host import from_gymnasium_space, is_atari_screen, make_env
 from jaxenv.core import Discrete, HasActionRewards, Observable, rollout, sharding
 from jaxenv.core.errors import check_positive
-from jaxenv.core.types import AnyEnv, Json, PyTree
+from jaxenv.core.types import AnyEnv, PyTree
 from jaxenv.io import animation
 
 EVALUATION_SEED = 2**31 - 1
 _EPISODES_AT_ONCE = 25
-_SHORTEST_ROUND = 200
-# CartPole pays 1 for every step, which says little; falling is the event to learn from.
-_HIERARCHY_SETTINGS: Json = {"CartPole-v1": {"reward_scale": 0.0, "terminal_reward": -10.0}}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +79,7 @@ class EpisodicTask(Task):
 
 @dataclass(frozen=True, kw_only=True)
 class JaxTask(EpisodicTask):
-    """PyTree environment of pure functions, with its parameters."""
+    """Any environment of pure functions, with its parameters."""
 
     env: AnyEnv | None = field(default=None, metadata=NOT_STORED)
     params: PyTree = field(default=None, compare=False, metadata=NOT_STORED)
@@ -94,18 +87,11 @@ class JaxTask(EpisodicTask):
     def learners(self) -> dict[str, Learner]:
         """PQN comes first for discrete actions, and PPO for continuous ones."""
         env, params = self._made()
-        discrete = isinstance(env.action_space(params), Discrete)
-        continuous: Json = {"discount": 0.95, "reward_scale": 0.1, "entropy_weight": 0.0}
-        ppo = PPO(env) if discrete else PPO(env, epochs=10, rollout_steps=64, **continuous)
-        learners: dict[str, Learner] = {
-            "pqn": PQN(env),
-            "dqn": DQN(env, total_steps=200_000, double=True, n_steps=3),
-            "ppo": ppo,
-            "hierarchy": Hierarchy(env, **_HIERARCHY_SETTINGS.get(self._member, {})),
-        }
+        first = (PQN, PPO) if isinstance(env.action_space(params), Discrete) else (PPO, PQN)
+        kinds: list[type[Agent]] = [*first, DQN, Hierarchy]
         if isinstance(env, HasActionRewards) and isinstance(env, Observable):
-            learners["all-actions"] = AllActions(env)
-        return learners if discrete else {"ppo": learners["ppo"]} | learners
+            kinds.append(AllActions)
+        return by_name(*(kind(env) for kind in kinds))
 
     def training_params(self) -> PyTree:
         """The environment's parameters."""
@@ -144,20 +130,10 @@ class GymTask(EpisodicTask):
         check_positive(episodes=1 if self.episodes is None else self.episodes)
 
     def learners(self) -> dict[str, Learner]:
-        """Those that play on the host."""
-        env, settings = cast(AnyEnv, self._member), _HIERARCHY_SETTINGS.get(self._member, {})
-        return {"hierarchy": Hierarchy(env, **settings), "model-based": ModelBased(env)}
-
-    def suited(
-        self, learner: Kind, default: Kind, params: PyTree, given: Collection[str], devices: int
-    ) -> Kind:
-        """A short model-based run has shorter rounds."""
-        if not isinstance(learner, ModelBased) or "round_steps" in given:
-            return super().suited(learner, default, params, given, devices)
-        steps = max(
-            learner.total_steps // FEWEST_UPDATES, min(learner.total_steps, _SHORTEST_ROUND)
-        )
-        return dataclasses.replace(learner, round_steps=min(steps, learner.round_steps))
+        """Those that play on the host. An Atari game's screen suits the model of sprites."""
+        env = cast(AnyEnv, self._member)
+        agents = Hierarchy(env), ModelBased(env)
+        return by_name(*(agents[::-1] if is_atari_screen(self._member) else agents))
 
     def training_params(self) -> None:
         """A Gymnasium environment holds its own."""

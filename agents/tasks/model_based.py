@@ -28,7 +28,7 @@ def report(
     rows = mean_rows(np.stack([random, real], 1), ("return", "length"))
     imagined = scores.imagined_returns(programs, policy, games, jax.random.key(seed))
     agent: Scores = rows[1] | {"return inside the model": float(imagined.mean())}
-    seen = scores.foresight(programs.model, policy, games)
+    seen = scores.prediction_scores(programs.model, policy, games)
     curves = {name: seen[name] for name in ("model", "last frame")}
     if folder:
         draw_curves(curves, folder / "f1.png")

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import inspect
 from collections.abc import Iterable
 
 from agents.training import Agent, Learner
-from agents.training.config import settings
 from jaxenv.core import Env, InputError
 from jaxenv.core.imports import find, instance
 from jaxenv.core.types import AnyEnv
@@ -26,20 +23,14 @@ def environment(part: object) -> AnyEnv:
 
 
 def learner(part: object, defaults: Iterable[Learner]) -> Learner:
-    """From a name, a class or an instance. A subclass of a task's agent gets that one's tuning."""
-    kind, ours = find(part), list(defaults)
+    """From a name, a class or an instance."""
+    kind = find(part)
     if isinstance(kind, Learner):
         return kind
     if not (inspect.isclass(kind) and issubclass(kind, Learner)):
         raise InputError(f"{part} must be a subclass of agents.training.Agent")
-    envs = [each.env for each in ours if isinstance(each, Agent)][: issubclass(kind, Agent)]
-    make = functools.partial(kind, *envs)
+    envs = [each.env for each in defaults if isinstance(each, Agent)][: issubclass(kind, Agent)]
     try:
-        plain = make()
+        return kind(*envs)
     except TypeError as error:
         raise InputError(f"cannot make {part}: {error}") from error
-    for tuned in ours:
-        if isinstance(plain, type(tuned)):
-            base = {field.name: field.default for field in dataclasses.fields(tuned)}
-            return make(**{k: v for k, v in settings(tuned).items() if vars(plain)[k] == base[k]})
-    return plain

@@ -16,10 +16,9 @@ from agents.dqn import DQN
 from agents.hierarchy import Hierarchy
 from agents.ppo import PPO
 from agents.pqn import PQN
-from agents.tasks.base import NOT_A_FLAG, DatasetTask, Report, Scores, seed_rows
+from agents.tasks.base import NOT_A_FLAG, DatasetTask, Report, Scores, by_name, seed_rows
 from agents.tasks.control import EVALUATION_SEED, EpisodicTask
-from agents.training import Agent, Learner, config
-from agents.training.fitting import stored_policy
+from agents.training import Agent, Learner, Run, config
 from agents.training.folder import RunFolder
 from agents.world_model import LearnedEnv, LearnedParams, WorldModel, f1_by_horizon
 from agents.world_model.real import Policy, player, real_games
@@ -33,17 +32,15 @@ from agents.world_model.scores import (
 )
 from jaxenv import sequences
 from jaxenv.core import InputError
-from jaxenv.core.errors import check_not_negative, naming, remark
+from jaxenv.core.errors import check_not_negative, naming
+from jaxenv.core.settings import filled, unresolved, values_of
 from jaxenv.core.types import PyTree
 from jaxenv.io import animation
 from jaxenv.io.files import absolute, load_npy
-from jaxenv.sequences import backdrops
 from jaxenv.sequences.episodes import fingerprint, recorded_game
 
 _GIF_STEPS = 60
 _LONGEST_GAME = 10_000
-_STUDIED_STEPS = 1000
-_NOTABLE, _MOST_LOST = 0.02, 0.25  # shares of what moves
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,10 +66,11 @@ class WorldModelTask(DatasetTask, sequences.Preparation):
 
     def anchored(self) -> Self:
         """Also keep the split, which another version of JAX might draw differently."""
+        task = filled(super().anchored(), values_of(self.preparation, sequences.Preparation))
         if self.test_data:
-            return super().anchored()
+            return task
         order = np.concatenate(self._held_out(np.asarray(self._sources())))
-        return dataclasses.replace(super().anchored(), order=tuple(order.tolist()))
+        return dataclasses.replace(task, order=tuple(order.tolist()))
 
     def fingerprint(self) -> str:
         """A hash of the recording."""
@@ -82,9 +80,7 @@ class WorldModelTask(DatasetTask, sequences.Preparation):
         """The training episodes. Unusable test data fails here, early."""
         if self.test_data:
             self._read(self.test_data, np.arange(1), self._num_actions)
-        params = super().training_params()
-        self._check_what_moves()
-        return params
+        return super().training_params()
 
     def evaluate(
         self, learner: Learner, policies: list[PyTree], folder: Path | None, shown: int = 0
@@ -106,24 +102,15 @@ class WorldModelTask(DatasetTask, sequences.Preparation):
         notes = () if rewards is None else (f"F1 of the rewards, one step ahead: {rewards:.2f}",)
         return Report(title, table, single | {"reward_f1": rewards}, notes, each)
 
-    @property
+    @functools.cached_property
     def preparation(self) -> sequences.Preparation:
-        """This task's settings for frames."""
-        return sequences.Preparation(**{k: vars(self)[k] for k in vars(sequences.Preparation())})
-
-    def _check_what_moves(self) -> None:
-        """Warn, with better flags, if the frames lose much of what moves in the pictures."""
-        states = load_npy(Path(self._folder) / "states.npy")
-        if states.dtype != np.uint8:
-            return
-        some = states[: -(-_STUDIED_STEPS // states.shape[1]), :_STUDIED_STEPS]
-        pictures = np.stack([backdrops.gray(picture) for episode in some for picture in episode])
-        suited = backdrops.preparation_for(*backdrops.backdrop_of(pictures), self.size)
-        lost, least = (backdrops.share_lost(pictures, p) for p in (self.preparation, suited))
-        if lost > least + _NOTABLE or lost > _MOST_LOST:
-            flags = f"--threshold {suited.threshold} --cleared-rows {suited.cleared_rows}"
-            advice = f"; with {flags}, {least:.0%} does" if lost > least + _NOTABLE else ""
-            remark(f"{self.data}: {lost:.0%} of what moves vanishes from the frames{advice}")
+        """The settings for frames, with the training recording's choices for those left open."""
+        given = sequences.Preparation(**values_of(self, sequences.Preparation))
+        return (
+            sequences.load(self._folder, given, indices=[0]).preparation
+            if unresolved(given)
+            else given
+        )
 
     @property
     def _folder(self) -> str:
@@ -164,9 +151,9 @@ class WorldModelTask(DatasetTask, sequences.Preparation):
         data, rows = super()._test_rows()
         return data, rows[:MOST_EPISODES]
 
-    def _marks(self, data: sequences.Episodes | str, rows: np.ndarray) -> np.ndarray | None:
-        marks = self._read(data, rows).source.marks
-        return marks and marks()
+    def _hashes(self, data: sequences.Episodes | str, rows: np.ndarray) -> np.ndarray | None:
+        hashes = self._read(data, rows).source.hashes
+        return hashes and hashes()
 
     def _read(
         self, data: sequences.Episodes | str, rows: np.ndarray, num_actions: int | None = None
@@ -196,12 +183,7 @@ class LearnedTask(EpisodicTask):
     def learners(self) -> dict[str, Learner]:
         """Every agent for discrete actions."""
         env = LearnedEnv(self._model[0], self.horizon)
-        return {
-            "ppo": PPO(env, total_steps=100_000),
-            "pqn": PQN(env, total_steps=100_000),
-            "dqn": DQN(env, total_steps=100_000, capacity=20_000),
-            "hierarchy": Hierarchy(env, total_steps=100_000),
-        }
+        return by_name(PPO(env), PQN(env), DQN(env), Hierarchy(env))
 
     def training_params(self) -> LearnedParams:
         """The model's weights, with its training episodes to start from."""
@@ -262,7 +244,7 @@ class LearnedTask(EpisodicTask):
             task = config.with_settings(WorldModelTask(name="world-model"), stored["task"])
         if task.fingerprint() != stored["data_fingerprint"]:
             raise InputError(f"{task.data} is not the recording that {folder.path} was trained on")
-        return model, task, stored_policy(folder)
+        return model, task, Run(model, stored, folder.path).policy
 
 
 def _draw_prediction(

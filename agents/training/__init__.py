@@ -4,6 +4,6 @@ from agents.training.cluster import joined
 from agents.training.errors import TrainingError
 from agents.training.fitting import fit
 from agents.training.learner import Agent, Learner, Mean
-from agents.training.result import Result
+from agents.training.run import Run
 
-__all__ = ["Agent", "Learner", "Mean", "Result", "TrainingError", "fit", "joined"]
+__all__ = ["Agent", "Learner", "Mean", "Run", "TrainingError", "fit", "joined"]

@@ -21,25 +21,22 @@ from agents.training.learner import Agent, Learner
 from agents.training.sweeps import Member, Sweep, members_of
 from agents.training.validation import HasTaskScore
 from jaxenv.core import EnvParams, sharding
-from jaxenv.core.errors import InputError, check_choice, check_fields
+from jaxenv.core.errors import InputError, check_choice
 from jaxenv.core.params import as_json
+from jaxenv.core.settings import fallbacks
 from jaxenv.core.sources import hash_of
 from jaxenv.core.types import Json, Named, PyTree, Versioned
 from jaxenv.core.wrappers import WithTerm
-from jaxenv.io.datafile import check_version
 from jaxenv.io.files import content_hash
 
 FORMAT_VERSION = 3
 Config = TypeVar("Config")
 _SAME = ("environment", "environment_version", "agent", "seed", "seeds", "sweep")
-_MAY_CHANGE = ("total_steps", "data", "test_data")  # the data's fingerprint is compared instead
+# The data's fingerprint is compared in place of its path, and room for instances is no rule.
+_MAY_CHANGE = ("total_steps", "data", "test_data", "max_instances")
 _DEEPEST = 4
 _LIBRARIES = ("agents", "chex", "flax", "jax", "jaxenv", "numpy", "optax")
-# How an agent behaved, by settings that only it and its subclasses have.
-_BEFORE_VERSION_3 = {
-    frozenset({"clip", "trace_decay", "reward_scale"}): {"rescale_actions": False},
-    frozenset({"sticky_actions", "imagined_ratio"}): {"atari_protocol": False},
-}
+_SIZES = ("total_steps", "num_envs", "batch_size", "capacity", "learning_starts", "precision")
 
 
 def describe(
@@ -72,7 +69,7 @@ def describe(
         "jaxenv": jaxenv.__version__,
         "environment": name,
         "environment_version": env.version if isinstance(env, Versioned) else None,
-        "agent": vars(type(learner)).get("agent_name") or qualified(learner),
+        "agent": agent_name(learner),
         "seed": seeds.start,
         "seeds": len(seeds),
         "sweep": dict(sweep),
@@ -90,29 +87,6 @@ def describe(
     }
 
 
-def upgraded(config: Json) -> Json:
-    """A stored config of any format, checked, with the keys of the newest."""
-    check_fields(config, format_version=int)
-    check_version(config["format_version"], FORMAT_VERSION)
-    check_fields(config, environment=str, agent=str, seed=int, seeds=int, devices=int)
-    check_fields(config, task=dict | None, settings=dict, data_fingerprint=str | None)
-    check_fields(config["settings"], total_steps=int)
-    config = {"task": None, "data_fingerprint": None, "params": None, "validation": None} | config
-    config = {"environment_version": None, "init": None} | config
-    if config["format_version"] < 2:  # it held out no validation data
-        has_data = "test_fraction" in (config["task"] or {})
-        config |= {"task": config["task"] | {"validation_fraction": 0.0}} if has_data else {}
-        config = {"sweep": {}, "asked": {}, "own": {}} | config
-    if config["format_version"] < 3:
-        config = {"code": {}, "chosen_by": "return"} | config
-        for known, behavior in _BEFORE_VERSION_3.items():
-            if known <= config["settings"].keys():
-                config["settings"] = behavior | config["settings"]
-    check_fields(config, sweep=dict, asked=dict, own=dict, code=dict, chosen_by=str)
-    check_fields(config, params=dict | None, validation=dict | None)
-    return config
-
-
 def differences(stored: Json, wanted: Json) -> list[str]:
     """In words, what keeps one run from being the other's continuation."""
     pairs: dict[str, tuple[object, ...]] = {name: (stored[name], wanted[name]) for name in _SAME}
@@ -120,7 +94,10 @@ def differences(stored: Json, wanted: Json) -> list[str]:
         del pairs["environment_version"]
     if stored["task"] and wanted["task"]:
         pairs["data_fingerprint"] = stored["data_fingerprint"], wanted["data_fingerprint"]
-        pairs |= _known(stored["task"], wanted["task"])
+        # Before version 3, a task stored None for a setting that was left to its default.
+        is_old = stored["format_version"] < 3
+        given = {k: v for k, v in stored["task"].items() if v is not None or not is_old}
+        pairs |= _known(given, wanted["task"])
     for name, pair in _known(stored["settings"], wanted["settings"]).items():
         is_rounded = name in stored["asked"] and pair[1] == stored["asked"][name]
         if not is_rounded and not (name == "precision" and "auto" in pair):
@@ -139,6 +116,11 @@ def differences(stored: Json, wanted: Json) -> list[str]:
     ]
 
 
+def agent_name(learner: Learner) -> str:
+    """What follows `--agent`: our name for it, or a user's `module:Name`."""
+    return vars(type(learner)).get("agent_name") or qualified(learner)
+
+
 def members(config: Json) -> list[Member]:
     """The members of a stored run."""
     return members_of(range(config["seed"], config["seed"] + config["seeds"]), config["sweep"])
@@ -151,9 +133,15 @@ def settings(config: object) -> Json:
     return {field.name: vars(config)[field.name] for field in fields}
 
 
+def without_sizes(stored: Json) -> Json:
+    """Of a learner's stored settings, those that suit other data and hardware too."""
+    return {name: value for name, value in stored.items() if name not in _SIZES}
+
+
 def with_settings(config: Config, values: Mapping[str, object]) -> Config:
     """A task or learner with stored settings."""
     known = settings(config)
+    known |= {k: v for k, v in fallbacks(config).items() if k in known}  # type: ignore[arg-type]
     for name, value in values.items():
         check_choice("setting", name, known)
         if len({_kind(known[name]), _kind(value)} - {None}) > 1:

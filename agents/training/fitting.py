@@ -1,4 +1,4 @@
-"""`fit`: from a learner and its data to a result, and to a run folder."""
+"""`fit`: from a learner and its data to a trained run."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import numbers
 import os
 import warnings
 from collections.abc import Callable
-from typing import Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -22,33 +21,16 @@ from agents.training.checkpoints import Checkpoints, Progress
 from agents.training.engine import DeviceEngine, Engine, HasEngine
 from agents.training.folder import Row, RunFolder
 from agents.training.gradients import GradientSettings
-from agents.training.learner import BATCH_SIZES, Learner
+from agents.training.learner import BATCH_SIZES, FEWEST_UPDATES, Learner
 from agents.training.loop import Loop
-from agents.training.result import Result, best_member, last_scores, without_diverged
+from agents.training.run import Outcome, Run, last_scores, without_diverged
 from jaxenv.core import EnvParams, InputError
 from jaxenv.core.errors import check_positive, check_seed, import_extra
+from jaxenv.core.settings import fallbacks, filled
 from jaxenv.core.sources import hash_of
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io import figures
 from jaxenv.io.files import PathLike, check_output
-
-FEWEST_UPDATES = 50
-
-
-@runtime_checkable
-class Trained(Protocol):
-    """A `Result` or a `Run`."""
-
-    @property
-    def config(self) -> Json:
-        """The contents of its `config.json`."""
-
-    def best(self) -> Trained:
-        """Its member with the highest score."""
-
-    @property
-    def policy(self) -> PyTree:
-        """That member's policy."""
 
 
 def fit(
@@ -59,7 +41,7 @@ def fit(
     seeds: int = 1,
     sweep: sweeps.Sweep | None = None,
     validation: PyTree = None,
-    init: Trained | PathLike | PyTree = None,
+    init: Run | PathLike | PyTree = None,
     folder: PathLike | None = None,
     callback: Callable[[Row], object] | None = None,
     data_memory: float | None = None,
@@ -68,7 +50,7 @@ def fit(
     profile: bool = False,
     progress: bool = True,
     task: Json | None = None,
-) -> Result[sweeps.Kind]:
+) -> Run[sweeps.Kind]:
     """Train on every device that JAX sees.
 
     Args:
@@ -82,7 +64,8 @@ def fit(
             marked, and the others go on.
         validation: parameters over held-out data. They are scored ten times during training, and
             each member's best policy is the one kept.
-        init: the weights to start from: a policy, a `Result`, a `Run` or a run folder.
+        init: the weights to start from: a policy, a `Run` or a run folder. A run also gives the
+            defaults of the learner's settings.
         folder: the run folder, which may be `gs://bucket/...`. Training goes on from a checkpoint
             found there, on any number of devices, and SIGTERM or Ctrl-C writes one before
             stopping. Only `total_steps` may differ from the run that is there.
@@ -106,11 +89,13 @@ def fit(
     if tensorboard:
         import_extra("tensorboardX", "tensorboard")
     leader, store = jax.process_index() == 0, None if folder is None else RunFolder(folder)
-    seed_range, sweep = (
-        range(seed, seed + seeds),
-        sweeps.checked({} if sweep is None else sweep, learner, params),
-    )
-    policy = _policy_of(init)
+    if isinstance(init, str | os.PathLike):
+        init = Run(learner, RunFolder(init).config(), RunFolder(init).path)
+    learner, policy = _resolved(learner, params, store, init), init
+    if isinstance(init, Run):
+        policy = init.policy
+    seed_range = range(seed, seed + seeds)
+    sweep = sweeps.checked({} if sweep is None else sweep, learner, params)
     wanted = config.describe(learner, params, validation, seed_range, sweep)
     wanted |= {"init": None if policy is None else hash_of(policy)} | (task or {})
     if task:  # the task builds the environment, and names it
@@ -140,6 +125,9 @@ def fit(
         on_host = isinstance(learner, best.HasTaskScore)
         engine = _engine(scheduled, params, members, None if on_host else validation, data_memory)
 
+        if on_host and validation is not None:  # its own settings may suit other images
+            validation = params.with_source(validation.source)
+
         def validate(policies: PyTree = None, data: PyTree = validation) -> np.ndarray:
             if not on_host:
                 return engine.validate()
@@ -157,7 +145,7 @@ def fit(
             store is not None and at.best and store.config()["chosen_by"] != described["chosen_by"]
         ):
             at.best["best/score"] = validate(best.policies_in(at.best, engine.policies()))
-        seen = _marks(params, validation)
+        seen = _hashes(params, validation)
         if store is not None:
             cluster.wait_for_all("read")  # nobody may mistake the new config for an older run
             if leader:
@@ -183,24 +171,10 @@ def fit(
         if on_host and not at.best and len(members) > 1:
             scores = validate(policies, params).tolist()
         scores = without_diverged(scores, rows)
-        result = Result(policies, rows, learner, params, described, path, scores, seen)
+        run = Run(learner, described, path, params, Outcome(policies, rows, scores, seen))
         if store is not None:
-            _store(result, store, at)
-    return result
-
-
-def stored_scores(store: RunFolder) -> list[float]:
-    """`Result.scores` of a run folder."""
-    if members := store.summary().get("members"):
-        return [-np.inf if member["score"] is None else member["score"] for member in members]
-    rows = store.metrics()
-    return without_diverged(last_scores(rows, len(config.members(store.config()))), rows)
-
-
-def stored_policy(store: RunFolder) -> PyTree:
-    """The policy of a run folder's best member."""
-    policies, member = store.policies(), best_member(store.config(), stored_scores(store), {})
-    return jax.tree.map(lambda leaf: leaf[member], policies)
+            _store(run, store, at)
+    return run
 
 
 def _check_arguments(
@@ -227,16 +201,23 @@ def _check_arguments(
             )
 
 
-def _policy_of(init: PyTree) -> PyTree:
-    if isinstance(init, str | os.PathLike):
-        return stored_policy(RunFolder(init))
-    return init.policy if isinstance(init, Trained) else init
+def _resolved(
+    learner: sweeps.Kind, params: PyTree, store: RunFolder | None, init: PyTree
+) -> sweeps.Kind:
+    """Settings that were left open are those of the stored run, then `init`'s, then the best."""
+    if store is not None and store.exists():
+        learner = filled(learner, store.config()["settings"])
+    elif store is not None and Checkpoints(store.path / "checkpoints").latest() is not None:
+        learner = filled(learner, fallbacks(learner))  # format 1's fit stored no config
+    if isinstance(init, Run) and init.config["agent"] == config.agent_name(learner):
+        learner = filled(learner, config.without_sizes(init.config["settings"]))
+    return learner.resolved(params)
 
 
-def _marks(*each: PyTree) -> np.ndarray | None:
+def _hashes(*each: PyTree) -> np.ndarray | None:
     sources = [params.source for params in each if isinstance(params, EnvParams)]
-    marks = [source.marks() for source in sources if source.marks]
-    return np.unique(np.concatenate(marks)) if marks else None
+    hashes = [source.hashes() for source in sources if source.hashes]
+    return np.unique(np.concatenate(hashes)) if hashes else None
 
 
 def _settled(
@@ -314,7 +295,7 @@ def _stored_progress(
 
 def _finished(
     store: RunFolder, learner: Learner, params: PyTree, described: Json, at: Progress
-) -> Result | None:
+) -> Run | None:
     """The stored result, if the run has ended and has no later checkpoint or no steps to add."""
     if not store.exists() or not store.has_policies():
         return None
@@ -329,8 +310,7 @@ def _finished(
             "a new run from its policy, with init= or --init-from"
         )
     described |= {k: v for k, v in store.config().items() if k in ("steps", "updates")}
-    stored = store.policies(), store.metrics(), learner, params, described, store.path
-    return Result(*stored, stored_scores(store), store.seen())
+    return Run(learner, described, store.path, params)
 
 
 def _engine(
@@ -345,23 +325,23 @@ def _engine(
     return DeviceEngine(learner, params, members, validation, gigabytes)
 
 
-def _store(result: Result, store: RunFolder, at: Progress) -> None:
+def _store(run: Run, store: RunFolder, at: Progress) -> None:
     """The policy, the learning curve and last the summary, unless all are there already."""
     is_stored = store.summary().get("steps") == at.steps and store.has_policies()
     cluster.wait_for_all("trained")
     if is_stored:
         return
-    store.write_policies(result.policies)
+    store.write_policies(run.policies)
     if jax.process_index() == 0:
-        steps = at.best["best/step"].tolist() if at.best else [at.steps] * len(result.scores)
+        steps = at.best["best/step"].tolist() if at.best else [at.steps] * len(run.scores)
         members = [
             {"seed": member.seed, **member.settings, "score": score, "policy_step": step}
             | ({"score": None, "diverged": True} if score == -np.inf else {})
-            for member, score, step in zip(result.members, result.scores, steps, strict=True)
+            for member, score, step in zip(run.members, run.scores, steps, strict=True)
         ]
         summary = {"format_version": config.FORMAT_VERSION, "steps": at.steps, "members": members}
-        if result.metrics:
-            figures.save(result.plot(), store.path / "learning_curve.png")
-            summary["seconds"] = result.metrics[-1]["seconds"]
+        if run.metrics:
+            figures.save(run.plot(), store.path / "learning_curve.png")
+            summary["seconds"] = run.metrics[-1]["seconds"]
         store.write_json("summary.json", summary)
     cluster.wait_for_all("stored")

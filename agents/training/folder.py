@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING
 import jax
 import numpy as np
 
-from agents.training import arrays, config
+from agents.training import arrays
+from agents.training.migrations import upgraded
 from agents.training.trees import named, nested
 from jaxenv.core import InputError, sharding
 from jaxenv.core.errors import check_fields, first_line, import_extra, naming
@@ -65,7 +66,7 @@ class RunFolder:
             yield
 
     def seen(self) -> np.ndarray | None:
-        """uint64: the marks of the examples that the run learned from; None if none are stored."""
+        """uint64: the hashes of the examples that the run learned from; None if none are stored."""
         with reaching(path := self.path / "examples.npy"):
             if not path.exists():
                 return None
@@ -74,9 +75,9 @@ class RunFolder:
             except (ValueError, EOFError) as error:
                 raise InputError(f"{path}: damaged: {first_line(error)}") from error
 
-    def write_seen(self, marks: np.ndarray) -> None:
+    def write_seen(self, hashes: np.ndarray) -> None:
         """Write `examples.npy`."""
-        np.save(stream := io.BytesIO(), marks)
+        np.save(stream := io.BytesIO(), hashes)
         with created(self.path / "examples.npy") as file:
             file.write(stream.getvalue())
 
@@ -86,7 +87,7 @@ class RunFolder:
             raise InputError(f"{self.path}: not a run folder; it has no config.json")
         stored = self._read_json("config.json")
         with naming(self.path / "config.json"):
-            return config.upgraded(stored)
+            return upgraded(stored)
 
     def summary(self) -> Json:
         """`summary.json`; empty until training has finished."""

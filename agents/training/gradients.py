@@ -44,7 +44,7 @@ class GradientSettings:
     """The settings that every gradient learner has. It holds no behavior."""
 
     learning_rate: float = 1e-3
-    """Adam's step size at the start."""
+    """The optimizer's step size at the start."""
     anneal: bool = True
     """Lower the learning rate in a straight line, to zero at the end."""
     weight_decay: float = 0.0
@@ -169,14 +169,6 @@ def shuffled(key: jax.Array, count: int, epochs: int, minibatches: int) -> jax.A
     noise = jax.random.bits(key, (epochs, count), jnp.uint32) & ~low
     orders = jnp.sort(noise | jnp.arange(count, dtype=jnp.uint32), stable=False) & low
     return orders.reshape(-1, count // minibatches)
-
-
-def whole_minibatches(num_envs: int, rollout_steps: int, minibatches: int, devices: int) -> int:
-    """`num_envs`, rounded up until each device's steps divide as the whole batch's did."""
-    each = -(-num_envs // devices)
-    while not num_envs * rollout_steps % minibatches and each * rollout_steps % minibatches:
-        each += 1
-    return each * devices
 
 
 def finish_update(state: TrainState, key: jax.Array, experience: PyTree) -> TrainState:

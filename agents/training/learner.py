@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import inspect
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, Self, TypeVar
 
@@ -12,12 +15,15 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from agents.training.trees import named, with_named
-from jaxenv.core import InputError, rollout
+from jaxenv.core import EnvParams, InputError, platform, rollout
 from jaxenv.core.errors import check_positive
-from jaxenv.core.types import AnyEnv, PyTree
+from jaxenv.core.settings import auto, fallbacks, filled, unresolved
+from jaxenv.core.types import AnyEnv, Json, PyTree, traits_of
 
 Kind = TypeVar("Kind")
 BATCH_SIZES = ("num_envs", "batch_size", "population")
+FEWEST_UPDATES = 50
+_MOST_REPEATS = 4  # more episodes of one example, side by side, add little to a gradient
 
 
 class Mean(NamedTuple):
@@ -42,9 +48,12 @@ class Learner(ABC):
     """Anything that the outer loop can train. Its state is a pytree with a `policy` attribute.
 
     Only `init`, `update` and `steps_per_update` are needed; the rest have defaults.
+
+    A setting that is declared with `auto` is None until it meets the environment's parameters.
+    Every public method that takes `params` sees the `resolved` learner as `self`.
     """
 
-    total_steps: int = 500_000
+    total_steps: int = auto(500_000)
     """Environment steps to train for, over all episodes and devices."""
 
     learned_parts: ClassVar[tuple[str, ...]] = ("policy", "optimizer", "updates")
@@ -53,8 +62,51 @@ class Learner(ABC):
     is_population: ClassVar[bool] = False
     """The learned parts instead have a leading axis of members, which the devices share out."""
 
+    reads_crops: ClassVar[bool] = False
+    """Each episode is a large image, so that fewer of them fill a device."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        _resolve_before_calls(cls)
+
     def __post_init__(self) -> None:
         check_positive(total_steps=self.total_steps)
+
+    def defaults(self, params: PyTree) -> Json:
+        """The best values on a CPU, for `auto` settings whose fallback is not the best here."""
+        return {}
+
+    def resolved(self, params: PyTree, devices: int | None = None) -> Self:
+        """A copy with a value for every setting, which suits the task, the data and the hardware.
+
+        An accelerator gets a batch that fills each device, as far as the data can. The length then
+        keeps a CPU's number of updates, and covers the data at least once. On any platform it is
+        enough for 50 updates.
+        """
+        if not (open_ := unresolved(self)):
+            return self
+        usual = fallbacks(self)
+        usual |= {name: value for name, value in self.defaults(params).items() if name in usual}
+        devices, tuning = devices or jax.device_count(), platform.tuning()
+        size = next((name for name in BATCH_SIZES if name in usual), None)
+        each = size and (tuning.crops if self.reads_crops else tuning.episodes)
+        learner = self
+        if size and each:
+            room = _MOST_REPEATS * len(params) if isinstance(params, EnvParams) else each * devices
+            full = max(usual[size], min(each * devices, 2 ** (room.bit_length() - 1)))
+            learner = filled(self, {size: full})
+            learner = filled(learner, learner._grown_with_batch(usual))  # noqa: SLF001
+        learner = filled(learner, usual)
+        if not size or "total_steps" not in open_:
+            return learner
+        rounded, updates = learner.rounded_for(devices), FEWEST_UPDATES
+        if each:
+            updates = max(updates, dataclasses.replace(self, **usual).num_updates(params))
+            if isinstance(params, EnvParams):
+                pace = rounded.episode_pace(params)
+                updates = max(updates, -(-len(params) // pace.episodes) * pace.updates)
+        steps = max(learner.total_steps, updates * rounded.steps_per_update(params))
+        return dataclasses.replace(learner, total_steps=steps)
 
     @abstractmethod
     def init(self, key: jax.Array, params: PyTree) -> PyTree:
@@ -107,12 +159,39 @@ class Learner(ABC):
         """How fast it goes through examples, which sets how long a part of the data stays."""
         return Pace(1, 1)
 
+    def _grown_with_batch(self, usual: Json) -> Json:
+        """Other sizes that must follow a batch larger than the `usual` one."""
+        return {}
+
+
+def _resolve_before_calls(kind: type[Learner]) -> None:
+    def resolving(method: Callable[..., Kind], position: int) -> Callable[..., Kind]:
+        @functools.wraps(method)
+        def call(self: Learner, *given: object, **named: object) -> Kind:
+            params = given[position] if position < len(given) else named.get("params")
+            return method(self.resolved(params), *given, **named)
+
+        return call
+
+    for name, method in list(vars(kind).items()):
+        if inspect.isfunction(method) and name[0] != "_" and name not in ("defaults", "resolved"):
+            arguments = list(inspect.signature(method).parameters)[1:]
+            if "params" in arguments:
+                setattr(kind, name, resolving(method, arguments.index("params")))
+
+
+_resolve_before_calls(Learner)
+
 
 @dataclass(frozen=True)
 class Agent(Learner):
     """A learner that acts in an environment, which is its one positional argument."""
 
     env: AnyEnv = field(repr=False, metadata={"setting": False})
+
+    def defaults(self, params: PyTree) -> Json:
+        """A run in a slow environment is short."""
+        return {"total_steps": 100_000} if traits_of(self.env, params).simulated else {}
 
     @abstractmethod
     def act(self, policy: PyTree, observation: PyTree, params: PyTree) -> PyTree:

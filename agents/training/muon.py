@@ -27,9 +27,9 @@ def muon(settings: GradientSettings, rate: float | jax.Array) -> optax.GradientT
     )
     inner = optax.chain(optax.clip_by_global_norm(settings.max_gradient_norm), orthogonal)
 
-    def update(slopes: PyTree, state: optax.OptState, weights: PyTree = None) -> PyTree:
-        stacks, state = inner.update(_stacked(slopes), state, _stacked(weights))
-        return jax.linear_transpose(_stacked, slopes)(stacks)[0], state
+    def update(gradients: PyTree, state: optax.OptState, weights: PyTree = None) -> PyTree:
+        stacks, state = inner.update(_stacked(gradients), state, _stacked(weights))
+        return jax.linear_transpose(_stacked, gradients)(stacks)[0], state
 
     return optax.GradientTransformation(lambda weights: inner.init(_stacked(weights)), update)
 

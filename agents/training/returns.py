@@ -19,7 +19,7 @@ def lambda_returns(
     truncated: jax.Array,
     next_values: jax.Array,
     discount: float,
-    trace_decay: float,
+    td_lambda: float,
 ) -> jax.Array:
     """TD(lambda) targets, float32. Less the values, they are GAE's advantages.
 
@@ -30,7 +30,7 @@ def lambda_returns(
 
     def back(later: jax.Array, step: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
         reward, terminated, truncated, value = step
-        future = jnp.where(truncated, value, value + trace_decay * (later - value))
+        future = jnp.where(truncated, value, value + td_lambda * (later - value))
         target = reward + discount * jnp.where(terminated, 0, future)
         return target, target
 
@@ -43,7 +43,7 @@ def targets_of(
     values: jax.Array,
     value_of: Callable[[PyTree], jax.Array],
     discount: float,
-    trace_decay: float,
+    td_lambda: float,
 ) -> jax.Array:
     """`lambda_returns` for a rollout.
 
@@ -59,7 +59,7 @@ def targets_of(
         lambda: jnp.concatenate([values[1:], last[None]]),
     )
     ends = steps.terminated, steps.truncated
-    return lambda_returns(steps.reward, *ends, next_values, discount, trace_decay)
+    return lambda_returns(steps.reward, *ends, next_values, discount, td_lambda)
 
 
 def is_myopic(discount: float) -> bool:

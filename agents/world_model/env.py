@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from agents.world_model.learner import Belief, WorldModel
-from jaxenv.core import Box, Discrete, InputError, TimeStep
+from jaxenv.core import Box, Discrete, EnvParams, InputError, TimeStep, Traits
 from jaxenv.core.checks import checked_integers
 from jaxenv.core.errors import check_positive
 from jaxenv.core.types import PyTree, select
@@ -21,11 +21,11 @@ from jaxenv.sequences import Episodes
 class LearnedParams(Episodes):
     """The model's weights, and the recorded episodes that its own start from."""
 
-    _weights = ("policy",)
+    weight_names = ("policy",)
     policy: PyTree
 
     def __init__(self, episodes: Episodes, policy: PyTree) -> None:
-        self._set(**vars(episodes) | {"policy": jax.device_put(policy)})
+        EnvParams.__init__(self, **vars(episodes) | {"policy": jax.device_put(policy)})
 
     def _checked(self, name: str, value: PyTree) -> PyTree:
         if len({jax.tree.structure(tree) for tree in (value, self.policy)}) > 1:
@@ -101,6 +101,10 @@ class LearnedEnv:
     def action_space(self, params: LearnedParams) -> Discrete:
         """The recorded environment's actions."""
         return Discrete(params.num_actions)
+
+    def traits(self, params: LearnedParams) -> Traits:
+        """Each step runs the model."""
+        return Traits(simulated=True)
 
     def max_steps(self, params: LearnedParams) -> int:
         """The horizon."""

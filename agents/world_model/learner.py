@@ -16,6 +16,7 @@ from agents.world_model.network import BLOCK, Predictor
 from jaxenv import sequences
 from jaxenv.core import mesh
 from jaxenv.core.errors import check_fraction, check_positive
+from jaxenv.core.settings import auto
 from jaxenv.core.types import PyTree, select
 
 _KEEP_FREE_RUNNING = 0.8  # so teacher forcing stays off for five steps on average
@@ -61,13 +62,13 @@ class WorldModel(Learner, GradientSettings):
     Your own `network(width)` gives a module with the arguments and results of `Predictor`.
     """
 
-    total_steps: int = 60_000
+    total_steps: int = auto(60_000)
     """Frames to train on, over all devices."""
     learning_rate: float = 3e-3
     """Adam's step size at the start."""
     max_gradient_norm: float = 1.0
     """Longer gradients are scaled down to this length."""
-    batch_size: int = 8
+    batch_size: int = auto(8)
     """Episodes read at once, over all devices."""
     window: int = 6
     """Steps that a gradient flows back through."""
@@ -80,6 +81,7 @@ class WorldModel(Learner, GradientSettings):
 
     agent_name: ClassVar[str] = "world-model"
     task_name: ClassVar[str] = "world-model"
+    reads_crops = True
 
     def __post_init__(self) -> None:
         Learner.__post_init__(self)

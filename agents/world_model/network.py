@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from agents.networks import Conv
-from agents.networks.blocks import fold, unfold
+from agents.networks.blocks import depth_to_space, space_to_depth
 from agents.networks.dense import Dense
 from jaxenv.core.types import PyTree
 
@@ -39,7 +39,7 @@ class Predictor(nn.Module):
             action: float32 (actions,), one-hot.
             imagined: bool (); the frame is the model's own prediction, and so less to be trusted.
         """
-        width, blocks = self.width, fold(frame[..., None].astype(self.dtype), BLOCK)
+        width, blocks = self.width, space_to_depth(frame[..., None].astype(self.dtype), BLOCK)
 
         def dense(features: int, values: jax.Array, **options: PyTree) -> jax.Array:
             return Dense(features, dtype=self.dtype, **options)(values)
@@ -59,6 +59,8 @@ class Predictor(nn.Module):
         gate, candidate = jnp.split(dense(2 * width, hidden).astype(jnp.float32), 2, axis=-1)
         memory += nn.sigmoid(gate + 1) * (nn.tanh(candidate) - memory)
         change = dense(BLOCK**2, hidden, kernel_init=nn.initializers.zeros)
-        logits = unfold(3 * change + dense(BLOCK**2, blocks) + _RARELY_ON, frame.shape[1:], BLOCK)
+        logits = depth_to_space(
+            3 * change + dense(BLOCK**2, blocks) + _RARELY_ON, frame.shape[1:], BLOCK
+        )
         rewards = dense(1, hidden, kernel_init=nn.initializers.zeros).mean((1, 2, 3), jnp.float32)
         return memory, logits[..., 0].astype(jnp.float32), rewards

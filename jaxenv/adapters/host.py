@@ -31,6 +31,15 @@ def make_env(name: str, **options: object) -> gymnasium.Env:
         raise InputError(f"cannot make {name}: {first_line(error)}{hint * is_unknown}") from error
 
 
+def is_atari_screen(name: str) -> bool:
+    """Whether an id is that of an Atari game which shows its screen. It imports no user's code."""
+    if ":" in name or not importlib.util.find_spec("ale_py"):
+        return False
+    import_extra("ale_py", "atari")
+    spec = import_extra("gymnasium", "gym").registry.get(name)
+    return bool(spec) and "ale_py" in str(spec.entry_point) and spec.kwargs.get("obs_type") != "ram"
+
+
 def first_value(space: gymnasium.Space) -> int:
     """What a discrete space counts from; 0 for any other."""
     is_discrete = isinstance(space, import_extra("gymnasium", "gym").spaces.Discrete)

@@ -16,11 +16,13 @@ from jaxenv.coding.env import (
     observe,
     reset,
     step,
+    traits,
 )
 from jaxenv.coding.legacy import import_legacy
 from jaxenv.coding.optimum import optimal_actions
 from jaxenv.coding.params import Params
 from jaxenv.coding.plots import render
+from jaxenv.coding.settings import Settings
 
 version = "v0"
 """The version of the rules, to cite beside a result."""
@@ -31,6 +33,7 @@ __all__ = [
     "Dataset",
     "Observation",
     "Params",
+    "Settings",
     "State",
     "action_rewards",
     "action_space",
@@ -45,5 +48,6 @@ __all__ = [
     "reset",
     "sample_dataset",
     "step",
+    "traits",
     "version",
 ]

@@ -24,7 +24,7 @@ from jaxenv.coding.grid import (
 )
 from jaxenv.core.errors import InputError, check_choice, check_fields, naming
 from jaxenv.core.memory import aligned_empty
-from jaxenv.core.sources import marks_of
+from jaxenv.core.sources import hashes_of
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io import datafile
 from jaxenv.io.datafile import Header, Indices
@@ -219,16 +219,16 @@ class Dataset:
             KIND,
             self._arrays(),
             {"names": self.names, "sources": self.sources},
-            self.marks(),
+            self.hashes(),
             grid=self.grid,
             qps=self.qps,
             distortions=list(self.distortions),
             provenance=dict(self.provenance),
         )
 
-    def marks(self) -> np.ndarray:
+    def hashes(self) -> np.ndarray:
         """uint64 (pictures,): a hash of each one's luma, by which it is known under any name."""
-        return marks_of(self.pixels[..., 0])
+        return hashes_of(self.pixels[..., 0])
 
     def fingerprint(self) -> str:
         """A hash of the arrays, which is also that of their file."""

@@ -14,7 +14,7 @@ from jaxenv.coding.params import Params
 from jaxenv.core.checks import checked_integers, checked_weight, is_traced
 from jaxenv.core.errors import InputError
 from jaxenv.core.spaces import Box, Discrete
-from jaxenv.core.types import PyTree, TimeStep, select
+from jaxenv.core.types import PyTree, TimeStep, Traits, select
 
 _FIXED_FEATURES = 11
 
@@ -149,6 +149,11 @@ def action_space(params: Params) -> Discrete:
 def max_steps(params: Params) -> int:
     """The number of blocks, which is the length of every episode."""
     return params.grid[0] * params.grid[1]
+
+
+def traits(params: Params) -> Traits:
+    """Only a budget links one step to the next."""
+    return Traits(params.budget_range is not None, tabulated=True, pixels=not params.features_only)
 
 
 def initial_state(

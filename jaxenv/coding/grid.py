@@ -4,12 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxenv.codec.x265 import BLOCKS, CTU, MAX_QP
 from jaxenv.core.errors import InputError
 
-CTU = 64
-BLOCKS = (64, 32, 16)
 MIN_QP = 22
-MAX_QP = 51
 NUM_ACTIONS = MAX_QP - MIN_QP + 1
 PAPER_QPS = tuple(range(MIN_QP, MAX_QP + 1))
 PAPER_SIZE = 576

@@ -1,4 +1,4 @@
-"""The yardsticks: the best actions that hindsight can find in the tables."""
+"""The baselines: the best actions that hindsight can find in the tables."""
 
 from __future__ import annotations
 

@@ -5,20 +5,22 @@ from __future__ import annotations
 import functools
 import math
 import os
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import jax
 import numpy as np
 
 from jaxenv.coding.dataset import KIND, Dataset, read_rows
 from jaxenv.coding.grid import grid_text
+from jaxenv.coding.settings import Preset, Settings
 from jaxenv.coding.tables import LaneTables, Tables, laid_out, padded
 from jaxenv.core import platform
 from jaxenv.core.checks import Numbers, checked_weight, is_traced
 from jaxenv.core.errors import InputError, check_choice
 from jaxenv.core.params import EnvParams
+from jaxenv.core.settings import values_of
 from jaxenv.core.sources import Source, hash_of
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import Json, PyTree
 from jaxenv.io import datafile
 from jaxenv.io.files import PathLike
 
@@ -36,23 +38,15 @@ class Params(EnvParams):
     Args:
         dataset: the pictures, or their file. `fit` reads a file straight onto the devices, in
             parts if it is too large for them.
-        distortion_weight: the price of one unit of distortion.
-        distortion: which of the dataset's tables to use; by default its first, which is the
-            paper's ("cam") wherever the dataset has that.
+        distortion_weight: the price of one unit of distortion; by default 0.1.
         legacy_flags: reproduce the published environment's slip in features 0, 2 and 3.
-        features_only: leave the pixels off the device; `observation.pixels` is None.
-        observe_sensitivity: add the log of the CTU's sensitivity to the features.
-        weight_range: (low, high); draw the distortion weight of each episode, log-uniformly,
-            and add its log to the features.
-        budget_range: (low, high) in bits per pixel; draw a target size for each episode and add
-            three features. Bits then earn nothing, and cost only beyond the target.
-        overshoot_weight: the price of overshooting by one CTU's share of the budget.
-        cues_only: show the dataset's cues in place of the pixels and the paper's features. A
-            build makes them alike for every model, so one policy can serve all.
+        preset: what gives the defaults of the settings: "paper", or "data" for the best that the
+            dataset allows. By default "paper" for a dataset with the paper's blocks and QPs.
         indices: use only the pictures at these positions.
+        **settings: the others of `Settings`.
     """
 
-    _weights: ClassVar[tuple[str, ...]] = (
+    weight_names: ClassVar[tuple[str, ...]] = (
         "distortion_weight",
         "overshoot_weight",
         "weight_range",
@@ -78,17 +72,12 @@ class Params(EnvParams):
     def __init__(
         self,
         dataset: Dataset | PathLike,
-        distortion_weight: Numbers = 0.1,
+        distortion_weight: Numbers | None = None,
         legacy_flags: bool = False,
         *,
-        distortion: str | None = None,
-        features_only: bool = False,
-        observe_sensitivity: bool = False,
-        weight_range: Numbers | None = None,
-        budget_range: Numbers | None = None,
-        overshoot_weight: Numbers = 1.0,
-        cues_only: bool = False,
+        preset: Preset | None = None,
         indices: datafile.Indices = None,
+        **settings: object,
     ) -> None:
         if isinstance(dataset, Dataset):
             header, first = None, dataset if indices is None else dataset.subset(indices)
@@ -100,13 +89,18 @@ class Params(EnvParams):
             raise InputError(
                 f"Params needs a coding.Dataset or its file, not {type(dataset).__name__}"
             )
-        distortion = distortion or next(iter(first.distortions))
+        for name in settings:
+            check_choice("setting", name, values_of(Settings(), Settings))
+        given: Json = settings | {"distortion_weight": distortion_weight}
+        chosen = Settings(**given).resolved(first, preset)
+        distortion, cues_only = str(chosen.distortion), chosen.cues_only
+        observe_sensitivity = chosen.observe_sensitivity
         check_choice("distortion table", distortion, first.distortions)
         if observe_sensitivity and first.sensitivity is None:
             raise InputError("observe_sensitivity needs a dataset built with a classifier")
         if cues_only and (first.cues is None or observe_sensitivity):
             raise InputError("cues_only needs a dataset with cues, and no observe_sensitivity")
-        tiles, features_only = platform.tuning().tiles, features_only or cues_only
+        tiles, features_only = platform.tuning().tiles, chosen.features_only or cues_only
 
         def tables(part: Dataset) -> Tables | LaneTables:
             cues = part.cues if cues_only else None
@@ -117,29 +111,28 @@ class Params(EnvParams):
             pixels = None if features_only else part.pixels
             return laid_out(tiles, pixels, features, part.bpp, part.distortions[distortion])
 
-        def read(chosen: np.ndarray) -> Tables | LaneTables:
+        def read(part: np.ndarray) -> Tables | LaneTables:
             assert header is not None
             if not features_only:
-                return tables(read_rows(header, rows[chosen]))
+                return tables(read_rows(header, rows[part]))
             # The features come from the pixels, which must not pile up in memory.
-            blocks = np.array_split(rows[chosen], -(-len(chosen) // _PICTURES_AT_ONCE))
+            blocks = np.array_split(rows[part], -(-len(part) // _PICTURES_AT_ONCE))
             parts = [tables(read_rows(header, block)) for block in blocks]
             return jax.tree.map(lambda *each: np.concatenate(each), *parts)
 
         if header is not None:
-            marks = functools.partial(header.marks, rows, read_rows)
-            source = Source(len(rows), read, lambda: header.fingerprint_of(rows), marks)
+            hashes = functools.partial(header.hashes, rows, read_rows)
+            source = Source(len(rows), read, lambda: header.fingerprint_of(rows), hashes)
         elif features_only:  # the dataset itself is let go, with its pixels
             hashed = (
                 first.bpp,
                 first.distortions[distortion],
                 first.cues if cues_only else first.mask_means,
             )
-            source = Source.of(tables(first), lambda: hash_of(hashed), first.marks().copy)
+            source = Source.of(tables(first), lambda: hash_of(hashed), first.hashes().copy)
         else:
-            source = Source.of(tables(first), first.fingerprint, first.marks)
-        weights = distortion_weight, overshoot_weight, weight_range, budget_range
-        self._set(
+            source = Source.of(tables(first), first.fingerprint, first.hashes)
+        super().__init__(
             source=source,
             distortion=distortion,
             grid=first.grid,
@@ -152,8 +145,18 @@ class Params(EnvParams):
             observe_sensitivity=bool(observe_sensitivity),
             guide_model=first.provenance.get("model"),
             guide_input=(size := first.provenance.get("model_input")) and tuple(size),
-            **{k: self._checked(k, v) for k, v in zip(self._weights, weights, strict=True)},
+            **{name: self._checked(name, getattr(chosen, name)) for name in self.weight_names},
         )
+
+    def replace(self, **weights: PyTree) -> Self:
+        """A copy with other weights, sharing the data. Nothing recompiles, and `vmap` works."""
+        copy = super().replace(**weights)
+        if "distortion_weight" in weights and copy.weight_range is not None:
+            raise InputError(
+                "each episode draws its own weight from weight_range; to fix one, make the "
+                "parameters with distortion_weight="
+            )
+        return copy
 
     def extent(self) -> tuple[int | jax.Array, int | jax.Array]:
         """How many blocks a picture has, and how many are in each row."""
@@ -176,7 +179,7 @@ class Params(EnvParams):
 class Padded(Params):
     """The same episodes with idle steps at their end, so that many grids share one program."""
 
-    _weights = (*Params._weights, "real")  # noqa: SLF001
+    weight_names = (*Params.weight_names, "real")
     real: tuple[jax.Array, jax.Array]
 
     def __init__(self, params: Params) -> None:
@@ -185,7 +188,9 @@ class Padded(Params):
         data = padded(params.source.read(np.arange(len(params))), count)
         kept = {name: value for name, value in vars(params).items() if name != "source"}
         real = tuple(map(np.int32, params.extent()))
-        self._set(**kept | {"data": data, "grid": (count // columns, columns), "real": real})
+        EnvParams.__init__(
+            self, **kept | {"data": data, "grid": (count // columns, columns), "real": real}
+        )
 
     def extent(self) -> tuple[jax.Array, jax.Array]:
         """Of the picture itself."""

@@ -20,7 +20,7 @@ from jaxenv.coloring.metrics import dataset_scores, instances, scores
 from jaxenv.coloring.objects import Objects, measure_objects
 from jaxenv.coloring.params import Params
 from jaxenv.coloring.plots import render
-from jaxenv.coloring.settings import Augment
+from jaxenv.coloring.settings import Augment, Rules, Weights
 from jaxenv.coloring.stacks import Stack, read_stacks
 
 version = "v0"
@@ -32,8 +32,10 @@ __all__ = [
     "Dataset",
     "Objects",
     "Params",
+    "Rules",
     "Stack",
     "State",
+    "Weights",
     "action_rewards",
     "action_space",
     "dataset_scores",

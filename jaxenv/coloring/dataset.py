@@ -17,7 +17,7 @@ from jaxenv.coloring.labels import Numbered, Splitting, as_instances, numbered
 from jaxenv.coloring.stacks import Channels, Stack, checked_channels, image_stack, labeled_stacks
 from jaxenv.core.errors import InputError, Remarks, check_positive, naming
 from jaxenv.core.memory import aligned_empty, check_memory
-from jaxenv.core.sources import marks_of
+from jaxenv.core.sources import hashes_of
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io import datafile
 from jaxenv.io.axes import Note
@@ -229,11 +229,11 @@ class Dataset:
         """Write one safetensors file. An existing one is replaced only when the new is whole."""
         arrays = self._arrays()
         texts = {"names": self.names, "sources": self.sources}
-        datafile.write(path, KIND, arrays, texts, self.marks(), provenance=dict(self.provenance))
+        datafile.write(path, KIND, arrays, texts, self.hashes(), provenance=dict(self.provenance))
 
-    def marks(self) -> np.ndarray:
+    def hashes(self) -> np.ndarray:
         """uint64 (count,): a hash of each image, by which it is known under any name."""
-        return marks_of(self.example(i)[0] for i in range(len(self)))
+        return hashes_of(self.example(i)[0] for i in range(len(self)))
 
     def fingerprint(self) -> str:
         """A hash of the arrays, which is also that of their file."""

@@ -18,7 +18,6 @@ from jaxenv.coloring.stacks import (
     checked_channels,
     image_stack,
     labeled_stacks,
-    read_stacks,
 )
 from jaxenv.core.errors import InputError, Remarks, check_choice, naming, remark
 from jaxenv.io.axes import Note, checked_axes
@@ -89,14 +88,6 @@ def read_folder(
         chosen = channels and [*channels]
         recipe = {"made_by": "read_folder", "intensity": intensity, "channels": chosen}
         return Dataset.from_examples(examples, remarks, recipe, anisotropy)
-
-
-def read_image(path: PathLike) -> np.ndarray:
-    """(*space, channels), in the file's own dtype, from a file of one image or volume."""
-    stacks = read_stacks(path)
-    if sum(len(stack.frames) for stack in stacks) > 1:
-        raise InputError(f"{path}: holds several frames; read them with coloring.read_stacks")
-    return stacks[0].frames[0]
 
 
 def read_labels(path: PathLike, axes: str | None = None, key: str | None = None) -> np.ndarray:

@@ -14,10 +14,19 @@ IOUS = (0.5, 0.6, 0.7, 0.8, 0.9)
 _MEANS = ("adapted_rand_error", "voi_split", "voi_merge", "best_dice", "count_difference", "aji")
 
 
-def instances(colors: ArrayLike, min_pixels: int = SMALLEST_INSTANCE) -> np.ndarray:
-    """int32 labels from 1: connected regions of one color. Color 0 and small regions become 0."""
+def instances(colors: ArrayLike, min_pixels: int | None = None) -> np.ndarray:
+    """int32 labels from 1: connected regions of one color. Color 0 and small regions become 0.
+
+    By default a region is small below a twentieth of the median region, or 100 pixels if that is
+    less. The median leaves out specks, which together hold a twentieth of the colored pixels.
+    """
     measure = import_extra("skimage.measure", "coloring")
-    return without_small(measure.label(np.asarray(colors), connectivity=1), min_pixels)
+    labels = measure.label(np.asarray(colors), connectivity=1)
+    if min_pixels is None:
+        areas = np.sort(np.bincount(labels.ravel())[1:])
+        usual = areas[areas.cumsum() >= areas.sum() / 20]
+        min_pixels = min(int(np.median(usual)) // 20, SMALLEST_INSTANCE) if usual.size else 0
+    return without_small(labels, min_pixels)
 
 
 def without_small(labels: np.ndarray, min_pixels: int) -> np.ndarray:

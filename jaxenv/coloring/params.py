@@ -13,11 +13,12 @@ import numpy as np
 from jaxenv.coloring.dataset import Dataset
 from jaxenv.coloring.objects import Objects, crop_capacity, measure_objects, spread
 from jaxenv.coloring.scenes import Index, Scenes, opened, source_of
-from jaxenv.coloring.settings import PRESETS, Augment, Settings
+from jaxenv.coloring.settings import PRESETS, Augment, Rules, Settings, Weights
 from jaxenv.core import platform
 from jaxenv.core.checks import checked_weight
 from jaxenv.core.errors import InputError, check_choice
 from jaxenv.core.params import EnvParams, as_json
+from jaxenv.core.settings import fallbacks
 from jaxenv.core.sources import Source
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io import datafile
@@ -36,20 +37,18 @@ class Params(EnvParams):
     Args:
         dataset: the images, with labels for training or without for inference; or their file.
             `fit` reads a file straight onto the devices, in parts if it is too large for them.
-        size: the crop, one number or one for each axis. By default 224x224 or 32x64x64, or the
-            largest image where that is smaller.
-        augment: True for every augmentation, or an `Augment`.
+        size: the crop, one number or one for each axis. By default it suits the objects. With the
+            paper's presets it is 224x224 or 32x64x64. It is no larger than the largest image.
+        augment: True for every augmentation, or an `Augment`. By default it is on, unless a preset
+            is named. `reset(index=...)` never augments.
         preset: what gives the defaults of the settings: the paper's "cremi" or "leaves", or "data"
-            for those that suit the labeled objects' size and density, with a crop to match.
+            for those that suit the labeled objects' size and density. By default "data", or "cremi"
+            for images without labeled objects.
         indices: use only the images at these positions.
-        **settings: `split_weight`, `merge_weight`, `first_background_weight`, `background_weight`,
-            `steps`, `max_steps`, `split`, `ring_radii`, `ring_stride`, `core_ratios`, `min_size`,
-            `scored_seeds`, `scored_neighbors`, `score_all`, `observe_colors`, `observe_actions`,
-            `half_resolution`, `warm_start_steps`, `fit`, `max_instances`, `reward_parts`,
-            `anisotropy` and `object_share`.
+        **settings: those of `Weights` and `Rules`, `fit` and `reward_parts`.
     """
 
-    _weights = ("split_weight", "merge_weight", "first_background_weight", "background_weight")
+    weight_names = tuple(fallbacks(Weights()))
     data: Scenes
     settings: Settings
     objects: Objects | None
@@ -64,28 +63,32 @@ class Params(EnvParams):
         self,
         dataset: Dataset | PathLike,
         size: int | Sequence[int] | None = None,
-        augment: bool | Augment = False,
+        augment: bool | Augment | None = None,
         *,
-        preset: str = "cremi",
+        preset: str | None = None,
         indices: datafile.Indices = None,
         **settings: PyTree,
     ) -> None:
         source, index = opened(dataset, indices)
+        if preset is None:
+            has_objects = index.ids is not None and index.ids[spread(source.count)].any()
+            preset = "data" if has_objects else "cremi"
+            augment = bool(has_objects) if augment is None else augment
         check_choice("preset", preset, (*PRESETS, "data"))
-        known = [*self._weights, *(f.name for f in dataclasses.fields(Settings) if f.repr)]
+        known = [*self.weight_names, *(f.name for f in dataclasses.fields(Settings) if f.repr)]
         for name in settings:
             check_choice("setting", name, known)
         space, objects = tuple(index.shapes.max(0).tolist()), None
         if preset == "data":
             objects = measure_objects(index.read(spread(source.count)))
             size = tuple(map(min, objects.crop, space)) if size is None else size
-        chosen = (objects.settings if objects else PRESETS[preset]) | {
-            k: v for k, v in settings.items() if v is not None
-        }
-        weights = {name: checked_weight(name, chosen.pop(name)) for name in self._weights}
-        for name in {"ring_radii", "core_ratios"} & chosen.keys():
+        chosen = fallbacks(Weights()) | fallbacks(Rules())
+        chosen |= objects.settings if objects else PRESETS[preset]
+        chosen |= {name: value for name, value in settings.items() if value is not None}
+        weights = {name: checked_weight(name, chosen.pop(name)) for name in self.weight_names}
+        for name in ("ring_radii", "core_ratios"):
             chosen[name] = tuple(np.atleast_1d(chosen[name]).tolist())
-        chosen.setdefault("max_steps", chosen.get("steps", Settings.steps))
+        chosen.setdefault("max_steps", chosen["steps"])
         size = _crop_size(size, space)
         if objects and "max_instances" not in chosen and chosen.get("fit") != "resize":
             chosen["max_instances"] = crop_capacity(index, size)
@@ -94,7 +97,7 @@ class Params(EnvParams):
             raise InputError("warm_start_steps needs a dataset with labels")
         augmentation = augment if isinstance(augment, Augment) else Augment() if augment else None
         products = platform.tuning().products
-        self._set(
+        super().__init__(
             source=source,
             settings=Settings(size=size, augment=augmentation, products=products, **chosen),
             objects=objects,

@@ -49,8 +49,8 @@ def opened(dataset: Dataset | PathLike, indices: datafile.Indices) -> tuple[Sour
         held = dataset if indices is None else dataset.subset(indices)
         index = Index(held.shapes, held.ids, held.names.__getitem__, held.subset, held.provenance)
         if not held.is_mixed:
-            return Source.of(_stacked(held), held.fingerprint, held.marks), index
-        return _source(index, held.fingerprint, held.marks), index
+            return Source.of(_stacked(held), held.fingerprint, held.hashes), index
+        return _source(index, held.fingerprint, held.hashes), index
     if not isinstance(dataset, str | os.PathLike):
         raise InputError(
             f"Params needs a coloring.Dataset or its file, not {type(dataset).__name__}"
@@ -65,7 +65,7 @@ def opened(dataset: Dataset | PathLike, indices: datafile.Indices) -> tuple[Sour
         header.details["provenance"],
     )
     source = _source(
-        index, lambda: header.fingerprint_of(rows), lambda: header.marks(rows, read_rows)
+        index, lambda: header.fingerprint_of(rows), lambda: header.hashes(rows, read_rows)
     )
     return source, index
 
@@ -90,9 +90,9 @@ def as_dataset(scenes: Scenes) -> Dataset:
     return Dataset(each(images), shapes, None if labels is None else each(labels), ids, names)
 
 
-def _source(index: Index, digest: Callable[[], str], marks: Callable[[], np.ndarray]) -> Source:
+def _source(index: Index, digest: Callable[[], str], hashes: Callable[[], np.ndarray]) -> Source:
     if (index.shapes == index.shapes[0]).all():
-        return Source(len(index.shapes), lambda rows: _stacked(index.read(rows)), digest, marks)
+        return Source(len(index.shapes), lambda rows: _stacked(index.read(rows)), digest, hashes)
     counts = patches.patch_counts(index.shapes)
     largest = np.sort(counts)[::-1].cumsum()
 
@@ -124,7 +124,7 @@ def _source(index: Index, digest: Callable[[], str], marks: Callable[[], np.ndar
             }
         )
 
-    return Source(len(counts), read, digest, marks, resized=resized)
+    return Source(len(counts), read, digest, hashes, resized=resized)
 
 
 def _label_type(dataset: Dataset) -> type:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from jaxenv.core.errors import InputError, check_choice, check_fraction, check_positive
+from jaxenv.core.settings import auto
 from jaxenv.core.types import Json
 
 MOST_STEPS = 12
@@ -39,30 +41,69 @@ class Augment:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """What shapes the compiled program. The defaults are the CREMI preset's."""
+class Weights:
+    """The reward's weights. Their defaults come from the preset; the fallbacks are CREMI's."""
+
+    split_weight: float = auto(1.5)
+    """The reward for differing from neighbors."""
+    merge_weight: float = auto(1.0)
+    """The reward for matching one's own instance."""
+    first_background_weight: float = auto(0.5)
+    """The background's share of the first step's reward."""
+    background_weight: float = auto(0.5)
+    """The price of coloring background later."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    """The static settings of `Params` and `jaxenv train coloring`, with defaults likewise."""
+
+    steps: int = auto(6)
+    """Bits in a color."""
+    max_steps: int | None = None
+    """End episodes after this many steps."""
+    split: Literal["proximity", "instance"] = auto("proximity")
+    """Which split reward."""
+    ring_radii: tuple[int, ...] = auto((12, 18))
+    """How far neighbors may lie."""
+    ring_stride: int = auto(2)
+    """Rings are dilated on every n-th pixel."""
+    core_ratios: tuple[float, ...] = auto((1.1,))
+    """Each core's width over its instance's."""
+    min_size: int = auto(20)
+    """Cores are not eroded below this width."""
+    score_all: bool = auto(False)
+    """Reward every instance of a crop, not a sample of them."""
+    scored_seeds: int = auto(8)
+    """Instances drawn for scoring, where not all are scored."""
+    scored_neighbors: int = auto(8)
+    """Neighbors scored with each drawn instance."""
+    observe_colors: bool = False
+    """Show the colors as one plane."""
+    observe_actions: bool = True
+    """Show each past action as a plane."""
+    half_resolution: bool = False
+    """Act on blocks of 2x2 pixels."""
+    warm_start_steps: int = 0
+    """In training, play this many steps from the labels first."""
+    max_instances: int | None = None
+    """The most instances in a crop; by default worked out from the data."""
+    anisotropy: float = auto(1.0)
+    """A voxel's depth over its width, which flattens the rings."""
+    object_share: float = auto(0.0)
+    """The share of crops that are aimed at an object."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Rules):
+    """What shapes the compiled program, all of it resolved."""
 
     size: tuple[int, ...]
     max_instances: int
     max_steps: int
     augment: Augment | None = None
-    steps: int = 6
-    split: str = "proximity"
-    ring_radii: tuple[int, ...] = (12, 18)
-    ring_stride: int = 2
-    core_ratios: tuple[float, ...] = (1.1,)
-    min_size: int = 20
-    scored_seeds: int = 8
-    scored_neighbors: int = 8
-    score_all: bool = False
-    observe_colors: bool = False
-    observe_actions: bool = True
-    half_resolution: bool = False
-    warm_start_steps: int = 0
     fit: str = "crop"
     reward_parts: bool = False
-    anisotropy: float = 1.0
-    object_share: float = 0.0
     products: bool = field(default=False, repr=False)  # the platform's choice, not the user's
 
     def __post_init__(self) -> None:
@@ -108,16 +149,10 @@ class Settings:
 
 
 PRESETS: dict[str, Json] = {
-    "cremi": {
-        "split_weight": 1.5,
-        "merge_weight": 1.0,
-        "first_background_weight": 0.5,
-        "background_weight": 0.5,
-    },
+    "cremi": {},
     "leaves": {
         "split": "instance",
         "split_weight": 3.0,
-        "merge_weight": 1.0,
         "first_background_weight": 0.3,
         "background_weight": 0.3,
         "ring_radii": (16,),

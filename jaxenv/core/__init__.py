@@ -4,7 +4,7 @@ from jaxenv.core.errors import InputError, InputWarning
 from jaxenv.core.params import EnvParams
 from jaxenv.core.rollouts import Trajectory, rollout
 from jaxenv.core.spaces import Box, Discrete, MultiBinary
-from jaxenv.core.types import Env, HasActionRewards, Observable, TimeStep
+from jaxenv.core.types import Env, HasActionRewards, Observable, TimeStep, Traits
 from jaxenv.core.wrappers import AutoReset, add_reward
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "MultiBinary",
     "Observable",
     "TimeStep",
+    "Traits",
     "Trajectory",
     "add_reward",
     "rollout",

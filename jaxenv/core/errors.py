@@ -67,24 +67,29 @@ def check_choice(setting: str, value: object, choices: Iterable[str]) -> None:
 
 
 def check_positive(**settings: float) -> None:
-    """Refuse any setting that is not a finite number above zero. A sweep's traced ones pass."""
+    """Refuse any setting that is not a finite number above zero."""
     for name, value in settings.items():
-        if not isinstance(value, jax.core.Tracer) and not 0 < value < float("inf"):
+        if _is_known(value) and not 0 < value < float("inf"):
             raise InputError(f"{name} must be above 0, not {value}")
 
 
 def check_not_negative(**settings: float) -> None:
     """Refuse any setting that is not a finite number, 0 or above."""
     for name, value in settings.items():
-        if not isinstance(value, jax.core.Tracer) and not 0 <= value < float("inf"):
+        if _is_known(value) and not 0 <= value < float("inf"):
             raise InputError(f"{name} must be 0 or above, not {value}")
 
 
 def check_fraction(**settings: float) -> None:
     """Refuse any setting outside 0 to 1."""
     for name, value in settings.items():
-        if not isinstance(value, jax.core.Tracer) and not 0 <= value <= 1:
+        if _is_known(value) and not 0 <= value <= 1:
             raise InputError(f"{name} must be from 0 to 1, not {value}")
+
+
+def _is_known(value: object) -> bool:
+    """A setting is None until it is resolved, and traced in a sweep."""
+    return not isinstance(value, jax.core.Tracer | None)
 
 
 def check_seed(seed: int, count: int = 1) -> None:

@@ -36,13 +36,15 @@ class Shard(NamedTuple):
 class EnvParams:
     """Device arrays and settings, passed to `reset` and `step` as an argument.
 
-    A subclass's constructor calls `_set`, with either `data` or a `source` of it. `data` and the
-    attributes named in `_weights` are pytree leaves; every other attribute is static and must be
-    hashable.
+    A subclass's constructor ends with `super().__init__(data=..., ...)`. `data` and the attributes
+    in `weight_names` are pytree leaves; every other attribute is static and must be hashable.
     """
 
-    _weights: ClassVar[tuple[str, ...]] = ()
+    weight_names: ClassVar[tuple[str, ...]] = ()
     shard: Shard | None = None
+
+    def __init__(self, **attributes: object) -> None:
+        vars(self).update(attributes)
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
@@ -76,9 +78,16 @@ class EnvParams:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), self.data)
 
     @property
+    def nbytes(self) -> int:
+        """The size of `data`. Asking places nothing."""
+        if "data" not in vars(self):
+            return self.source.bytes_of(len(self))
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.data))
+
+    @property
     def weights(self) -> dict[str, PyTree]:
         """What `replace` can change, by name."""
-        return {name: vars(self)[name] for name in self._weights}
+        return {name: vars(self)[name] for name in self.weight_names}
 
     def draw(self, key: jax.Array, shape: tuple[int, ...] = ()) -> jax.Array:
         """int32 `shape`: random rows of `data`, never its padding."""
@@ -95,9 +104,9 @@ class EnvParams:
     def replace(self, **weights: PyTree) -> Self:
         """A copy with other weights, sharing the data. Nothing recompiles, and `vmap` works."""
         for name in weights:
-            if name in ("data", *vars(self)) and name not in self._weights:
+            if name in ("data", *vars(self)) and name not in self.weight_names:
                 raise InputError(f"{name} is not a weight; build new Params to change it")
-            check_choice("weight", name, self._weights)
+            check_choice("weight", name, self.weight_names)
         return self._with(**{name: self._checked(name, value) for name, value in weights.items()})
 
     def with_data(self, data: PyTree, shard: Shard | None = None) -> Self:
@@ -121,16 +130,13 @@ class EnvParams:
         """A weight as it is stored, or an error."""
         return checked_weight(name, value)
 
-    def _set(self, **attributes: object) -> None:
-        vars(self).update(attributes)
-
     def _with(self, **attributes: object) -> Self:
         copy = object.__new__(type(self))
         vars(copy).update(vars(self) | attributes)
         return copy
 
     def _static(self) -> _Static:
-        moving = ("data", "source", "shard", *self._weights)
+        moving = ("data", "source", "shard", *self.weight_names)
         return tuple(sorted(item for item in vars(self).items() if item[0] not in moving))
 
     def _flatten(self) -> tuple[list[tuple[jax.tree_util.GetAttrKey, PyTree]], _Static]:
@@ -141,7 +147,7 @@ class EnvParams:
     def _unflatten(cls, static: _Static, leaves: Iterable[PyTree]) -> Self:
         params = object.__new__(cls)
         vars(params).update(static)
-        vars(params).update(zip(("data", "shard", *cls._weights), leaves, strict=True))
+        vars(params).update(zip(("data", "shard", *cls.weight_names), leaves, strict=True))
         return params
 
 

@@ -32,13 +32,13 @@ class Shares(NamedTuple):
 def deal(params: EnvParams) -> Shares:
     """Share the examples out. Processes that were each given other data keep it to themselves."""
     owners = np.array([device.process_index for device in mesh.all_devices().devices])
-    mine, marks = owners == jax.process_index(), np.array([[len(params), 0]])
+    mine, hashes = owners == jax.process_index(), np.array([[len(params), 0]])
     if jax.process_count() > 1:
-        marks = gathered(np.array([len(params), int(params.source.fingerprint[:7], 16)], np.int32))
-    if (marks == marks[0]).all():
+        hashes = gathered(np.array([len(params), int(params.source.fingerprint[:7], 16)], np.int32))
+    if (hashes == hashes[0]).all():
         parts = [_dealt(len(params), len(owners))]
     else:
-        parts = [_dealt(count, np.sum(owners == i)) for i, (count, _) in enumerate(marks)]
+        parts = [_dealt(count, np.sum(owners == i)) for i, (count, _) in enumerate(hashes)]
     starts, counts, worth = map(np.concatenate, zip(*parts, strict=True))
     rows = [start + np.arange(n) for start, n in zip(starts[mine], counts[mine], strict=True)]
     return Shares(rows, counts, (worth / worth.mean()).astype(np.float32))

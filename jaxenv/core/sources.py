@@ -22,7 +22,7 @@ class Source:
         count: how many there are.
         read: from int positions (rows,) to a pytree of host arrays with that leading axis.
         digest: gives a hash of the examples.
-        marks: gives uint64 (count,), a hash of each one's content; None where that is unknown.
+        hashes: gives uint64 (count,), a hash of each one's content; None where that is unknown.
         in_memory: reading a run of rows copies nothing.
         resized: where examples share their arrays' room, gives `row_among` from `row` and a count.
     """
@@ -30,7 +30,7 @@ class Source:
     count: int
     read: Callable[[np.ndarray], PyTree]
     digest: Callable[[], str]
-    marks: Callable[[], np.ndarray] | None = None
+    hashes: Callable[[], np.ndarray] | None = None
     in_memory: bool = False
     resized: Callable[[PyTree, int], PyTree] | None = None
 
@@ -39,7 +39,7 @@ class Source:
         cls,
         arrays: PyTree,
         digest: Callable[[], str] | None = None,
-        marks: Callable[[], np.ndarray] | None = None,
+        hashes: Callable[[], np.ndarray] | None = None,
     ) -> Source:
         """The rows of arrays that share their first axis."""
 
@@ -49,7 +49,7 @@ class Source:
             return jax.tree.map(lambda leaf: np.asarray(leaf)[chosen], arrays)
 
         digest = digest or functools.partial(hash_of, arrays)
-        return cls(len(jax.tree.leaves(arrays)[0]), read, digest, marks, in_memory=True)
+        return cls(len(jax.tree.leaves(arrays)[0]), read, digest, hashes, in_memory=True)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -96,6 +96,6 @@ def hash_of(tree: PyTree) -> str:
     return digest.hexdigest()[:16]
 
 
-def marks_of(examples: Iterable[PyTree]) -> np.ndarray:
+def hashes_of(examples: Iterable[PyTree]) -> np.ndarray:
     """uint64 (examples,): `hash_of` each."""
     return np.array([int(hash_of(example), 16) for example in examples], np.uint64)

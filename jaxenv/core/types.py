@@ -86,6 +86,35 @@ class HasActionRewards(Protocol[SomeState, Params]):
         """float32 (actions,)."""
 
 
+class Traits(NamedTuple):
+    """What an environment tells agents about itself, so that they can choose their defaults.
+
+    Attributes:
+        linked: an action can change later rewards.
+        tabulated: rewards are looked up in tables that were measured on a dataset's examples.
+        pixels: the observation holds pixels of those examples.
+        simulated: each step runs a neural network, and so is slow.
+    """
+
+    linked: bool = True
+    tabulated: bool = False
+    pixels: bool = False
+    simulated: bool = False
+
+
+@runtime_checkable
+class HasTraits(Protocol[Params]):
+    """An environment that says what kind it is."""
+
+    def traits(self, params: Params) -> Traits:
+        """With these parameters."""
+
+
+def traits_of(env: object, params: object) -> Traits:
+    """An environment's own, or else those of a control task."""
+    return env.traits(params) if isinstance(env, HasTraits) else Traits()
+
+
 @runtime_checkable
 class HasDefaultParams(Protocol):
     """An environment that `jaxenv train module:Name` can get its parameters from."""

@@ -12,7 +12,16 @@ import jax.numpy as jnp
 
 from jaxenv.core.errors import InputError
 from jaxenv.core.spaces import Discrete, Space
-from jaxenv.core.types import AnyEnv, HasActionRewards, Observable, PyTree, TimeStep, select
+from jaxenv.core.types import (
+    AnyEnv,
+    HasActionRewards,
+    Observable,
+    PyTree,
+    TimeStep,
+    Traits,
+    select,
+    traits_of,
+)
 
 RewardTerm = Callable[[PyTree, PyTree, TimeStep, PyTree], jax.Array]
 
@@ -34,6 +43,10 @@ class Wrapper:
     def max_steps(self, params: PyTree) -> int:
         """The most steps that an episode can last."""
         return self.env.max_steps(params)
+
+    def traits(self, params: PyTree) -> Traits:
+        """What kind of environment it is."""
+        return traits_of(self.env, params)
 
 
 class AutoResetState(NamedTuple):

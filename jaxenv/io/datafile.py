@@ -31,7 +31,7 @@ Indices: TypeAlias = slice | int | Sequence[int] | np.ndarray | None
 FORMAT_VERSION = 2
 RAGGED = "ragged/"
 """Begins the name of a flat array whose rows differ in length. Each of its pieces is a row."""
-_TEXT, _SUMS, _ENDS, _MARKS = "text/", "crc32/", "ends/", "marks"
+_TEXT, _SUMS, _ENDS, _HASHES = "text/", "crc32/", "ends/", "marks"
 _BLOCK_BYTES = 32 * 2**20
 _MOST_HEADER_BYTES = 100_000_000  # the limit of every safetensors reader
 _CODES = {"uint8": "U8", "uint16": "U16", "uint32": "U32", "uint64": "U64", "int8": "I8"}
@@ -84,10 +84,10 @@ class Stored(NamedTuple):
         return array
 
 
-class Marked(Protocol):
+class Hashed(Protocol):
     """A dataset."""
 
-    def marks(self) -> np.ndarray:
+    def hashes(self) -> np.ndarray:
         """uint64 (examples,): a hash of each one's content."""
 
 
@@ -112,7 +112,7 @@ class Header:
         if self.version == 1:
             with reaching(self.path):
                 _check_whole(self.path, last_change(self.path))
-        return {k: v for k, v in self.stored.items() if not k.startswith(_TEXT) and k != _MARKS}
+        return {k: v for k, v in self.stored.items() if not k.startswith(_TEXT) and k != _HASHES}
 
     def read(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         """Each array's rows at these positions."""
@@ -133,12 +133,12 @@ class Header:
         except UnicodeDecodeError as error:
             raise InputError(f"{self.path}: its {name} are damaged") from error
 
-    def marks(self, rows: np.ndarray, read: Callable[[Header, np.ndarray], Marked]) -> np.ndarray:
+    def hashes(self, rows: np.ndarray, read: Callable[[Header, np.ndarray], Hashed]) -> np.ndarray:
         """uint64 (rows,): the hash of each row's content. For version 1 it has to `read` them."""
-        if _MARKS in self.stored:
-            return self.stored[_MARKS].read(rows)
+        if _HASHES in self.stored:
+            return self.stored[_HASHES].read(rows)
         return np.concatenate(
-            [read(self, rows[i : i + 64]).marks() for i in range(0, len(rows), 64)]
+            [read(self, rows[i : i + 64]).hashes() for i in range(0, len(rows), 64)]
         )
 
     def fingerprint_of(self, rows: np.ndarray) -> str:
@@ -154,7 +154,7 @@ def write(
     kind: str,
     arrays: Mapping[str, Pieces],
     texts: Mapping[str, Sequence[str]],
-    marks: np.ndarray | None = None,
+    hashes: np.ndarray | None = None,
     **details: object,
 ) -> None:
     """Store arrays, each joined from pieces along its first axis, a block at a time, atomically."""
@@ -166,7 +166,7 @@ def write(
         "details": json.dumps(details),
     }
     small = {_TEXT + name: _as_octets(lines) for name, lines in texts.items()}
-    small |= {} if marks is None else {_MARKS: marks}
+    small |= {} if hashes is None else {_HASHES: hashes}
     for name in (name for name in arrays if name.startswith(RAGGED)):
         small[_ENDS + name] = np.cumsum([piece.shape[0] for piece in arrays[name]], dtype=np.int64)
     sums |= {name: [_row_sums(array)] for name, array in small.items()}

@@ -5,6 +5,8 @@ from __future__ import annotations
 import numpy as np
 from etils import epy
 
+from jaxenv.core.errors import remark
+from jaxenv.core.settings import fallbacks, filled, unresolved, values_of
 from jaxenv.sequences.frames import Preparation
 
 with epy.lazy_imports():  # stepping and training need no image library
@@ -12,6 +14,8 @@ with epy.lazy_imports():  # stepping and training need no image library
 
 _MOST_CHANGES = 0.03
 _MARGIN = 2
+_STUDIED_STEPS = 1000
+_NOTABLE, _MOST_LOST = 0.02, 0.25  # shares of what moves
 
 
 def gray(picture: np.ndarray) -> np.ndarray:
@@ -46,6 +50,27 @@ def preparation_for(
     """It lights what is brighter than the commonest gray, and clears the score."""
     cleared = first_row(backdrop, blank) * size[0] // len(backdrop)
     return Preparation(threshold=min(blank + _MARGIN, 254), size=size, cleared_rows=cleared)
+
+
+def resolved(preparation: Preparation, states: np.ndarray) -> Preparation:
+    """What was left open, from the first steps of (episodes, steps, height, width, ...).
+
+    Pong's values stand, unless others keep more of what moves.
+    """
+    if not unresolved(preparation):
+        return preparation
+    some = np.asarray(states[: -(-_STUDIED_STEPS // states.shape[1]), :_STUDIED_STEPS])
+    if some.dtype != np.uint8:
+        some = np.nan_to_num(some * (255.0 if some.max() <= 1 else 1)).clip(0, 255).astype(np.uint8)
+    pictures = np.stack([gray(picture) for episode in some for picture in episode])
+    found = preparation_for(*backdrop_of(pictures), preparation.size)
+    pongs = fallbacks(preparation)
+    pongs["cleared_rows"] = min(pongs["cleared_rows"], preparation.size[0] - 1)
+    usual, suited = (filled(preparation, each) for each in (pongs, values_of(found, Preparation)))
+    lost, least = (share_lost(pictures, each) for each in (usual, suited))
+    if min(lost, least) > _MOST_LOST:
+        remark(f"{min(lost, least):.0%} of what moves vanishes from the frames; see --threshold")
+    return suited if lost > least + _NOTABLE else usual
 
 
 def share_lost(pictures: np.ndarray, preparation: Preparation) -> float:

@@ -19,10 +19,11 @@ from jaxenv.core.checks import Numbers, is_traced
 from jaxenv.core.errors import InputError, first_line, naming
 from jaxenv.core.memory import aligned_empty, host_bytes
 from jaxenv.core.params import EnvParams
-from jaxenv.core.sources import Source, hash_of, marks_of
+from jaxenv.core.sources import Source, hash_of, hashes_of
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io import datafile
 from jaxenv.io.files import PathLike, last_change, load_npy
+from jaxenv.sequences import backdrops
 from jaxenv.sequences.frames import Preparation, packed
 
 FORMAT_VERSION = 1
@@ -48,7 +49,8 @@ class Episodes(EnvParams):
             channels; numbers in 0..255, or floats in 0..1.
         actions: whole numbers (episodes, steps).
         rewards: (episodes, steps).
-        preparation: how pictures become frames.
+        preparation: how pictures become frames. By default its threshold and cleared rows are
+            those that keep the most of what moves in the first thousand steps.
         lengths: (episodes,), the real steps of episodes that ended early.
         num_actions: by default one more than the highest action.
     """
@@ -96,9 +98,9 @@ class Episodes(EnvParams):
         if is_traced((indices, vars(self).get("data"))):
             rows = indices if is_traced(indices) else datafile.row_indices(indices, len(self))
             return self.with_data(jax.tree.map(lambda leaf: jnp.take(leaf, rows, 0), self.data))
-        rows, marks = datafile.row_indices(indices, len(self)), self.source.marks
+        rows, hashes = datafile.row_indices(indices, len(self)), self.source.hashes
         return self.with_source(
-            Source.of(self.source.read(rows), None, marks and marks()[rows].copy)
+            Source.of(self.source.read(rows), None, hashes and hashes()[rows].copy)
         )
 
     def frames(self, episode: ArrayLike, time: ArrayLike) -> jax.Array:
@@ -141,6 +143,7 @@ class Episodes(EnvParams):
             raise InputError(f"actions must be whole, 0 to {highest}, not {actions[~known][0]}")
         rows = datafile.row_indices(indices, count)
         scale, in_lanes = _scale(states, rows), platform.tuning().tiles == "lanes"
+        preparation = backdrops.resolved(preparation, states())
         small = actions.astype(np.int32), rewards.astype(np.float32), lengths.astype(np.int32)
 
         def read(chosen: np.ndarray) -> Arrays:
@@ -155,18 +158,19 @@ class Episodes(EnvParams):
             ends = [hash_of(states()[row, [0, -1]]).encode() for row in rows]
             return hash_of([np.array(ends), *(array[rows] for array in small)])
 
-        def marks() -> np.ndarray:
-            return marks_of((states()[row, [0, -1]], small[0][row]) for row in rows)
+        def hashes() -> np.ndarray:
+            return hashes_of((states()[row, [0, -1]], small[0][row]) for row in rows)
 
-        source = Source(len(rows), read, digest, marks)
+        source = Source(len(rows), read, digest, hashes)
         # Preparing is slow, so frames that fit are kept. With several processes, each needs few.
         if jax.process_count() == 1 and len(rows) * source.row_bytes < host_bytes() / 4:
             hashed = digest()  # now, so that the pictures can be let go
-            source = Source.of(read(np.arange(len(rows))), lambda: hashed, marks().copy)
+            source = Source.of(read(np.arange(len(rows))), lambda: hashed, hashes().copy)
         _check_not_blank(
             lambda i: _prepared(states, rows[[i]], preparation, scale), len(rows), preparation
         )
-        self._set(
+        EnvParams.__init__(
+            self,
             source=source,
             size=tuple(preparation.size),
             threshold=preparation.threshold,

@@ -14,6 +14,7 @@ import numpy as np
 from jaxenv.core.checks import is_traced
 from jaxenv.core.errors import InputError, check_positive
 from jaxenv.core.platform import computed_once
+from jaxenv.core.settings import auto, fallbacks, filled
 
 _LARGEST_SIDE = 4096  # keeps the resize's whole-number weights within int32
 _GRAY_WEIGHTS = (9798, 19235, 3735)  # ITU-R BT.601, in 32768ths
@@ -21,22 +22,22 @@ _GRAY_WEIGHTS = (9798, 19235, 3735)  # ITU-R BT.601, in 32768ths
 
 @dataclass(frozen=True, kw_only=True)
 class Preparation:
-    """How a picture becomes a frame. The defaults suit Pong."""
+    """How a picture becomes a frame. A recording chooses what is left open; see `Episodes`."""
 
-    threshold: int = 89
+    threshold: int = auto(89)
     """A pixel is on where its gray value, from 0 to 255, is above this."""
     size: tuple[int, int] = (96, 96)
     """Height and width to resize to."""
-    cleared_rows: int = 15
+    cleared_rows: int = auto(15)
     """Rows at the top that are turned off, after resizing; in Pong, the score."""
 
     def __post_init__(self) -> None:
         check_positive(size=min(self.size))
         if max(self.size) > _LARGEST_SIDE:
             raise InputError(f"size must be at most {_LARGEST_SIDE} a side, not {self.size}")
-        if not 0 <= self.threshold < 255:
+        if not 0 <= (self.threshold or 0) < 255:
             raise InputError(f"threshold must be from 0 to 254, not {self.threshold}")
-        if not 0 <= self.cleared_rows < self.size[0]:
+        if not 0 <= (self.cleared_rows or 0) < self.size[0]:
             raise InputError(f"cleared_rows must be from 0 to {self.size[0] - 1}")
 
 
@@ -47,13 +48,13 @@ def prepare(
 
     Values are in 0..255; any that are not bytes and never above 1 are taken as 0..1. Gray, then
     threshold, then a bilinear resize with half-pixel centers and no anti-aliasing, in exact
-    arithmetic and rounded half up.
+    arithmetic and rounded half up. What the preparation leaves open suits Pong.
     """
     if pictures.dtype != np.uint8 and not is_traced(pictures):
         low, high = np.asarray(pictures).min(), np.asarray(pictures).max()
         if not (low >= 0 and high <= 255):
             raise InputError(f"pictures must be within 0..255, but span {low} to {high}")
-    return _prepared(pictures, preparation)
+    return _prepared(pictures, filled(preparation, fallbacks(preparation)))
 
 
 @functools.partial(jax.jit, static_argnums=1)

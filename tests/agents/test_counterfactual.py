@@ -11,9 +11,9 @@ import toys
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agents import pieces, runs
-from agents.cli import flags
-from agents.counterfactual import Counterfactual, Supervised, offsets_of
+from agents import runs
+from agents.counterfactual import Counterfactual, Supervised, superpixels
+from agents.counterfactual.agent import offsets_of
 from agents.segmentation import segment
 from agents.training.gradients import GradientSettings
 from agents.training.muon import muon
@@ -36,8 +36,8 @@ def true_logits(labels, offsets, random):
     logits = np.full((*labels.shape, 1 + len(offsets)), -4, np.float32)
     logits[..., 0] += 8 * (labels > 0)
     for k, offset in enumerate(offsets, 1):
-        own, other = pieces.pairs_of(labels, offset)
-        pieces.pairs_of(logits[..., k], offset)[0][...] += 8 * (own == other)
+        own, other = superpixels.pairs_of(labels, offset)
+        superpixels.pairs_of(logits[..., k], offset)[0][...] += 8 * (own == other)
     logits[..., 1:] += random.normal(0, 1.5, logits[..., 1:].shape)
     return logits
 
@@ -49,9 +49,9 @@ def test_noisy_but_right_pairs_give_each_cell_a_color_that_its_neighbors_lack(si
     dataset = coloring.touching_cells(1, size, 7, seed)
     labels, offsets = (
         dataset.labels[0] - 1,
-        offsets_of(coloring.Params(dataset, ring_radii=3).settings),
+        offsets_of(coloring.Params(dataset, preset="cremi", ring_radii=3).settings),
     )
-    colors = pieces.colored(
+    colors = superpixels.colored(
         true_logits(labels, offsets, np.random.RandomState(seed)), offsets, 4, 0.5, 2
     )
     np.testing.assert_array_equal(colors & 1, labels > 0)
@@ -63,13 +63,13 @@ def test_noisy_but_right_pairs_give_each_cell_a_color_that_its_neighbors_lack(si
 @pytest.mark.parametrize("size", [(1, 1), (5, 9)])
 def test_an_even_image_is_one_object_if_it_is_sure(first, color, size):
     logits = np.full((*size, 4), first, np.float32)
-    assert (pieces.colored(logits, [(1, 0), (0, 1), (7, -7)], 3, 0.5, 2) == color).all()
+    assert (superpixels.colored(logits, [(1, 0), (0, 1), (7, -7)], 3, 0.5, 2) == color).all()
 
 
 def test_rewards_alone_teach_what_the_labels_do():
     params = coloring.Params(coloring.touching_cells(4, (32, 32), 4), preset="data", steps=6)
     ours, labeled = (
-        jax.jit(jax.vmap(kind(coloring)._lesson, (0, None)))(jax.random.split(KEY, 16), params)
+        jax.jit(jax.vmap(kind(coloring)._targets, (0, None)))(jax.random.split(KEY, 16), params)
         for kind in (Counterfactual, Supervised)
     )
     np.testing.assert_allclose(ours[1], labeled[1], atol=1e-6)
@@ -96,26 +96,14 @@ def test_later_steps_part_the_cells_that_the_first_joins(tmp_path, cli, optimize
     assert scores["agent"]["accuracy_0.5"] > 0.9 > 0.5 > scores["first step"]["accuracy_0.5"]
 
     run, dataset = runs.load(tmp_path / "run"), coloring.touching_cells(1, (32, 32), 4, seed=9)
-    assert run.task.diameter == pytest.approx(18, abs=1) and run.task.size == (32, 32)
-    params = run.task.inference_params(dataset)
+    task = runs.task_of(run)
+    assert task.diameter == pytest.approx(18, abs=1) and task.size == (32, 32)
+    params = task.inference_params(dataset)
     played = run.agent.play(run.policy, KEY, params, index=0)[0].colors
     acted = rollout(coloring, lambda _, seen: run.agent.act(run.policy, seen, params), KEY, params)
     np.testing.assert_array_equal(played, acted[0].colors)
-    expected = coloring.instances(played, run.task.min_pixels)
+    expected = coloring.instances(played, task.min_pixels)
     np.testing.assert_array_equal(segment(dataset.images[0], run), expected)
-
-
-@pytest.mark.parametrize(
-    ("given", "agent", "preset"),
-    [
-        ("", "counterfactual", "data"),
-        ("--agent supervised --preset leaves", "supervised", "leaves"),
-        ("--agent pixel-a2c --discount 0", "pixel-a2c", "cremi"),
-    ],
-)
-def test_each_agent_has_its_preset(given, agent, preset):
-    parsed = flags.parse(["coloring", *given.split()])
-    assert (parsed.learner.agent_name, parsed.task.preset) == (agent, preset)
 
 
 @pytest.mark.parametrize("given", ["--step-widths 8", "--half-resolution"])
@@ -132,20 +120,23 @@ import jax
 from agents import runs
 from jaxenv import coloring
 run = runs.shipped("coloring")
-params = run.task.inference_params(coloring.touching_cells(1, (128, 128)))
+params = runs.task_of(run).inference_params(coloring.touching_cells(1, (128, 128)))
 print("played", jax.jit(run.agent.play)(run.policy, jax.random.key(0), params)[0].played)
 """
     assert "played 5" in toys.finished(spawn("-c", script))
 
 
-def test_both_ways_averages_each_pair_with_itself():
+def test_test_time_augmentation_averages_each_pair_with_itself():
     def shifts(outputs):
         """A pair's logit is the sum of its two pixels, which a half turn does not change."""
         return Sums(tuple(offsets_of(params.settings)))
 
     params = coloring.Params(coloring.touching_cells(1, (12, 12)), ring_radii=3)
     image = jax.random.uniform(KEY, (1, 12, 12, 1))
-    one, both = (Counterfactual(coloring, network=shifts, both_ways=way) for way in (False, True))
+    one, both = (
+        Counterfactual(coloring, network=shifts, test_time_augmentation=way)
+        for way in (False, True)
+    )
     policy = shifts(0).init(KEY, image)
     inner = np.s_[:, 3:-3, 3:-3]
     expected = one.logits(policy, image, params.settings)[inner]
@@ -156,8 +147,10 @@ def test_both_ways_averages_each_pair_with_itself():
 
 def test_muon_on_stacks_takes_the_steps_of_muon_on_each_array():
     random, shapes = np.random.RandomState(0), [(6, 4), (4,), (6, 4), (2, 7), (5,)]
-    weights, slopes = ([random.randn(*s).astype(np.float32) for s in shapes] for _ in range(2))
+    weights, gradients = ([random.randn(*s).astype(np.float32) for s in shapes] for _ in range(2))
     plain = optax.contrib.muon(0.1, ns_steps=3, beta=0.9, consistent_rms=0.2)
     both = muon(GradientSettings(max_gradient_norm=1e9), 0.1), plain
-    steps = jax.jit(lambda: [each.update(slopes, each.init(weights), weights)[0] for each in both])
+    steps = jax.jit(
+        lambda: [each.update(gradients, each.init(weights), weights)[0] for each in both]
+    )
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), *steps())

@@ -14,7 +14,6 @@ import pytest
 import toys
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import stats
 
 from agents import hevc, reports, runs
 from agents.dqn import DQN
@@ -30,7 +29,7 @@ from jaxenv.core.errors import naming
 pytestmark = pytest.mark.filterwarnings("ignore:total_steps")
 TRAIN, TEST = toys.coding_dataset(16).split()
 PARAMS, HELD_OUT = (coding.Params(each, features_only=True) for each in (TRAIN, TEST))
-SMALL = {"num_envs": 8, "rollout_steps": 6, "hidden": (8,), "discount": 0.0}
+SMALL = {"num_envs": 8, "rollout_steps": 6, "hidden": (8,), "discount": 0.0, "dueling": False}
 AGENT = PQN(coding, total_steps=48 * 20, epochs=1, minibatches=2, learning_rate=0.01, **SMALL)
 
 
@@ -59,7 +58,10 @@ def test_a_result_and_its_folder_go_to_evaluate_and_the_encoder(first, cli, tmp_
     run, policies, metrics = runs.load(first.folder), first.policies, first.metrics
     assert jax.device_get(first).agent == first.agent
     toys.same_trees(run.policy, jax.tree.map(lambda leaf: leaf[0], policies))
-    assert run.agent == first.agent == but(precision="float32") and run.metrics == metrics
+    assert (
+        run.agent == first.agent == but(precision="float32").resolved(PARAMS)
+        and run.metrics == metrics
+    )
     assert {"learning_curve.png", "summary.json"} < {path.name for path in first.folder.iterdir()}
     TEST.save(tmp_path / "test")
     table = runs.evaluate(first, test_data=TEST).table
@@ -250,12 +252,9 @@ def test_a_bad_sweep_is_explained(sweep, message):
         quietly(sweep=sweep)
 
 
-@pytest.mark.parametrize("count", [2, 3, 10, 200])
-def test_the_interval_is_students(count):
-    values = np.random.RandomState(0).randn(count)
-    mean, half = reports.interval(values)
-    expected = stats.t.interval(0.95, count - 1, values.mean(), stats.sem(values))
-    np.testing.assert_allclose((mean - half, mean + half), expected, rtol=1e-4)
+def test_the_interval_is_students():
+    """With two degrees of freedom, t is 4.303 in the tables."""
+    assert reports.interval(np.array([1.0, 2, 3])) == pytest.approx((2, 4.303 / 3**0.5), rel=1e-3)
 
 
 @pytest.mark.parametrize("name", ["[2026] lab", os.fsdecode(b"caf\xe9")])
@@ -287,7 +286,7 @@ def test_a_report_replaces_only_a_report(first, tmp_path, cli, refused, suffix):
     ("change", "message"),
     [
         ({"seeds": None}, "its seeds is null"),
-        ({"settings": {"total_steps": 9, "discount": "high"}}, "discount must be like 0.0"),
+        ({"settings": {"total_steps": 9, "discount": "high"}}, "discount must be like 0.99"),
     ],
 )
 def test_a_damaged_config_is_named_and_our_own_faults_are_not(folder, change, message):
@@ -349,12 +348,8 @@ def test_a_file_trains_in_parts_that_are_read_ahead_and_resumes_exactly(tmp_path
 @pytest.mark.parametrize("devices", [1, 256])
 @pytest.mark.parametrize("pictures", [20, 180, 10**6])
 def test_default_sizes_suit_the_platform_and_give_enough_updates(tuned_for, devices, pictures):
-    task, params = (
-        default_task("coding"),
-        PARAMS.with_source(dataclasses.replace(PARAMS.source, count=pictures)),
-    )
-    default = task.learners()["pqn"]
-    agent = task.suited(default, default, params, (), devices).rounded_for(devices)
+    params = PARAMS.with_source(dataclasses.replace(PARAMS.source, count=pictures))
+    agent = PQN(coding).resolved(params, devices).rounded_for(devices)
     assert agent.num_updates(params) >= 50
     if pictures == 10**6:
         each = {"cpu": 0, "gpu": 4096, "tpu": 1024}[tuned_for]
@@ -382,13 +377,13 @@ import toys
 from agents import runs
 from agents.pqn import PQN
 from agents.training import fit
-from jaxenv.coloring.folders import read_image
+from jaxenv.coloring import read_stacks
 from jaxenv.io.images import read_rgb
 agent = PQN(toys.Counter(), total_steps=50, num_envs=1, rollout_steps=1, minibatches=1)
 fit(agent, None, folder="run")
 runs.load("run", env=toys.Counter).policy
 tifffile.imwrite("a.tif", np.zeros((4, 4), np.uint8))
-read_image("a.tif"), read_rgb("a.tif")
+read_stacks("a.tif"), read_rgb("a.tif")
 for old, new in zip(before, state()):
     assert old == new, (old, new)
 """

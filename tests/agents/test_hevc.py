@@ -78,8 +78,8 @@ def test_quality_moves_the_shipped_policy_along_the_curve(pretrained):
 def test_a_size_is_met(tiny_model):
     encoder, picture = hevc.Encoder(model=tiny_model), toys.photo(190, 250)
     for target in (0.15, 0.6):
-        assert encoder.encode(picture, bpp=target).bpp == pytest.approx(target, rel=0.1)
-    assert (encoder.encode(picture, bpp=1e-4).qps == 51).all()
+        assert encoder.encode(picture, bpp=target, scale=1).bpp == pytest.approx(target, rel=0.1)
+    assert (encoder.encode(picture, bpp=1e-4, scale=1).qps == 51).all()
     assert sum(path.stat().st_size for path in runs.shipped().folder.rglob("*")) < 2e6
 
 
@@ -87,7 +87,7 @@ def test_encode_writes_streams_and_qp_maps(tmp_path, cli, refused, tiny_model):
     photos, output = toys.write_photos(tmp_path / "photos", 1), tmp_path / "coded"
     Image.fromarray(toys.photo(71, 130)).save(photos / "0.bmp")
     (photos / "broken.jpg").write_text("no")
-    command = ("encode", photos, "-o", output, "--model", tiny_model)
+    command = ("encode", photos, "-o", output, "--model", tiny_model, "--scale", 1)
     assert "skipped 1 of 3" in refused(*command, "--qp-maps")
     qps = np.loadtxt(output / "0.bmp.qp.txt", int).reshape(2, 3)
     assert (output / "0.bmp.hevc").read_bytes() == bitstream.encode(toys.photo(71, 130), qps)
@@ -147,7 +147,7 @@ def own_model(tmp_path, monkeypatch):
 @pytest.mark.parametrize("rule", [None, hevc.Rule(), hevc.Rule(trial=False)])
 def test_bits_go_where_an_own_model_looks(own_model, rule):
     encoder = hevc.Encoder(model=own_model, rule=rule)
-    qps = encoder.encode(skimage.data.astronaut()[:128, :128], block=16).qps
+    qps = encoder.encode(skimage.data.astronaut()[:128, :128], block=16, scale=1).qps
     assert qps.shape == (8, 8) and qps[:, :2].mean() < qps[:, 6:].mean() - 5
 
 
@@ -156,17 +156,14 @@ def test_a_large_photo_costs_what_its_small_copy_does(own_model):
         hevc.Encoder(model=own_model),
         images.resize(skimage.data.coffee(), (900, 1201)),
     )
-    coded, small = (
-        encoder.encode(x, scale="auto") for x in (large, images.resize(large, (90, 120)))
-    )
+    coded, small = (encoder.encode(x) for x in (large, images.resize(large, (90, 120))))
     assert len(coded.stream) < 1.3 * len(small.stream)
     assert bitstream.decode(coded.stream).shape == large.shape
     assert bitstream.decode(coded.stream, restore=False).shape == (56, 74, 3)
     limited = encoder.encode(large, max_side=101, format="heic").stream
     assert bitstream.decode(limited, restore=False).shape == (74, 100, 3)
     assert encoder.encode(large, bpp=0.02, scale="auto").bpp == pytest.approx(0.02, rel=0.1)
-    with pytest.warns(InputWarning, match="--scale auto"):
-        assert bitstream.original_size(encoder.encode(large[:300, :300]).stream) is None
+    assert bitstream.original_size(encoder.encode(large[:300, :300], scale=1).stream) is None
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (3, 999), (41, 33)])
@@ -179,7 +176,8 @@ def test_heic_results_among_the_photos_are_not_coded_again(own_model, tmp_path, 
     photos = toys.write_photos(tmp_path / "photos", 1)
     command = ("encode", photos, "-o", photos / "coded", "--format", "heic", "--overwrite")
     for _ in range(2):
-        cli(*command, "--model", own_model, "--scale", "auto", "--rule")
+        printed = cli(*command, "--model", own_model, "--rule")
+        assert "coding for left half, which reads 64x64 pixels" in printed
     assert [path.name for path in (photos / "coded").rglob("[!.]*")] == ["0.heic"]
     assert "must be (height, width), finite" in refused(*command, "--model", "vision:Blind")
     assert "lacks name, input_size" in refused(*command, "--model", "vision:np")
@@ -194,7 +192,7 @@ def test_a_run_folder_never_imports_the_model_that_it_names(own_model, tmp_path,
     command = ("encode", photos, "--run", "run", "-o", "coded", "--qp-maps")
     assert "pass --model vision:Left" in refused(*command)
     assert "only blocks of 32" in refused(*command, "--model", own_model, "--block", 16)
-    cli(*command, "--model", own_model)
+    cli(*command, "--model", own_model, "--scale", 1)
     assert set(np.loadtxt("coded/0.qp.txt")) <= {20, 35, 50}
     compare = ("compare", photos, "--run", "run", "--model", own_model, "--size", 64, 64)
     assert "photos were also trained or tuned on" in cli(*compare, "--methods", "optimum")

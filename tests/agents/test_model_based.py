@@ -118,39 +118,52 @@ def test_sprites_redraw_a_game_below_its_score():
     games = random_pictures("Falling-v0", 200)
     scene = sprites.study(games)
     assert (scene.top, scene.blank, scene.erodes, len(scene.usual)) == (8, 90, False, 2)
-    watcher = sprites.Watcher(scene)
+    tracker = sprites.Tracker(scene)
     for picture in games[0]:
-        np.testing.assert_array_equal(sprites.draw(scene, watcher.see(picture))[8:], picture[8:])
+        np.testing.assert_array_equal(sprites.draw(scene, tracker.see(picture))[8:], picture[8:])
 
 
 def test_breakout_loses_bricks_and_needs_another_preparation_than_pong():
     games = random_pictures("ALE/Breakout-v5", 700)
     scene = sprites.study(games)
     assert scene.erodes and len(scene.usual) == 2
-    watcher = sprites.Watcher(scene)
-    sights = [watcher.see(picture) for picture in games[0]]
-    standing = [np.unpackbits(sight.standing).sum() for sight in sights]
+    tracker = sprites.Tracker(scene)
+    detections = [tracker.see(picture) for picture in games[0]]
+    standing = [np.unpackbits(detection.standing).sum() for detection in detections]
     assert standing[-1] < standing[0] and (np.diff(np.array(standing, int)) <= 0).all()
-    assert ((sprites.draw(scene, sights[-1]) != games[0][-1])[int(scene.top) :]).mean() < 0.01
+    assert ((sprites.draw(scene, detections[-1]) != games[0][-1])[int(scene.top) :]).mean() < 0.01
 
     suited = backdrops.preparation_for(*backdrops.backdrop_of(np.concatenate(games)))
     assert suited.threshold < 10 and backdrops.share_lost(games[0], suited) < 0.1
     pong = random_pictures("ALE/Pong-v5", 300)[0]
-    assert backdrops.preparation_for(*backdrops.backdrop_of(pong)) == sequences.Preparation()
+    assert backdrops.preparation_for(*backdrops.backdrop_of(pong)) == sequences.Preparation(
+        threshold=89, cleared_rows=15
+    )
 
 
-def test_the_world_model_says_when_moving_things_vanish(tmp_path, cli):
+def test_the_world_model_finds_a_threshold_that_keeps_dark_things(tmp_path, cli):
     cli("record", "Falling-v0", "--episodes", 3, "--steps", 12, "-o", tmp_path / "dark")
-    small = ("--total-steps", 48, "--width", 4, "--size", 32, 32, "--cleared-rows", 5)
-    flags = ("--data", tmp_path / "dark", "-o", tmp_path / "run")
-    assert "of what moves vanishes" in cli("train", "world-model", *small, *flags)
+    small = ("--total-steps", 48, "--width", 4, "--size", 32, 32)
+    cli("train", "world-model", *small, "--data", tmp_path / "dark", "-o", tmp_path / "run")
+    stored, pictures = runs.load(tmp_path / "run").config, np.load(tmp_path / "dark/states.npy")
+    assert stored["task"]["threshold"] == stored["params"]["threshold"] < 89
+    chosen, pongs = (
+        backdrops.share_lost(np.stack(list(map(backdrops.gray, pictures[0]))), preparation)
+        for preparation in (
+            sequences.load(tmp_path / "dark").preparation,
+            sequences.Preparation(threshold=89, cleared_rows=15),
+        )
+    )
+    assert chosen < 0.05 < pongs
 
 
 @given(st.integers(0, 47), st.integers(0, 63), st.integers(0, 99))
 def test_the_scenery_around_a_sprite_is_cut_out_and_put_back(y, x, seed):
     cells = np.random.RandomState(seed).rand(24, 32) < 0.5
-    sight = sprites.Sight(np.int16([[y, x, 1, 1]]), np.array([True]), np.packbits(cells, axis=1))
-    around, placed = _cut_and_placed(sight)
+    detection = sprites.Detection(
+        np.int16([[y, x, 1, 1]]), np.array([True]), np.packbits(cells, axis=1)
+    )
+    around, placed = _cut_and_placed(detection)
     window = np.s_[y // 2 : y // 2 + 16, x // 2 : x // 2 + 16]
     padded, kept = np.pad(cells, 8), np.zeros((40, 48), bool)
     kept[window] = padded[window]
@@ -159,20 +172,22 @@ def test_the_scenery_around_a_sprite_is_cut_out_and_put_back(y, x, seed):
 
 
 @jax.jit
-def _cut_and_placed(sight):
-    model, moment = SpriteModel((48, 64), 2, True, 8), moments.opening(sight)
+def _cut_and_placed(detection):
+    model, moment = SpriteModel((48, 64), 2, True, 8), moments.opening(detection)
     around = model._around(moment, moment.standing)
     return around, model._placed(moment, around > 0)
 
 
 def test_a_hidden_sprite_keeps_its_box_and_counts_as_vanished_once():
-    def sight(x, shown):
-        return sprites.Sight(np.int16([[5, x, 2, 2]]), np.array([shown]), np.uint8([[0]]))
+    def detection(x, shown):
+        return sprites.Detection(np.int16([[5, x, 2, 2]]), np.array([shown]), np.uint8([[0]]))
 
-    moment = moments.after(moments.opening(sight(1, True)), 1, jnp.float32(2), sight(4, True))
+    moment = moments.after(
+        moments.opening(detection(1, True)), 1, jnp.float32(2), detection(4, True)
+    )
     assert moments.velocities(moment)[0, 0].tolist() == [0, 3, 0, 0]
     for _ in range(5):
-        moment = moments.after(moment, 0, jnp.float32(-1), sight(0, False))
+        moment = moments.after(moment, 0, jnp.float32(-1), detection(0, False))
     assert moment.boxes[0, 0].tolist() == [5, 4, 2, 2] and not moments.velocities(moment).any()
     assert moment.tally.tolist() == [5, 1, 1]
 
@@ -221,6 +236,6 @@ def test_what_found_no_sprite_is_counted_across_games():
     follower = Follower(sprites.study(games), games[0][0])
     crowded = games[0][0].copy()
     crowded[20:30:3, 4:40:3] = 255
-    follower.watcher.see(crowded)
+    follower.tracker.see(crowded)
     follower.begin(games[1][0])
-    assert follower.watcher.left_out >= 40
+    assert follower.tracker.left_out >= 40

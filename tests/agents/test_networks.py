@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from agents.networks import conv
-from agents.networks.blocks import fold, unfold
+from agents.networks.blocks import depth_to_space, space_to_depth
 from agents.networks.dense import Dense
 from agents.networks.policies import Network
 from jaxenv import coding
@@ -33,9 +33,9 @@ def test_the_fast_gradient_is_the_true_one_under_vmap(space, size, stride):
 @pytest.mark.parametrize("space", [(5, 8), (3, 4, 5)])
 def test_folding_gathers_blocks_and_unfolding_undoes_it(space):
     values = np.arange(np.prod(space) * 2).reshape(1, *space, 2)
-    folded, corner = fold(values), values[(0, *[slice(2)] * len(space))]
+    folded, corner = space_to_depth(values), values[(0, *[slice(2)] * len(space))]
     np.testing.assert_array_equal(folded.reshape(-1, corner.size)[0], corner.ravel())
-    np.testing.assert_array_equal(unfold(folded, space), values)
+    np.testing.assert_array_equal(depth_to_space(folded, space), values)
 
 
 def test_the_dense_layer_has_flaxs_gradient():

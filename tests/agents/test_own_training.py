@@ -241,7 +241,7 @@ def test_a_member_that_diverges_is_marked_and_the_rest_finish(tmp_path):
     with pytest.warns(UserWarning, match=r"seed 0 with learning_rate=1e\+09 diverged"):
         result = fit(agent, None, sweep={"learning_rate": [1e9, 0.01]}, folder=tmp_path)
     run = runs.load(tmp_path, env=Largest)
-    assert result.scores == run.result.scores and result.scores[0] == -np.inf < result.scores[1]
+    assert result.scores == run.scores and result.scores[0] == -np.inf < result.scores[1]
     toys.same_trees(run.policy, jax.tree.map(lambda leaf: leaf[1], result.policies))
     assert "learning_rate=1e+09 diverged" in runs.evaluate(run, pictures=True).notes[1]
     assert [row.get("diverged") for row in reports.report([tmp_path]).table.values()] == [1, None]

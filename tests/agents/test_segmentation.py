@@ -12,7 +12,7 @@ from skimage import draw
 
 from agents import runs, segmentation
 from agents.segmentation import measure, segment
-from agents.tiling import tiled_instances
+from agents.tasks.tiling import tiled_instances
 from jaxenv import coloring
 from jaxenv.core import InputError
 from jaxenv.io.calibration import Calibration
@@ -62,7 +62,7 @@ def test_a_diameter_rescales_the_image_and_the_labels_back():
 def test_a_volume_is_seen_in_the_proportions_of_training(monkeypatch):
     shipped, seen = runs.shipped("coloring"), []
     run = dataclasses.replace(
-        shipped, task=dataclasses.replace(shipped.task, image_axes=3, anisotropy=2)
+        shipped, task=dataclasses.replace(runs.task_of(shipped), image_axes=3, anisotropy=2)
     )
     monkeypatch.setattr(
         segmentation, "tiled_instances", lambda p, *_: seen.append(p.shape) or p[..., 0] // 128
@@ -125,6 +125,6 @@ def test_fine_tuning_shows_larger_nuclei_at_the_policys_size_and_picks_by_accura
     flags = ("--init-from", "shipped", "--total-steps", 20, "--learning-rate", 1e-4)
     printed = cli("train", "coloring", "--data", tmp_path / "data", *flags, "-o", tmp_path / "run")
     run = runs.load(tmp_path / "run")
-    assert "rescaled by 0.32" in printed and run.task.diameter == pytest.approx(60, abs=1)
-    assert run.result.scores == [1] and run.metrics[-1]["validation"] == 1
+    assert "rescaled by 0.32" in printed and runs.task_of(run).diameter == pytest.approx(60, abs=1)
+    assert run.scores == [1] and run.metrics[-1]["validation"] == 1
     assert coloring.dataset_scores(truths[:1], [segment(nuclei(truths[0]), run)])["f1_0.8"] == 1

@@ -14,7 +14,8 @@ from PIL import Image
 
 from agents import runs
 from agents.pqn import PQN
-from agents.segmentation import Segmenter, segment
+from agents.segmentation import segment
+from agents.segmentation.segmenter import Segmenter
 from agents.training import fit
 from jaxenv import coding, coloring, sequences
 from jaxenv.coding.build import merge_files
@@ -52,7 +53,7 @@ def test_any_changed_byte_of_a_dataset_is_found(tmp_path):
     for place in range(path.stat().st_size):
         with pytest.raises(InputError, match="/damaged: "):
             header = datafile.read_header(flipped(path, place))
-            coloring.load(header.path), header.marks(np.arange(2), None)
+            coloring.load(header.path), header.hashes(np.arange(2), None)
 
 
 def test_only_the_rows_that_are_read_are_checked(tmp_path, refused):
@@ -133,8 +134,8 @@ def test_fit_replaces_nothing_of_the_users(tmp_path, name):
 
 def test_test_data_that_overlaps_is_found_under_other_names(finished, tmp_path, cli):
     fresh, old = toys.coding_arrays(5, seed=1), toys.coding_arrays(17)
-    trained = runs.load(finished).task.training_params().source.marks()
-    rows = np.flatnonzero(np.isin(toys.coding_dataset(17).marks(), trained))[:2]
+    trained = runs.task_of(runs.load(finished)).training_params().source.hashes()
+    rows = np.flatnonzero(np.isin(toys.coding_dataset(17).hashes(), trained))[:2]
     coding.Dataset.from_arrays(**fresh).save(tmp_path / "fresh")
     assert "5 unseen pictures" in cli("evaluate", finished, "--test-data", tmp_path / "fresh")
     fresh["luma"][:2] = old["luma"][rows]
@@ -153,7 +154,7 @@ def test_a_folder_of_fit_knows_what_it_saw(tmp_path):
 
 @pytest.mark.parametrize("stored", [True, False])
 def test_a_world_models_split_outlives_jaxs_random_stream(tmp_path, stored):
-    task = runs.load(V1 / "runs/world_model").task
+    task = runs.task_of(runs.load(V1 / "runs/world_model"))
     task = task.like({"data": str(toys.write_recording(tmp_path / "games", count=40))})
     expected = np.asarray(jax.random.permutation(jax.random.key(0), 40)).tolist()
     if stored:

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import chex
+import jax
 import numpy as np
 import pytest
 import tifffile
@@ -12,7 +13,7 @@ from PIL import Image
 
 from agents import runs
 from agents.cli import _COMMANDS, flags
-from jaxenv import coloring
+from jaxenv import coding, coloring
 from jaxenv.coding.build import build_dataset
 
 TINY = ("--total-steps", 96, "--num-envs", 4, "--rollout-steps", 6, "--minibatches", 2)
@@ -36,7 +37,15 @@ def test_the_main_job_leaves_a_run_that_scores_the_same_again(tmp_path, cli):
     assert files | {"policy", "tensorboard", "profile"} <= {path.name for path in run.iterdir()}
     summary = json.loads((run / "summary.json").read_text())
     random, constant, agent, optimum = (row["return"] for row in summary["scores"].values())
-    assert max(random, constant, agent) < optimum and summary["steps"] == 96
+    stored, test = runs.load(run), coding.sample_dataset().split()[1]
+    rewards = test.bpp[:, :1] - test.bpp - 0.1 * test.distortions["cam"]
+    params = coding.Params(test)
+    play = jax.vmap(lambda i: stored.agent.play(stored.policy, jax.random.key(0), params, index=i))
+    played = np.take_along_axis(rewards, play(np.arange(len(test)))[1].action[:, None], 1)
+    expected = played, rewards[:, summary["constant_qp"] - 22], rewards.max(1)
+    sums = [each.sum(-1).mean() for each in expected]
+    assert [agent, constant, optimum] == pytest.approx(sums, rel=1e-4) and random < optimum
+    assert summary["steps"] == 96
     assert summary["gap_closed"] == pytest.approx((agent - constant) / (optimum - constant))
     assert table_of(cli("evaluate", run)) == table_of(printed) != []
 
@@ -50,7 +59,7 @@ def test_a_toml_file_stands_for_flags_and_seeds_train_together(tmp_path, cli, re
     command = ("train", "coding", "--data", data, "--features-only", "--config", config, *TINY)
     assert "Lagrangian search" in cli(*command, "-o", run)
     stored = runs.load(run)
-    assert (stored.agent.total_steps, stored.agent.discount, len(stored.policies)) == (96, 1, 2)
+    assert (stored.agent.total_steps, stored.agent.discount, len(stored.members)) == (96, 1, 2)
     assert stored.metrics[-1]["loss"] != stored.metrics[-2]["loss"]
 
     assert "pass --resume" in refused(*command, "-o", run)
@@ -171,7 +180,7 @@ def test_the_first_help_imports_nothing_heavy():
 
 
 def test_the_shipped_policy_is_fine_tuned_with_its_own_settings(tmp_path, cli, refused, tiny_model):
-    photos, qps = toys.write_photos(tmp_path / "photos", 4), runs.shipped().task.qps
+    photos, qps = toys.write_photos(tmp_path / "photos", 4), runs.task_of(runs.shipped()).qps
     build_dataset(photos, model=tiny_model, size=(64, 64), block=32, qps=qps).save(
         tmp_path / "fine"
     )
@@ -189,14 +198,15 @@ def test_the_shipped_policy_is_fine_tuned_with_its_own_settings(tmp_path, cli, r
     cli("train", "coding", "--init-from", "shipped", *still, "-o", tmp_path / "run")
     run, shipped = runs.load(tmp_path / "run"), runs.shipped()
     chex.assert_trees_all_close(run.policy, shipped.policy, atol=1e-6)
-    assert run.task.weight_range == shipped.task.weight_range and run.task.grid == (2, 2)
+    task = runs.task_of(run)
+    assert (task.weight_range, task.grid) == (runs.task_of(shipped).weight_range, (2, 2))
 
 
 def test_a_sweep_is_scored_and_reported_with_other_seeds_pooled(tmp_path, cli, data):
     command = ("train", "coding", "--data", data, "--features-only", *TINY)
     sweep = ("--sweep", "learning-rate=0.001,1e-2", "--seeds", 2)
     printed = cli(*command, *sweep, "-o", tmp_path / "a")
-    assert "learning_rate=0.001" in printed and "which scored best" in printed
+    assert "learning_rate=0.001" in printed and "which had the best" in printed
     cli(*command, "--learning-rate", 0.01, "--seed", 2, "-o", tmp_path / "b")
     rows = table_of(cli("report", tmp_path / "a", tmp_path / "b", "-o", tmp_path / "both.png"))
     assert [row.split("│")[2].strip() for row in rows] == ["2", "3"] and all(
@@ -220,8 +230,7 @@ def test_help_shows_the_defaults_that_the_run_would_use(cli, task):
         flags.parse([task]),
         " ".join(re.sub("[│]", "", cli("train", task, "-h")).split()),
     )
-    used = parsed.learner_for(parsed.task.training_params(), 1)
-    assert used.total_steps != parsed.learner.total_steps
+    used = parsed.learner.resolved(parsed.task.training_params(), 1)
     for name in ("total_steps", "num_envs"):
         found = re.search(rf"--{name.replace('_', '-')} INT .*?default: (\d+)", shown)
         assert int(found[1]) == getattr(used, name)

@@ -16,7 +16,7 @@ from jaxenv.coding.build.rates import rate_table
 from jaxenv.core import InputError
 from jaxenv.io import images
 
-SMALL = ("--size", 64, 128)
+SMALL = ("--preset", "paper", "--size", 64, 128)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_the_classifiers_agree_with_timm(model, pretrained):
     """The logits are timm 1.0.32's own, for scikit-image's CC0 cat."""
     classifier = pretrained(model)
     expected = np.load(toys.GOLDEN / "timm_logits.npz")
-    np.testing.assert_allclose(classifier.logits(expected["picture"]), expected[model], atol=1e-3)
+    np.testing.assert_allclose(classifier.predict(expected["picture"]), expected[model], atol=1e-3)
 
 
 def test_a_messy_folder_builds(tmp_path, cli, tiny_model):
@@ -72,7 +72,9 @@ def test_a_messy_folder_builds(tmp_path, cli, tiny_model):
     dataset = coding.load(output)
     assert dataset.names == ("0.png", "mes été/un café.JPG")
     assert list(dataset.distortions) == ["cam", "task", "masked_error", "squared_error"]
-    exact = build_dataset(photos, model=tiny_model, size=(64, 128), every_qp=True, warn=print)
+    exact = build_dataset(
+        photos, model=tiny_model, preset="paper", size=(64, 128), every_qp=True, warn=print
+    )
     picture, measured = images.resize(toys.photo(), (64, 128)), dataset.provenance["measured_qps"]
     real = np.array([len(bitstream.encode(picture, qp)) for qp in dataset.qps]) * 8 / 64**2
     rows = np.isin(dataset.qps, measured)
@@ -98,7 +100,13 @@ def test_a_stopped_build_goes_on_where_it_was(tmp_path, monkeypatch, tiny_model)
         return measure(*arguments)
 
     monkeypatch.setattr(folder, "measure", stop_at_the_third)
-    options = {"model": tiny_model, "size": (64, 64), "cache": tmp_path / "cache", "workers": 1}
+    options = {
+        "model": tiny_model,
+        "size": (64, 64),
+        "cache": tmp_path / "cache",
+        "workers": 1,
+        "views": 1,
+    }
     with pytest.raises(KeyboardInterrupt):
         build_dataset(photos, **options)
     assert len(build_dataset(photos, **options)) == 3 and len(measured) == 4
@@ -128,7 +136,7 @@ def test_small_blocks_own_qps_and_views_build_and_merge(tmp_path, cli, refused, 
     cli("merge", tmp_path / "1", tmp_path / "2", "-o", tmp_path / "all")
     dataset = coding.load(tmp_path / "all")
     assert (dataset.block, dataset.qps, dataset.cues.shape) == (16, (12, 30, 45), (4, 24, 11))
-    assert dataset.sources == ("0.png", "0.png", "1.png", "1.png") and len({*dataset.marks()}) == 4
+    assert dataset.sources == ("0.png", "0.png", "1.png", "1.png") and len({*dataset.hashes()}) == 4
     picture = images.resize(toys.photo(), (64, 96))
     assert dataset.bpp[0, 1].sum() * 16**2 / 8 == pytest.approx(
         len(bitstream.encode(picture, 30, 16))
@@ -154,7 +162,7 @@ def test_bad_input_gets_one_line(tmp_path, refused, monkeypatch):
     toys.write_photos(tmp_path, 1)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
     assert "cannot download some/model (no route)" in refused(*build, "--model", "some/model")
-    assert "multiples of 64" in refused(*build, "--size", 64, 100)
+    assert "multiples of 32" in refused(*build, "--size", 64, 100)
     monkeypatch.setattr(images, "MAX_PIXELS", 1000)
     assert "0.png: over the limit of 1,000 pixels" in refused(*build)
 

@@ -9,8 +9,8 @@ from pycocotools.cocoeval import COCOeval
 
 from agents.hevc.boxes import read_boxes
 from jaxenv.coding.build import LABELED_MAP, MAP, MIOU, Detections
-from jaxenv.coding.build.detections import objects_lost
 from jaxenv.core import InputError
+from jaxenv.vision.detections import objects_lost
 
 
 def scene(random):

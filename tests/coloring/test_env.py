@@ -15,6 +15,7 @@ STEP_EACH = jax.jit(jax.vmap(coloring.step, (None, 0, None)))
 
 
 def one(image, labels, size=None, **options):
+    options = {"preset": "cremi"} | options
     return coloring.Params(
         coloring.Dataset.from_arrays([image], [labels], intensity="range", splitting="keep"),
         size,

@@ -53,7 +53,7 @@ def test_a_run_scores_as_it_did_and_its_checkpoint_opens(name, tmp_path, monkeyp
     assert {k: found[k] for k in scores[learned]} == pytest.approx(scores[learned], rel=0.02)
     rows = run.metrics
     shutil.rmtree(run.folder / "policy")  # so that it has to come from the checkpoint
-    resumed = fit(run.agent, run.task.training_params(), folder=run.folder)
+    resumed = fit(run.agent, runs.task_of(run).training_params(), folder=run.folder)
     assert resumed.metrics == rows
     toys.same_trees(resumed.policy, run.policy)
 
@@ -88,7 +88,8 @@ def test_a_half_finished_folder_of_fit_goes_on_though_it_has_no_config(tmp_path)
     with pytest.warns(UserWarning, match="has no config.json"):
         resumed = fit(agent, params, folder=folder, callback=new.append)
     assert [row["step"] for row in new] == [32, 40, 48] and len(resumed.metrics) == 6
-    chex.assert_trees_all_close(resumed.policy, fit(agent, params).policy, atol=1e-5)
+    assert (resumed.agent.discount, resumed.agent.dueling) == (0.99, False)  # that version's
+    chex.assert_trees_all_close(resumed.policy, fit(resumed.agent, params).policy, atol=1e-5)
 
 
 def test_datasets_of_version_2():

@@ -9,26 +9,29 @@ import json
 import re
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 import numpy as np
 
 import jaxenv
-from jaxenv.coding import bitstream
-from jaxenv.coding.build.classifier import DEFAULT_MODEL
-from jaxenv.coding.build.loading import load_model, stored_name
+from jaxenv.codec import x265
 from jaxenv.coding.build.measure import QUICK_QPS, measure
 from jaxenv.coding.build.photos import find_masks, find_photos, read_mask
-from jaxenv.coding.build.task_model import Guide, TaskModel
 from jaxenv.coding.dataset import Dataset, concatenate, load
-from jaxenv.coding.grid import CTU, PAPER_QPS, PAPER_SIZE, check_block, checked_qps
-from jaxenv.core.errors import InputError, check_positive
+from jaxenv.coding.grid import CTU, PAPER_QPS, PAPER_SIZE, check_block, checked_qps, grid_of
+from jaxenv.core.errors import InputError, check_choice, check_positive
 from jaxenv.core.memory import check_memory
 from jaxenv.core.types import Json
 from jaxenv.io import images
 from jaxenv.io.files import PathLike, as_path, check_output, content_hash
 from jaxenv.io.workers import Progress
+from jaxenv.vision.classifier import DEFAULT_MODEL
+from jaxenv.vision.loading import load_model, stored_name
+from jaxenv.vision.task_model import USUAL_INPUT, Guide, TaskModel
 
+Preset = Literal["default", "paper"]
 MAX_SIDE = 4096
+_PRESETS = {"default": (32, tuple(range(18, 52, 3)), 4), "paper": (CTU, PAPER_QPS, 1)}
 _SMALLEST_CROP = 0.6
 _CACHED = re.compile(r"(photo-[0-9a-f]{32}|\.partial-[0-9a-f]{12})\.safetensors(\.lock)?")
 
@@ -38,11 +41,12 @@ def build_dataset(
     *,
     model: TaskModel | PathLike = DEFAULT_MODEL,
     masks: PathLike | None = None,
-    size: tuple[int, int] = (PAPER_SIZE, PAPER_SIZE),
-    block: int = CTU,
-    qps: Sequence[int] = PAPER_QPS,
+    preset: Preset = "default",
+    size: tuple[int, int] | None = None,
+    block: int | None = None,
+    qps: Sequence[int] | None = None,
     every_qp: bool = False,
-    views: int = 1,
+    views: int | None = None,
     bit_depth: int | None = None,
     group_by_folder: bool = False,
     part: tuple[int, int] = (1, 1),
@@ -57,12 +61,15 @@ def build_dataset(
         photos: a folder, searched with its subfolders.
         model: what will read the pictures, as for `load_model`.
         masks: a folder with an importance mask for each photo, used instead of the model.
+        preset: what gives the next settings their defaults. "default" is the shipped policy's
+            recipe: the model's input size, blocks of 32, QPs 18 to 51 in steps of 3, and 4 views.
+            "paper" is 576x576, blocks of 64, QPs 22 to 51, and one view.
         size: (height, width), multiples of the block.
         block: the side of the blocks that get a QP each: 64, 32 or 16.
         qps: the rising QPs to choose from, from 0 to 51.
         every_qp: with the paper's blocks and QPs, code all 30 in place of interpolating from seven.
         views: pictures to make of each photo: itself, then random crops, every other one mirrored.
-        bit_depth: how many bits of a 16-bit photo are in use; by default the fewest that hold it.
+        bit_depth: how many bits of a 16-bit photo are in use; by default its folder decides.
         group_by_folder: photos in one subfolder share a source, so `split` keeps them together.
         part: (i, n) builds only the i-th of n shares, from 1; see `merge_datasets`.
         cache: a folder that keeps each finished photo, so that a second call resumes.
@@ -70,12 +77,19 @@ def build_dataset(
         progress: called with the photos done and their total.
         warn: called with a message for each unreadable photo, which is skipped.
     """
-    check_block(block)
-    check_positive(views=views)
-    qps = checked_qps(qps)
+    check_choice("preset", preset, _PRESETS)
+    usual_block, usual_qps, usual_views = _PRESETS[preset]
+    check_block(block := usual_block if block is None else block)
+    check_positive(views=(views := usual_views if views is None else views))
+    qps = checked_qps(usual_qps if qps is None else qps)
+    paths = find_photos([photos])
+    reader = None if masks else load_model(model)
+    if size is None:
+        read = reader.input_size if reader else USUAL_INPUT
+        rows, columns = grid_of(*((PAPER_SIZE,) * 2 if preset == "paper" else read), block)
+        size = rows * block, columns * block
     if len(size) != 2 or any(side % block or not block <= side <= MAX_SIDE for side in size):
         raise InputError(f"size must be two multiples of {block}, up to {MAX_SIDE}, not {size}")
-    paths = find_photos([photos])
     if not 1 <= part[0] <= part[1] <= len(paths):
         raise InputError(f"there is no part {part[0]} of {part[1]} of {len(paths)} photos")
     names = np.array_split(list(paths), part[1])[part[0] - 1].tolist()
@@ -83,8 +97,7 @@ def build_dataset(
     mask_paths = find_masks(masks, names) if masks else {}
     if cache is not None:
         check_output(as_path(cache) / "photo", overwrite=True)
-    av = bitstream.require_x265()
-    reader = None if masks else load_model(model)
+    av = x265.require_x265()
     recipe: Json = {
         "made_by": "build",
         "jaxenv": jaxenv.__version__,

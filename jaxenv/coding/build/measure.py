@@ -10,13 +10,13 @@ import numpy as np
 from PIL import Image
 
 from jaxenv.coding import bitstream
-from jaxenv.coding.build.classifier import Classifier
 from jaxenv.coding.build.rates import between_qps, rate_table
 from jaxenv.coding.build.survey import Survey, squared_error
-from jaxenv.coding.build.task_model import USUAL_INPUT, Guide, as_model
 from jaxenv.coding.dataset import Dataset, cam_distortion, pixel_tiles
 from jaxenv.coding.grid import CTU, PAPER_QPS, block_means, grid_of, to_tiles
 from jaxenv.io.images import resize
+from jaxenv.vision.classifier import Classifier
+from jaxenv.vision.task_model import USUAL_INPUT, Guide, as_model
 
 # These bring the tables to one scale, on which a weight of 0.1 picks QPs near the middle.
 _SCALES = {"masked_error": 0.1, "squared_error": 0.01, "calibrated": 10}
@@ -88,7 +88,7 @@ def estimate(
         coded = bitstream.decode(bitstream.encode(picture, qps[probe], block))
         if isinstance(guide, Classifier):
             reading = guide.read(picture)
-            error, guide = guide.compare(coded, reading)[1], _as_mask(reading.cam, shape)
+            error, guide = guide.examine(coded, reading)[1], _as_mask(reading.cam, shape)
         else:
             error = survey.damage(survey.error(coded))
         sensitivity = _means([error], shape, block)[0] / bpp[probe]

@@ -38,7 +38,7 @@ def merge_files(paths: Sequence[PathLike], output: PathLike) -> int:
         KIND,
         {name: [header.arrays[name] for header in headers] for name in first.arrays},
         {name: [line for h in headers for line in h.texts(name)] for name in ("names", "sources")},
-        np.concatenate([header.marks(np.arange(header.rows), read_rows) for header in headers]),
+        np.concatenate([header.hashes(np.arange(header.rows), read_rows) for header in headers]),
         grid=first.details["grid"],
         qps=first.details.get("qps", PAPER_QPS),
         distortions=first.details["distortions"],
@@ -96,8 +96,8 @@ def _check_whole_builds(headers: list[Header]) -> None:
 def _check_no_repeats(headers: list[Header]) -> None:
     owners: dict[tuple[str, int], Header] = {}
     for header in headers:
-        marks = header.marks(np.arange(header.rows), read_rows).tolist()
-        for name, mark in zip(header.texts("names"), marks, strict=True):
+        hashes = header.hashes(np.arange(header.rows), read_rows).tolist()
+        for name, mark in zip(header.texts("names"), hashes, strict=True):
             if (twin := owners.setdefault((name, mark), header)) is not header:
                 raise InputError(f"{header.path} holds the same data as {twin.path}: {name}")
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxenv.coding import bitstream
+from jaxenv.codec import x265
 from jaxenv.coding.grid import CTU, block_means, to_tiles
 
 # A CTU's share of the file changes slowly with QP, so it is measured at these and interpolated.
@@ -75,5 +75,5 @@ def rate_maps(picture: np.ndarray, qps: Sequence[int]) -> np.ndarray:
 
 def _by_tiles(picture: np.ndarray, qps: Sequence[int], measured: Sequence[int]) -> np.ndarray:
     tiles = to_tiles(picture)
-    bits = np.stack([bitstream.tile_bits(tiles, qp) for qp in measured]) + _FLAT_CTU_BITS
+    bits = np.stack([x265.tile_bits(tiles, qp) for qp in measured]) + _FLAT_CTU_BITS
     return between_qps(bits, measured, qps) / CTU**2

@@ -13,11 +13,11 @@ import numpy as np
 
 from jaxenv.coding import bitstream
 from jaxenv.coding.build.rates import rate_maps
-from jaxenv.coding.build.task_model import TaskModel
 from jaxenv.coding.grid import block_means, scale_between, scaled
 from jaxenv.core.errors import InputError
 from jaxenv.core.types import PyTree
 from jaxenv.io.images import resize
+from jaxenv.vision.task_model import TaskModel
 
 TRIAL_QPS = (31, 38, 44)
 WINDOW = 32  # in pixels of the view: a smaller block is described with its surroundings

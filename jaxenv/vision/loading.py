@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxenv.coding.build.classifier import Classifier, full_name, runs_in_jax
-from jaxenv.coding.build.model_files import read_config
-from jaxenv.coding.build.task_model import TaskModel
-from jaxenv.coding.build.torch_models import TorchModel, from_timm, from_transformers
 from jaxenv.core import platform
 from jaxenv.core.errors import InputError
 from jaxenv.core.imports import instance
 from jaxenv.io.files import PathLike, content_hash
+from jaxenv.vision.classifier import Classifier, full_name, runs_in_jax
+from jaxenv.vision.model_files import read_config
+from jaxenv.vision.task_model import TaskModel
+from jaxenv.vision.torch_models import TorchModel, from_timm, from_transformers
 
 _MEMBERS = ("name", "input_size", "scores", "predict", "sensitivity", "distortion")
 

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from scipy import stats
 
 from agents import runs
 from agents.training import config
 from agents.training.curves import series
 from agents.training.folder import Row, RunFolder
-from agents.training.result import narrowed
+from agents.training.run import narrowed
 from jaxenv.core import InputError
 from jaxenv.core.errors import naming, printable
 from jaxenv.core.types import Json
 from jaxenv.io import figures
+from jaxenv.io.files import PathLike
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -102,8 +104,8 @@ def _draw(axis: Axes, groups: Sequence[_Group], name: str) -> None:
     axis.locator_params("x", nbins=5)
 
 
-def report(trained: Sequence[runs.Trained]) -> Overview:
-    """Compare results, runs or folders. Those that differ only in their seeds are pooled.
+def report(trained: Sequence[runs.Run | PathLike]) -> Overview:
+    """Compare runs or their folders. Those that differ only in their seeds are pooled.
 
     Folders may be unfinished, and none of the code that they name is needed.
     """
@@ -166,22 +168,19 @@ def interval(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     count, mean = values.shape[-1], values.mean(-1)
     if count < 2:
         return mean, np.full_like(mean, np.nan)
-    # With t = sqrt(df) * tan(angle), the angle's density is cos(angle) ** (df - 1).
-    edges = np.linspace(0, np.pi / 2, 20_001)
-    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (count - 2))
-    t = math.sqrt(count - 1) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
-    return mean, t * values.std(-1, ddof=1) / math.sqrt(count)
+    return mean, stats.t.ppf(0.975, count - 1) * stats.sem(values, -1)
 
 
 def _contents(
-    run: runs.Trained, position: int
+    run: runs.Run | PathLike, position: int
 ) -> tuple[str, Json, list[Row], list[dict[str, float]]]:
     """A label, the config, the metrics, and each member's first test score, if any."""
     if isinstance(run, str | os.PathLike):
         store = RunFolder(run)
+        folder: Path | None
         folder, stored, rows = store.path, store.config(), store.metrics()
     else:
-        folder, stored, rows = run.folder, run.config, run.metrics  # type: ignore[assignment]
+        folder, stored, rows = run.folder, run.config, run.metrics
     summary = RunFolder(folder).summary() if folder else {}
     tested = [member.get("test", {}) for member in summary.get("members", ())]
     if not any(tested):  # format 1 has them only in its table
@@ -189,7 +188,7 @@ def _contents(
         tested = [v for k, v in table.items() if re.fullmatch(r"(agent|model) \d+ of \d+", k)]
         tested = tested or [table[label] for label in ("agent", "model") if label in table]
     firsts = [{f"test {name}": row[name] for name in list(row)[:1]} for row in tested]
-    return str(folder or f"result {position + 1}"), stored, rows, firsts
+    return str(folder or f"run {position + 1}"), stored, rows, firsts
 
 
 def _scores(rows: Sequence[Row]) -> dict[str, float]:

@@ -24,7 +24,7 @@ _AVERAGE_RATE = 0.01
 
 
 @dataclass(frozen=True, kw_only=True)
-class MindSettings(LayerSettings):
+class OnlineSettings(LayerSettings):
     """How an environment's values become codes, and how the agent explores."""
 
     observation_resolution: int = 32
@@ -57,7 +57,7 @@ class MindSettings(LayerSettings):
         check_fraction(epsilon=self.epsilon, action_importance=self.action_importance)
 
 
-class MindState(NamedTuple):
+class OnlineState(NamedTuple):
     """One agent. `action` is the code that it has chosen, and `healthy` is false after a NaN."""
 
     layers: LayersState
@@ -72,18 +72,18 @@ class MindState(NamedTuple):
         """Everything learned, as nested dicts of arrays."""
         return self.layers.weights | self.images
 
-    def holding(self, policy: PyTree) -> MindState:
+    def holding(self, policy: PyTree) -> OnlineState:
         """The same short-term memory with other weights, or with None."""
         images = {name: part for name, part in (policy or {}).items() if name.startswith("image")}
         weights = policy and {name: part for name, part in policy.items() if name not in images}
         return self._replace(layers=self.layers._replace(weights=weights), images=images)
 
 
-class Mind:
+class OnlineAgent:
     """Pure functions for one agent, given its settings and its environment's spaces."""
 
     def __init__(
-        self, settings: MindSettings, observation_space: PyTree, action_space: Space
+        self, settings: OnlineSettings, observation_space: PyTree, action_space: Space
     ) -> None:
         self._settings, self._action_space = settings, action_space
         space = _preprocessed(observation_space, settings.preprocess)
@@ -108,15 +108,15 @@ class Mind:
         shared = {f.name: getattr(settings, f.name) for f in dataclasses.fields(LayerSettings)}
         self._layers = Layers(tuple(inputs), **shared)
 
-    def init(self, key: jax.Array) -> MindState:
+    def init(self, key: jax.Array) -> OnlineState:
         """An agent that knows nothing."""
         key, layers_key, image_key = jax.random.split(key, 3)
         images = {name: encoder.init(image_key) for name, encoder in self._images.items()}
         return self.recall(self._layers.init(layers_key).weights | images, key)
 
-    def recall(self, policy: PyTree, key: jax.Array) -> MindState:
+    def recall(self, policy: PyTree, key: jax.Array) -> OnlineState:
         """An agent with learned weights and a blank short-term memory."""
-        return MindState(
+        return OnlineState(
             self._layers.recall({k: v for k, v in policy.items() if k not in self._images}),
             {name: policy[name] for name in self._images},
             key,
@@ -125,23 +125,23 @@ class Mind:
             jnp.ones((), bool),
         )
 
-    def woven(self, state: MindState) -> MindState:
-        """See `Layers.woven`."""
-        return state._replace(layers=self._layers.woven(state.layers))
+    def interleaved(self, state: OnlineState) -> OnlineState:
+        """See `Layers.interleaved`."""
+        return state._replace(layers=self._layers.interleaved(state.layers))
 
-    def unwoven(self, state: MindState) -> MindState:
-        """The inverse of `woven`."""
-        return state._replace(layers=self._layers.unwoven(state.layers))
+    def deinterleaved(self, state: OnlineState) -> OnlineState:
+        """The inverse of `interleaved`."""
+        return state._replace(layers=self._layers.deinterleaved(state.layers))
 
     def step(
         self,
-        state: MindState,
+        state: OnlineState,
         observation: PyTree,
         reward: ArrayLike = 0.0,
         terminated: ArrayLike = False,
         truncated: ArrayLike = False,
         learn: bool = True,
-    ) -> tuple[MindState, jax.Array]:
+    ) -> tuple[OnlineState, jax.Array]:
         """Take in what the last action led to, and choose the next; the likeliest if not learning.
 
         An untrained policy is uniform, so the first action is random.
@@ -166,7 +166,7 @@ class Mind:
         assert outputs[-1] is not None
         key, action = self._choose(state.key, outputs[-1], learn)
         average = state.average_reward + _AVERAGE_RATE * (reward - state.average_reward)
-        state = MindState(layers, images, key, action, average, healthy)
+        state = OnlineState(layers, images, key, action, average, healthy)
         return state, codes.decode(action, self._action_space, s.action_resolution)
 
     def _choose(

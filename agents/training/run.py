@@ -1,89 +1,140 @@
-"""What training gives back."""
+"""A trained run, from `fit` or from a folder."""
 
 from __future__ import annotations
 
 import functools
+import json
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic
+from typing import TYPE_CHECKING, Generic, NamedTuple
 
 import jax
 import numpy as np
 
 from agents.training import config, sweeps
 from agents.training.curves import learning_curves
-from agents.training.folder import Row
+from agents.training.folder import Row, RunFolder
 from agents.training.sweeps import Kind, Member
 from jaxenv.core import InputError
 from jaxenv.core.errors import check_choice
+from jaxenv.core.sources import hash_of
 from jaxenv.core.types import Json, PyTree
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-@dataclass(frozen=True, repr=False, eq=False)
-class Result(Generic[Kind]):
-    """What `fit` returns. `Encoder`, `segment`, `evaluate` and `record` take it as it is.
-
-    Attributes:
-        policies: the trained policy with a leading axis of members, on the host. With validation
-            data, it is each member's best.
-        metrics: a dict for each chunk and member, as in `metrics.jsonl`.
-        agent: the learner, with its sizes and precision as they were trained.
-        params: what it trained on.
-        config: the contents of `config.json`.
-        folder: where it is stored, or None.
-        scores: each member's best validation score, or else its last return or negative loss.
-            It is minus infinity for a member that diverged.
-        seen: uint64, a hash of each training and validation example; None without a dataset.
-    """
+class Outcome(NamedTuple):
+    """What training produced. See the properties of `Run`."""
 
     policies: PyTree
     metrics: list[Row]
-    agent: Kind
-    params: PyTree
-    config: Json
-    folder: Path | None
     scores: list[float]
     seen: np.ndarray | None
 
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Run(Generic[Kind]):
+    """What `fit` and `runs.load` return. `Encoder`, `segment`, `evaluate` and `record` take it.
+
+    A run has one member for each seed and each combination of swept settings.
+
+    Attributes:
+        agent: the learner, with every setting as it was trained.
+        config: the contents of `config.json`.
+        folder: where it is stored, or None.
+        params: what it trained on; None for a run that was loaded.
+    """
+
+    agent: Kind
+    config: Json
+    folder: Path | None
+    params: PyTree = None
+    outcome: Outcome | None = None  # None where it is read from the folder
+
     @functools.cached_property
     def policy(self) -> PyTree:
-        """The policy of `best_member`."""
+        """The policy of `best_member`, for `agent.act`."""
         i = self.members.index(self.best_member)
         return jax.tree.map(lambda leaf: leaf[i], self.policies)
 
+    @functools.cached_property
+    def policies(self) -> PyTree:
+        """Host arrays with a leading axis of members. With validation data, each one's best."""
+        return self.outcome.policies if self.outcome else self._store.policies()
+
     @property
-    def best_member(self) -> Member:
-        """The `seed` and swept `settings` with the highest score."""
-        return self.members[best_member(self.config, self.scores, {})]
+    def metrics(self) -> list[Row]:
+        """A dict for each chunk of training and each member, as in `metrics.jsonl`."""
+        return self.outcome.metrics if self.outcome else self._store.metrics()
+
+    @functools.cached_property
+    def scores(self) -> list[float]:
+        """Each member's best validation score, or else its last return; -inf if it diverged."""
+        if self.outcome:
+            return self.outcome.scores
+        if members := self._store.summary().get("members"):
+            return [-np.inf if member["score"] is None else member["score"] for member in members]
+        return without_diverged(last_scores(rows := self.metrics, len(self.members)), rows)
+
+    @property
+    def seen(self) -> np.ndarray | None:
+        """uint64: a hash of each training and validation example; None without a dataset."""
+        return self.outcome.seen if self.outcome else self._store.seen()
 
     @property
     def members(self) -> list[Member]:
         """Each member's `seed` and swept `settings`."""
         return config.members(self.config)
 
-    def best(self, **settings: float) -> Result[Kind]:
+    @property
+    def best_member(self) -> Member:
+        """The member with the highest score."""
+        return self.members[best_member(self.config, self.scores, {})]
+
+    @property
+    def seeds(self) -> range:
+        """The seeds that were trained together."""
+        return range(self.config["seed"], self.config["seed"] + self.config["seeds"])
+
+    @property
+    def label(self) -> str:
+        """What messages call it."""
+        return str(self.folder or "the run")
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the policy, with the settings that it was trained with."""
+        settings = json.dumps([self.config[name] for name in ("settings", "params")]).encode()
+        return hash_of([self.policy, np.frombuffer(settings, np.uint8)])
+
+    def best(self, **settings: float) -> Run[Kind]:
         """The member with the highest score, among those that have these swept settings."""
         i = best_member(self.config, self.scores, settings)
         member, rows = self.members[i], self.metrics[i :: len(self.scores)]
         agent, params = sweeps.applied(self.agent, self.params, member.settings)
         policies = jax.tree.map(lambda leaf: leaf[i : i + 1], self.policies)
-        narrow = narrowed(self.config, member)
-        return Result(policies, rows, agent, params, narrow, None, [self.scores[i]], self.seen)
+        outcome = Outcome(policies, rows, [self.scores[i]], self.seen)
+        return Run(agent, narrowed(self.config, member), None, params, outcome)
 
     def plot(self) -> Figure:
         """The learning curves: a line for each swept setting, with the range over its seeds."""
         return learning_curves(self.metrics, self.members)
 
     def __repr__(self) -> str:
+        trained = f"{self.config['agent']} on {self.config['environment']}"
+        if self.outcome is None:
+            return f"Run({self.label!r}, {trained})"
         i = int(np.argmax(self.scores))
         best = f"; the best of {len(self.scores)} is {self.members[i]}" * (len(self.scores) > 1)
-        trained = f"{self.config['agent']} on {self.config['environment']}"
-        return f"Result({trained}, score {self.scores[i]:.4g}{best})"
+        return f"Run({trained}, score {self.scores[i]:.4g}{best})"
+
+    @property
+    def _store(self) -> RunFolder:
+        assert self.folder is not None
+        return RunFolder(self.folder)
 
 
 def without_diverged(scores: Sequence[float], rows: Sequence[Row]) -> list[float]:

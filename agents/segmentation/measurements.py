@@ -33,23 +33,18 @@ def measure(stack: Stack, labels: np.ndarray) -> list[Json]:
         centroid's `x`, `y` and `z`, where the first pixel's center is 0; `unit`; and `mean_0` and
         so on, for each channel in the file's own values.
     """
+    regionprops = import_extra("skimage.measure", "coloring").regionprops
     size, dims, rows = stack.calibration, stack.dims, []
     spacing, unit = np.array(size.spacing(dims), float), size.unit
     if not (unit and all(size[:dims])):  # then lengths are in widths of a pixel
         spacing, unit = spacing / spacing[-1], "pixel"
     for where, (frame, found) in zip(_places(stack), _frames(stack, labels), strict=True):
-        inside = np.nonzero(found)
-        owners = found[inside]
-        counts = np.bincount(owners)
-        columns = dict(zip("zyx"[-dims:], np.array(inside) * spacing[:, None], strict=True))
-        columns = dict(reversed(columns.items()))
-        columns |= {f"mean_{k}": values for k, values in enumerate(frame[inside].T)}
-        sums = {name: np.bincount(owners, values) for name, values in columns.items()}
-        for label in np.flatnonzero(counts).tolist():
-            count = int(counts[label])
-            row = where | {"label": label, "pixels": count, "unit": unit}
-            row["area" if dims == 2 else "volume"] = count * float(spacing.prod())
-            rows.append(row | {name: float(total[label]) / count for name, total in sums.items()})
+        for region in regionprops(found, frame):
+            row = where | {"label": region.label, "pixels": int(region.num_pixels), "unit": unit}
+            row["area" if dims == 2 else "volume"] = row["pixels"] * float(spacing.prod())
+            row |= zip("xyz", (spacing * region.centroid)[::-1].tolist(), strict=False)
+            means = region.image_intensity[region.image].mean(0, float).tolist()
+            rows.append(row | {f"mean_{k}": mean for k, mean in enumerate(means)})
     return rows
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -16,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from agents import pieces
+from agents.counterfactual import superpixels
 from agents.networks.own import OwnNetwork
 from agents.networks.unet import ImageNetwork
 from agents.training import gradients
@@ -28,14 +29,18 @@ from jaxenv.coloring import validation
 from jaxenv.coloring.settings import Settings
 from jaxenv.core import InputError, MultiBinary, mesh, platform, rollout
 from jaxenv.core.errors import check_fraction, check_not_negative, check_positive
-from jaxenv.core.types import PyTree
-
-__all__ = ["Counterfactual", "Supervised"]
+from jaxenv.core.settings import auto
+from jaxenv.core.types import Json, PyTree
 
 _APART = 3  # the weight of the rare pairs that differ
+_PIXELS_AN_UPDATE = 16_384
+_MOST_EPISODES = 8
+_PASSES = 60
+_PIXELS_SEEN = (40e6, 240e6)
+_COSTS = {2: 1, 3: 2}  # a voxel's time over a pixel's
 
 
-def offsets_of(settings: Settings) -> list[pieces.Offset]:
+def offsets_of(settings: Settings) -> list[superpixels.Offset]:
     """A pixel's partners: a step along each axis, then at each ring's radius in every direction."""
     axes = np.eye(len(settings.size), dtype=int)
     diagonals = (axes[-2] + axes[-1]) * 0.5**0.5, (axes[-2] - axes[-1]) * 0.5**0.5
@@ -54,13 +59,13 @@ class Counterfactual(Agent, GradientSettings):
     `network(outputs)` maps images to (batch, *size, outputs).
     """
 
-    total_steps: int = 200_000
+    total_steps: int = auto(200_000)
     """Environment steps to train for; by default enough for the data."""
     learning_rate: float = 8e-3
     """The step size at the start."""
     max_gradient_norm: float = 1.0
     """Longer gradients are scaled down to this length."""
-    num_envs: int = 4
+    num_envs: int = auto(4)
     """Episodes in each update, over all devices; by default fewer for large crops."""
     widths: tuple[int, ...] = (24, 32, 48, 64)
     """Channels at each scale of the U-Net."""
@@ -69,13 +74,14 @@ class Counterfactual(Agent, GradientSettings):
     pair_weight: float = 4.0
     """The weight of the later steps' loss against the first's."""
     join: float = 0.5
-    """Two pieces take one color above this mean chance; higher splits more."""
+    """Two superpixels take one color above this mean chance; higher splits more."""
     sure: float = 3.0
     """An object needs one pixel whose first logit is above this."""
-    both_ways: bool = False
+    test_time_augmentation: bool = auto(False)
     """Play by the mean over the image and its half turn; by default if training flips images."""
 
     agent_name: ClassVar[str] = "counterfactual"
+    reads_crops = True
 
     def __post_init__(self) -> None:
         Agent.__post_init__(self)
@@ -83,6 +89,20 @@ class Counterfactual(Agent, GradientSettings):
         check_positive(num_envs=self.num_envs, widths=min(self.widths, default=0))
         check_not_negative(pair_weight=self.pair_weight, sure=self.sure)
         check_fraction(join=self.join)
+
+    def defaults(self, params: coloring.Params) -> Json:
+        """An update sees about so many pixels whatever the crop, and more data trains longer."""
+        self._action_space(params, MultiBinary)
+        s, crop = params.settings, math.prod(params.settings.size)
+        pixels = params.nbytes / (params.row.images.shape[-1] + 2)
+        seen = np.clip(_PASSES * pixels, *_PIXELS_SEEN) / _COSTS[len(s.size)]
+        episodes = int(np.clip(round(_PIXELS_AN_UPDATE / crop), 1, _MOST_EPISODES))
+        crops = math.ceil(seen / max(crop, _PIXELS_AN_UPDATE / episodes))
+        return {
+            "num_envs": episodes,
+            "total_steps": crops * coloring.max_steps(params),
+            "test_time_augmentation": bool(s.augment and s.augment.flip and s.augment.mirror),
+        }
 
     def init(self, key: jax.Array, params: coloring.Params) -> TrainState:
         """Fresh weights. Episodes begin and end within an update, so none is kept."""
@@ -96,20 +116,20 @@ class Counterfactual(Agent, GradientSettings):
             )
         image = jnp.zeros((1, *s.size, params.row.images.shape[-1]), jnp.float32)
         return gradients.start(
-            self._descent(), key, lambda k: self._network(s).init(k, image), lambda _: ()
+            self._gradient_settings(), key, lambda k: self._network(s).init(k, image), lambda _: ()
         )
 
     def update(self, state: TrainState, params: coloring.Params) -> tuple[TrainState, Metrics]:
         """Play a batch of episodes, and take one gradient step."""
         key, play_key = jax.random.split(state.key)
         keys = jax.random.split(play_key, mesh.share("num_envs", self.num_envs))
-        lessons = jax.vmap(self._lesson, (0, None))(keys, params)
+        targets = jax.vmap(self._targets, (0, None))(keys, params)
         done, dropout = self.share_done(state.updates, params), gradients.dropout_key(state)
 
         def loss_of(policy: PyTree) -> tuple[jax.Array, None]:
-            return self._loss(policy, lessons, params.settings, dropout), None
+            return self._loss(policy, targets, params.settings, dropout), None
 
-        state, loss, _ = gradients.step(self._descent(), state, loss_of, done, params)
+        state, loss, _ = gradients.step(self._gradient_settings(), state, loss_of, done, params)
         return gradients.finish_update(state, key, ()), {"loss": Mean(loss)}
 
     def act(self, policy: PyTree, observation: jax.Array, params: coloring.Params) -> jax.Array:
@@ -132,7 +152,7 @@ class Counterfactual(Agent, GradientSettings):
     def logits(self, policy: PyTree, images: jax.Array, settings: Settings) -> jax.Array:
         """float32 (batch, *space, 1 + offsets), from float32 (batch, *space, channels) in 0..1."""
         forward = self._outputs(policy, images, settings)
-        if not self.both_ways:
+        if not self.test_time_augmentation:
             return forward
         axes = range(1, images.ndim - 1)
         first, *pairs = jnp.unstack(
@@ -144,7 +164,9 @@ class Counterfactual(Agent, GradientSettings):
     def colors(self, logits: np.ndarray, settings: Settings) -> np.ndarray:
         """int32 (*space): the colors that an episode ends with, from one image's logits."""
         offsets = offsets_of(settings)
-        return pieces.colored(np.asarray(logits), offsets, settings.last_step, self.join, self.sure)
+        return superpixels.colored(
+            np.asarray(logits), offsets, settings.last_step, self.join, self.sure
+        )
 
     def task_score(self, policy: PyTree, params: coloring.Params) -> float:
         """The accuracy at IoU 0.5; where cells fill the image, 1 less the adapted Rand error."""
@@ -163,7 +185,7 @@ class Counterfactual(Agent, GradientSettings):
         """Each update plays whole episodes."""
         return Pace(self.num_envs, 1)
 
-    def _lesson(self, key: jax.Array, params: coloring.Params) -> tuple[jax.Array, ...]:
+    def _targets(self, key: jax.Array, params: coloring.Params) -> tuple[jax.Array, ...]:
         """A crop's image, what each pixel gains by a first bit of 1, and its color at the end."""
         s, (reset_key, try_key) = params.settings, jax.random.split(key)
         state = self.env.reset(reset_key, params)[0]
@@ -190,9 +212,9 @@ class Counterfactual(Agent, GradientSettings):
         return state.image, gains[0], jnp.where(gains[0] > 0, last.colors.astype(jnp.int32), 0)
 
     def _loss(
-        self, policy: PyTree, lessons: PyTree, settings: Settings, key: jax.Array
+        self, policy: PyTree, targets: PyTree, settings: Settings, key: jax.Array
     ) -> jax.Array:
-        images, gains, colors = lessons
+        images, gains, colors = targets
         logits = self._outputs(policy, images.astype(jnp.float32) / 255, settings, key)
         first = jnp.abs(gains) * optax.sigmoid_binary_cross_entropy(logits[..., 0], gains > 0)
         own = colors[..., None]
@@ -210,13 +232,13 @@ class Counterfactual(Agent, GradientSettings):
         return jnp.asarray(network.apply(policy, images))
 
     def _planned(self, policy: PyTree, images: jax.Array, settings: Settings) -> jax.Array:
-        """The pieces' sizes depend on the image, so they are joined on the host."""
+        """The superpixels' sizes depend on the image, so they are joined on the host."""
         colors = functools.partial(self.colors, settings=settings)
         like = jax.ShapeDtypeStruct(images.shape[1:-1], jnp.int32)
         on_host = functools.partial(platform.on_host, colors, like)
         return jax.vmap(on_host)(self.logits(policy, images, settings))
 
-    def _descent(self) -> GradientSettings:
+    def _gradient_settings(self) -> GradientSettings:
         """Muon takes a U-Net further than Adam does in the same time."""
         own = self.optimizer or functools.partial(muon, self)
         return GradientSettings(learning_rate=self.learning_rate, anneal=self.anneal, optimizer=own)
@@ -230,18 +252,18 @@ class Counterfactual(Agent, GradientSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class Supervised(Counterfactual):
-    """The yardstick: the same network and coloring, trained on the labels directly."""
+    """The baseline: the same network and coloring, trained on the labels directly."""
 
     agent_name: ClassVar[str] = "supervised"
 
-    def _lesson(self, key: jax.Array, params: coloring.Params) -> tuple[jax.Array, ...]:
+    def _targets(self, key: jax.Array, params: coloring.Params) -> tuple[jax.Array, ...]:
         state = self.env.reset(jax.random.split(key)[0], params)[0]
         labels = state.geometry.regions.astype(jnp.int32) >> len(params.settings.cores)
         gains = 2 * ((labels > 0) - params.first_background_weight)
         return state.image, jnp.where(state.valid, gains, jnp.nan), labels
 
 
-def _partners(values: jax.Array, offset: pieces.Offset) -> jax.Array:
+def _partners(values: jax.Array, offset: superpixels.Offset) -> jax.Array:
     """(batch, *size): each pixel's partner's value, or 0 beyond the crop."""
     edges = [(0, 0, 0), *((-n, n, 0) for n in offset)]
     return jax.lax.pad(values, jnp.zeros((), values.dtype), edges)

@@ -9,6 +9,10 @@ import struct
 import uuid
 from collections.abc import Sequence
 
+import numpy as np
+
+from jaxenv.core.errors import InputError, first_line, import_extra
+
 _PARAMETER_SETS = (32, 33, 34)  # the NAL types of the VPS, SPS and PPS
 _SRGB = struct.pack(">HHHB", 1, 13, 6, 0)  # primaries, transfer, BT.601's matrix, limited range
 _ORIGINAL_SIZE = uuid.UUID("7f0c2a51-9b3e-4d6a-8e14-5a2d6c90b7e3").bytes
@@ -56,6 +60,16 @@ def wrap(
 
     note = _box(b"uuid", _ORIGINAL_SIZE, struct.pack(">II", *original)) if original else b""
     return head(len(head(0)) + 8) + _box(b"mdat", slices) + note
+
+
+def decode(content: bytes) -> np.ndarray:
+    """uint8 (height, width, 3) from any HEIC file."""
+    try:
+        return np.asarray(
+            import_extra("pillow_heif", "build").open_heif(content).to_pillow().convert("RGB")
+        )
+    except (ValueError, EOFError, SyntaxError, RuntimeError, OSError) as error:
+        raise InputError(f"not a whole HEIC file ({first_line(error)})") from error
 
 
 def is_container(content: bytes) -> bool:

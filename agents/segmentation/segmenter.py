@@ -12,9 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from agents import runs
-from agents.measurements import measure
 from agents.tasks.coloring import ColoringTask
-from agents.tiling import Reader, tiled_instances
+from agents.tasks.tiling import Reader, tiled_instances
 from jaxenv.coloring.intensity import as_bytes, has_dark_objects
 from jaxenv.coloring.metrics import without_small
 from jaxenv.coloring.rescaling import rescaled, resized_labels
@@ -24,8 +23,6 @@ from jaxenv.io.axes import Note
 from jaxenv.io.files import PathLike
 from jaxenv.io.rasters import from_array, read_rasters
 
-__all__ = ["measure", "segment"]
-
 _LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
 _LARGEST_ZOOM = 8
 _CLOSE_ENOUGH = 0.1
@@ -33,7 +30,7 @@ _CLOSE_ENOUGH = 0.1
 
 def segment(
     image: ArrayLike | Stack | PathLike,
-    run: runs.Trained | None = None,
+    run: runs.Run | PathLike | None = None,
     *,
     tile: int | None = None,
     min_pixels: int | None = None,
@@ -48,7 +45,7 @@ def segment(
     Args:
         image: a file, a `coloring.Stack`, or an array (*space) or (*space, channels). Its values
             are scaled as the run's training images were.
-        run: a `Result` or `Run` on coloring, or its folder; by default the shipped policy, for
+        run: a `Run` on coloring, or its folder; by default the shipped policy, for
             fluorescent nuclei.
         tile: the longest side that the network reads at once; by default 512, or 128 in 3D.
         min_pixels: smaller instances become background; by default the run's.
@@ -78,7 +75,7 @@ class Segmenter:
 
     def __init__(
         self,
-        run: runs.Trained | None,
+        run: runs.Run | PathLike | None,
         tile: int | None = None,
         min_pixels: int | None = None,
         axes: str | None = None,
@@ -88,8 +85,9 @@ class Segmenter:
         invert: bool | None = None,
     ) -> None:
         self.run = runs.opened(runs.shipped("coloring") if run is None else run, "coloring")
-        assert isinstance(self.run.task, ColoringTask)
-        self.task, self._tile, self._axes, self._channels = self.run.task, tile, axes, channels
+        task = runs.task_of(self.run)
+        assert isinstance(task, ColoringTask)
+        self.task, self._tile, self._axes, self._channels = task, tile, axes, channels
         self._min_pixels, self._anisotropy, self._zoom = min_pixels, anisotropy, 1.0
         is_shipped = self.run.fingerprint == runs.shipped("coloring").fingerprint if run else True
         self._invert = invert if is_shipped else bool(invert)

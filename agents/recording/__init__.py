@@ -35,7 +35,7 @@ def record(
     episodes: int = 100,
     steps: int = 256,
     *,
-    run: runs.Trained | None = None,
+    run: runs.Run | PathLike | None = None,
     epsilon: float = 0.1,
     gray: bool = False,
     seed: int = 0,
@@ -48,7 +48,7 @@ def record(
         folder: must not exist, or be empty.
         episodes: how many games to record.
         steps: the steps to keep of each.
-        run: a `Result`, `Run` or folder, of an agent that was trained on this environment or
+        run: a `Run` or folder, of an agent that was trained on this environment or
             inside a model of it; by default the actions are random.
         epsilon: with a run, the chance of a random action.
         gray: store gray pictures, in a third of the space.
@@ -76,12 +76,12 @@ def record(
 
 
 def _trained_policy(run: runs.Run, game: gymnasium.Env, name: str, seed: int) -> Policy:
-    label, run = run.label, runs.opened(run, run.task.name)
+    label, run, task = run.label, runs.opened(run, run.config["environment"]), runs.task_of(run)
     space = game.action_space
-    if run.task.name != f"gym:{name}":
-        params = None if isinstance(run.task, DatasetTask) else run.task.training_params()
+    if task.name != f"gym:{name}":
+        params = None if isinstance(task, DatasetTask) else task.training_params()
         if not isinstance(params, LearnedParams):
-            raise InputError(f"{label} was trained on {run.task.name}, not on gym:{name}")
+            raise InputError(f"{label} was trained on {task.name}, not on gym:{name}")
         if Discrete(params.num_actions) != from_gymnasium_space(space):
             raise InputError(f"{label} plays {params.num_actions} actions, which {name} does not")
         counted = player(run.agent, run.policy, params)

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxenv.coding.build.scores import Score
 from jaxenv.core.errors import InputError, import_extra
 from jaxenv.core.types import Json, PyTree
+from jaxenv.vision.scores import Score
 
 __all__ = ["LABELED_MAP", "MAP", "Detections"]
 

@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from jaxenv.coding.build import torch_heads
-from jaxenv.coding.build.model_files import locate, read_config
-from jaxenv.coding.build.scores import Score
-from jaxenv.coding.grid import PAPER_SIZE
 from jaxenv.core.errors import InputError, check_choice, first_line, import_extra, not_installed
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io.images import resize
 from jaxenv.io.logs import quiet
+from jaxenv.vision import torch_heads
+from jaxenv.vision.model_files import locate, read_config
+from jaxenv.vision.scores import Score
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,6 +30,7 @@ _AUTO_CLASSES: dict[str, Kind] = {
     "ForSemanticSegmentation": "segmenter",
 }
 _PROBES = 3
+_DETECTOR_SIDE = 576  # for one that takes any size
 
 
 class TorchModel:
@@ -91,8 +91,8 @@ class TorchModel:
             terms = self._head.terms(self._forward(pixels))
             for _ in range(_PROBES):
                 signs = terms.new_tensor(random.choice([-1, 1], tuple(terms.shape)))
-                (slopes,) = self._torch.autograd.grad(terms, pixels, signs, retain_graph=True)
-                squares.append(np.square(slopes[0].permute(1, 2, 0).cpu().numpy() / self._std))
+                (gradients,) = self._torch.autograd.grad(terms, pixels, signs, retain_graph=True)
+                squares.append(np.square(gradients[0].permute(1, 2, 0).cpu().numpy() / self._std))
         return np.mean(squares, 0).sum(-1)
 
     def distortion(self, output: PyTree, original: PyTree) -> float:
@@ -164,7 +164,7 @@ def _as_processed(
     Gradients cannot pass through a processor, so it is run on plain colors and then imitated.
     """
     colors = 255 * np.eye(4, 3, -1, np.uint8)  # black, red, green and blue
-    squares = [np.full((PAPER_SIZE, PAPER_SIZE, 3), color) for color in colors]
+    squares = [np.full((_DETECTOR_SIDE, _DETECTOR_SIDE, 3), color) for color in colors]
     batch = processor(images=squares, return_tensors="pt")["pixel_values"].float().numpy()
     height, width = batch.shape[2:]
     black, *lit = batch[:, :, min(height, width) // 4, min(height, width) // 4]
@@ -174,7 +174,9 @@ def _as_processed(
     takes_any = kind == "detector" and dict(getattr(processor, "size", None) or {}).get(
         "shortest_edge"
     )
-    size = (min(height, PAPER_SIZE), min(width, PAPER_SIZE)) if takes_any else (height, width)
+    size = (
+        (min(height, _DETECTOR_SIDE), min(width, _DETECTOR_SIDE)) if takes_any else (height, width)
+    )
     return size, np.argsort(places).tolist(), {"mean": -black[places] * std, "std": std}
 
 

@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import json
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -18,10 +14,9 @@ from agents.networks.own import NetworkFactory
 from agents.tasks import default_task, is_ours, own
 from agents.tasks.base import Data, DatasetTask, Report, Scores, Task, seed_rows
 from agents.tasks.control import GymnaxTask, JaxTask
-from agents.training import Agent, Learner, Result, config, sweeps
-from agents.training.fitting import stored_scores
-from agents.training.folder import Row, RunFolder
-from agents.training.result import best_member
+from agents.training import Agent, Learner, Run, config, sweeps
+from agents.training.folder import RunFolder
+from agents.training.run import best_member
 from agents.training.trees import check_fits, named, with_named
 from jaxenv.core import InputError
 from jaxenv.core.errors import check_choice, naming, remark
@@ -33,72 +28,9 @@ from jaxenv.io.files import PathLike
 __all__ = ["Report", "Run", "evaluate", "load", "shipped"]
 
 _SHIPPED = {
-    "coding": Path(__file__).parent / "hevc" / "policy",
-    "coloring": Path(__file__).parent / "nuclei",
+    "coding": Path(__file__).parents[1] / "hevc" / "policy",
+    "coloring": Path(__file__).parents[1] / "segmentation" / "policy",
 }
-
-
-@dataclass(frozen=True, repr=False, eq=False)
-class Run:
-    """A run folder. Get one from `load`.
-
-    Attributes:
-        folder: where it is; None for a `Result` that was not stored.
-        agent: the learner, with the settings that it was trained with.
-        seeds: the seeds that were trained together.
-        config: the contents of `config.json`.
-    """
-
-    folder: Path | None
-    agent: PyTree
-    seeds: range
-    config: Json
-    task: Task
-    _result: Callable[[], Result]
-
-    def __repr__(self) -> str:
-        return f"Run({self.label!r}, {self.config['agent']} on {self.task.name})"
-
-    @property
-    def label(self) -> str:
-        """What messages call it."""
-        return str(self.folder or "the result")
-
-    @functools.cached_property
-    def result(self) -> Result:
-        """What `fit` returned, but for the data."""
-        return self._result()
-
-    @functools.cached_property
-    def policies(self) -> list[PyTree]:
-        """The trained policy of each member, as host arrays."""
-        stacked, count = self.result.policies, len(self.result.members)
-        return [jax.tree.map(lambda leaf, i=i: leaf[i], stacked) for i in range(count)]
-
-    @property
-    def policy(self) -> PyTree:
-        """The best member's policy, for `agent.act`. `result.best_member` says which that is."""
-        return self.result.policy
-
-    @property
-    def fingerprint(self) -> str:
-        """A hash of the policy, with the settings that it was trained with."""
-        settings = json.dumps([self.config[name] for name in ("settings", "params")]).encode()
-        return hash_of([self.policy, np.frombuffer(settings, np.uint8)])
-
-    @property
-    def metrics(self) -> list[Row]:
-        """The rows of `metrics.jsonl`."""
-        return RunFolder(self.folder).metrics() if self.folder else self.result.metrics
-
-    def best(self, **settings: float) -> Run:
-        """The member with the highest score, among those that have these swept settings."""
-        best = self.result.best(**settings)
-        task = _with_member(self.task, best.config["params"] or {}, self.config["sweep"])
-        return Run(None, best.agent, _seeds(best.config), best.config, task, lambda: best)
-
-
-Trained: TypeAlias = Run | Result | PathLike
 
 
 def load(
@@ -139,14 +71,11 @@ def load(
             f"{store.path} was trained with your own code, which a folder cannot run; pass "
             f"{flags}, or give runs.load {' and '.join(f'{k}=' for k in missing)}"
         )
-    task: Task
     if not ours or (params is not None and name.startswith("gymnax:")):
         env = agent.env if isinstance(agent, Agent) and env is None else env
-        task = own_task(name, own.environment(env) if env is not None else _env_of(name), params)
-    else:
-        task = default_task(name)
+        env = own.environment(env) if env is not None else _env_of(name)
     with naming(store.path / "config.json"):
-        task = _stored_task(task, stored)
+        task = _task(stored, env, params)
     learners = task.learners()
     learner = own.learner(agent, learners.values()) if agent is not None else None
     with naming(store.path / "config.json"):
@@ -155,16 +84,9 @@ def load(
         learner = config.with_settings(learner or learners[stored["agent"]], stored["settings"])
         if network is not None:
             check_choice("setting", "network", vars(learner))
-        seeds = _seeds(stored)
     if network is not None:
         learner = dataclasses.replace(learner, network=find(network))  # type: ignore[call-arg]
-
-    def result() -> Result:
-        policies, scores = store.policies(), stored_scores(store)
-        rows, seen = store.metrics(), store.seen()
-        return Result(policies, rows, learner, None, stored, store.path, scores, seen)
-
-    return Run(store.path, learner, seeds, stored, task, result)
+    return Run(learner, stored, store.path, params)
 
 
 def shipped(task: str = "coding") -> Run:
@@ -174,16 +96,16 @@ def shipped(task: str = "coding") -> Run:
 
 
 def evaluate(
-    run: Trained,
+    run: Run | PathLike,
     pictures: bool = False,
     *,
     test_data: Data | PathLike | None = None,
     data: PathLike | None = None,
 ) -> Report:
-    """Score a run on unseen data, beside its task's yardsticks. Every process must call it.
+    """Score a run on unseen data, beside its task's baselines. Every process must call it.
 
     Args:
-        run: a `Result`, a `Run` or a run folder.
+        run: a `Run` or a run folder.
         pictures: also leave pictures in the run's folder, and the scores in its `summary.json`.
         test_data: a dataset or its file; by default what the command held out. A run of `fit` on a
             dataset needs it.
@@ -191,11 +113,11 @@ def evaluate(
     """
     run = as_run(run)
     task = _pointed_at(run, data, test_data)
-    result, folder = run.result, run.folder if pictures and jax.process_index() == 0 else None
-    policies, members = _in_agents_form(run, task), result.members
-    best = best_member(run.config, result.scores, {})
+    folder = run.folder if pictures and jax.process_index() == 0 else None
+    policies, members = _in_agents_form(run, task), run.members
+    best = best_member(run.config, run.scores, {})
     groups: dict[str, list[int]] = {}
-    for i in np.flatnonzero(np.isfinite(result.scores)).tolist():
+    for i in np.flatnonzero(np.isfinite(run.scores)).tolist():
         groups.setdefault(members[i].label, []).append(i)
     reports: dict[str, Report] = {}
     tested: dict[int, Scores] = {}
@@ -219,7 +141,7 @@ def evaluate(
         notes += [f"The run of {m} diverged." for i, m in enumerate(members) if i not in tested]
         report = report._replace(notes=(*notes, *report.notes))
     if isinstance(task, DatasetTask):
-        report = _with_overlap(report, *task.overlap(result.seen))
+        report = _with_overlap(report, *task.overlap(run.seen))
     if folder:
         store = RunFolder(folder)
         summary: Json = store.summary() | {"scores": report.table} | report.figures
@@ -229,33 +151,27 @@ def evaluate(
     return report
 
 
-def as_run(run: Trained) -> Run:
-    """A run, a result or a folder as a `Run`."""
-    if isinstance(run, Run):
-        return run
-    if isinstance(run, str | os.PathLike):
-        return load(run)
-    if not isinstance(run, Result):
-        raise InputError(f"a run must be a Result, a Run or a folder, not {type(run).__name__}")
-    stored, name = run.config, run.config["environment"]
-    if is_ours(name) and (stored["task"] or not name.startswith("gymnax:")):
-        task = default_task(name)
-    else:
-        task = own_task(name, run.agent.env, run.params)
-    return Run(
-        run.folder, run.agent, _seeds(stored), stored, _stored_task(task, stored), lambda: run
-    )
+def as_run(run: Run | PathLike) -> Run:
+    """A run, or the one in a folder."""
+    if not isinstance(run, Run | str | os.PathLike):
+        raise InputError(f"a run must be a Run or its folder, not {type(run).__name__}")
+    return run if isinstance(run, Run) else load(run)
 
 
-def opened(run: Trained, environment: str) -> Run:
+def task_of(run: Run) -> Task:
+    """The task that a run was trained on, with its settings."""
+    return _task(run.config, getattr(run.agent, "env", None), run.params)
+
+
+def opened(run: Run | PathLike, environment: str) -> Run:
     """A finished run on `environment`; of several members, the best, which a warning names."""
     run = as_run(run)
-    if run.task.name != environment:
-        raise InputError(f"{run.label} was trained on {run.task.name}, not on {environment}")
+    if (trained_on := run.config["environment"]) != environment:
+        raise InputError(f"{run.label} was trained on {trained_on}, not on {environment}")
     _ = run.policies  # fails now, before any long work, if there is none
-    if len(run.result.members) == 1:
+    if len(run.members) == 1:
         return run
-    remark(f"using {run.result.best_member}, its best of {len(run.result.members)}", run.label)
+    remark(f"using {run.best_member}, its best of {len(run.members)}", run.label)
     return run.best()
 
 
@@ -272,11 +188,10 @@ def _env_of(name: str) -> AnyEnv:
     return first.env
 
 
-def _seeds(stored: Json) -> range:
-    return range(stored["seed"], stored["seed"] + stored["seeds"])
-
-
-def _stored_task(task: Task, stored: Json) -> Task:
+def _task(stored: Json, env: PyTree, params: PyTree) -> Task:
+    name = stored["environment"]
+    is_own = not is_ours(name) or (params is not None and name.startswith("gymnax:"))
+    task = own_task(name, env, params) if is_own else default_task(name)
     if stored["task"] is not None:
         return config.with_settings(task, stored["task"])
     return task.like(stored["params"])
@@ -299,7 +214,7 @@ def _with_member(task: Task, values: Json, sweep: Json) -> Task:
 
 def _pointed_at(run: Run, data: PathLike | None, test_data: Data | PathLike | None) -> Task:
     """The run's task, with the data that is to be scored."""
-    task = run.task
+    task = task_of(run)
     if not isinstance(task, DatasetTask):
         if data is not None or test_data is not None:
             raise InputError(f"{task.name} takes no --data or --test-data")
@@ -336,10 +251,12 @@ def _with_overlap(report: Report, seen: int, count: int) -> Report:
 
 
 def _in_agents_form(run: Run, task: Task) -> list[PyTree]:
-    """A folder holds nested dicts. A user's agent may keep its policy in another kind of tree."""
+    """Each member's policy. A user's agent may keep it in another tree than a folder's dicts."""
+    count = len(run.members)
+    each = [jax.tree.map(lambda leaf, i=i: leaf[i], run.policies) for i in range(count)]
     if ":" not in run.config["agent"] or not isinstance(task, JaxTask):
-        return run.policies
+        return each
     like = jax.eval_shape(run.agent.init, jax.random.PRNGKey(0), task.training_params()).policy
     if not run.agent.is_population:
         check_fits("the policy", named(run.policy), {k: v.shape for k, v in named(like).items()})
-    return [with_named(like, named(policy)) for policy in run.policies]
+    return [with_named(like, named(policy)) for policy in each]

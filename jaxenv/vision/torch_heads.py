@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from jaxenv.coding.build import scores
-from jaxenv.coding.build.classifier import TEMPERATURE
-from jaxenv.coding.build.detections import LABELED_MAP, MAP, Detections, objects_lost
 from jaxenv.core.types import PyTree
+from jaxenv.vision import scores
+from jaxenv.vision.classifier import TEMPERATURE
+from jaxenv.vision.detections import LABELED_MAP, MAP, Detections, objects_lost
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -1,7 +1,7 @@
 """From what each pixel says of its neighbors to colors for whole objects, on the host.
 
-The foreground is flooded into small pieces. Pieces join while the pairs of pixels between them
-would, on average, rather share a color. Each object then takes a color that its neighbors lack.
+A watershed splits the foreground into superpixels. Two are merged while their mean affinity is high
+enough. Each object then takes a color that its neighbors lack.
 """
 
 from __future__ import annotations
@@ -18,12 +18,12 @@ with epy.lazy_imports():
     from scipy import ndimage, sparse, special
 
 Offset = tuple[int, ...]
-_PLATEAU = 0.95  # higher ground is level, or every ripple in it would be a piece
+_PLATEAU = 0.95  # higher ground is level, or every ripple in it would be a superpixel
 _LEVELS = 5
 
 
 class Links(NamedTuple):
-    """Between pieces: the two of each link, its pairs of pixels, and their summed chances."""
+    """Between superpixels: the two of each link, its pairs of pixels, and their summed chances."""
 
     first: np.ndarray
     second: np.ndarray
@@ -31,7 +31,7 @@ class Links(NamedTuple):
     chances: np.ndarray
 
     def among(self, groups: np.ndarray) -> Links:
-        """One link for every two groups, given each piece's group."""
+        """One link for every two groups, given each superpixel's group."""
         ends = np.sort([groups[self.first], groups[self.second]], 0).astype(np.int64)
         kept = ends[0] != ends[1]
         keys, link = np.unique((ends[0] * len(groups) + ends[1])[kept], return_inverse=True)
@@ -55,19 +55,19 @@ def colored(
             pixel at each offset.
         offsets: the first ones are a step along each axis.
         steps: bits in a color.
-        join: the mean chance above which two pieces join.
+        join: the mean chance above which two superpixels join.
         sure: an object needs one pixel whose first logit is above this.
     """
     first, chances = logits[..., 0], special.expit(np.moveaxis(logits[..., 1:], -1, 0))
     chances = [pairs_of(each, offset)[0] for each, offset in zip(chances, offsets, strict=True)]
-    pieces = _pieces(first, chances, offsets)
-    links = _links(pieces, chances, offsets)
-    groups = _joined(links, np.bincount(pieces.ravel()), join)
-    objects = groups[pieces]
+    superpixels = _superpixels(first, chances, offsets)
+    links = _links(superpixels, chances, offsets)
+    groups = _joined(links, np.bincount(superpixels.ravel()), join)
+    objects = groups[superpixels]
     touching = _links(objects, chances[: first.ndim], offsets[: first.ndim])
     colors = 1 + 2 * _codes(links.among(groups), touching, len(groups), 2 ** (steps - 1))
     colors *= np.bincount(objects[first > sure], minlength=len(groups)) > 0
-    return np.where(pieces > 0, colors[objects], 0)
+    return np.where(superpixels > 0, colors[objects], 0)
 
 
 def flooded_cores(first: np.ndarray, sure: float) -> np.ndarray:
@@ -76,7 +76,9 @@ def flooded_cores(first: np.ndarray, sure: float) -> np.ndarray:
     return watershed(-first, ndimage.label(first > sure)[0], mask=first > 0)
 
 
-def _pieces(first: np.ndarray, chances: list[np.ndarray], offsets: Sequence[Offset]) -> np.ndarray:
+def _superpixels(
+    first: np.ndarray, chances: list[np.ndarray], offsets: Sequence[Offset]
+) -> np.ndarray:
     """The basins of how well each pixel agrees with those around it, cut where two disagree."""
     inside, lit = first > 0, special.expit(first)
     total, count = np.zeros((2, *first.shape), np.float32)
@@ -99,17 +101,19 @@ def _pieces(first: np.ndarray, chances: list[np.ndarray], offsets: Sequence[Offs
     return ndimage.label(fine)[0][pixels]
 
 
-def _links(pieces: np.ndarray, chances: list[np.ndarray], offsets: Sequence[Offset]) -> Links:
+def _links(superpixels: np.ndarray, chances: list[np.ndarray], offsets: Sequence[Offset]) -> Links:
     found = []
     for chance, offset in zip(chances, offsets, strict=True):
-        own, other = pairs_of(pieces, offset)
+        own, other = pairs_of(superpixels, offset)
         across = (own != other) & (own > 0) & (other > 0)
         found.append((own[across], other[across], np.ones(across.sum()), chance[across]))
-    return Links(*map(np.concatenate, zip(*found, strict=True))).among(np.arange(pieces.max() + 1))
+    return Links(*map(np.concatenate, zip(*found, strict=True))).among(
+        np.arange(superpixels.max() + 1)
+    )
 
 
 def _joined(links: Links, sizes: np.ndarray, join: float) -> np.ndarray:
-    """Each piece's group, by average linkage. The surest links go first, many in each round."""
+    """Each superpixel's group, by average linkage. The surest links go first, many at a time."""
     groups = np.arange(count := len(sizes))
     for level in np.linspace(1, join, _LEVELS + 1)[1:]:
         while ((mean := links.chances / links.pairs) > level).any():

@@ -7,9 +7,9 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from jaxenv.coding.build.scores import Score
 from jaxenv.core.types import PyTree
 from jaxenv.io.images import resize
+from jaxenv.vision.scores import Score
 
 USUAL_INPUT = (224, 224)
 

@@ -15,13 +15,13 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
-from jaxenv.coding.build import resnet
-from jaxenv.coding.build.model_files import locate, timm_input_size
-from jaxenv.coding.build.scores import AGREEMENT, KL, TOP1, Score
 from jaxenv.core.errors import InputError, first_line
 from jaxenv.core.types import Json
 from jaxenv.io.files import PathLike
 from jaxenv.io.images import resize
+from jaxenv.vision import resnet
+from jaxenv.vision.model_files import locate, timm_input_size
+from jaxenv.vision.scores import AGREEMENT, KL, TOP1, Score
 
 DEFAULT_MODEL = "timm/resnet18.a1_in1k"
 _SHORT_NAMES = {"resnet18": DEFAULT_MODEL, "resnet50": "timm/resnet50.a1_in1k"}
@@ -91,18 +91,9 @@ class Classifier:
     def __repr__(self) -> str:
         return f"Classifier({self.name!r})"
 
-    @property
-    def num_classes(self) -> int:
-        """The length of `logits`."""
-        return len(self._weights["class_bias"])
-
-    def logits(self, picture: np.ndarray) -> np.ndarray:
-        """float32 (classes,) for a uint8 (height, width, 3) picture."""
-        return np.asarray(_logits(self._weights, self._input(picture)))
-
     def predict(self, picture: np.ndarray) -> np.ndarray:
-        """The `logits`."""
-        return self.logits(picture)
+        """float32 (classes,): the logits of a uint8 (height, width, 3) picture."""
+        return np.asarray(_logits(self._weights, self._input(picture)))
 
     def sensitivity(self, picture: np.ndarray) -> np.ndarray:
         """float32 `input_size`: the KL divergence for each unit of squared error at each pixel."""
@@ -116,13 +107,8 @@ class Classifier:
         """The class, map and features of an uncompressed uint8 (height, width, 3) picture."""
         return jax.device_get(_read(self._weights, self._input(picture)))
 
-    def compare(self, picture: np.ndarray, reading: Reading) -> tuple[np.ndarray, np.ndarray]:
-        """A coded picture's CAM (h, w) for the original's class, and its weighted error (H, W)."""
-        cam, error, _ = self.examine(picture, reading)
-        return cam, error
-
     def examine(self, picture: np.ndarray, reading: Reading) -> tuple[np.ndarray, ...]:
-        """What `compare` gives, and then the logits, from one pass."""
+        """A coded picture's CAM (h, w) for the original's class, weighted error (H, W), logits."""
         return jax.device_get(_compare(self._weights, self._input(picture), reading))
 
     def _input(self, picture: np.ndarray) -> np.ndarray:

@@ -1,0 +1,65 @@
+"""From the `config.json` of any format to today's."""
+
+from __future__ import annotations
+
+from agents.training.config import FORMAT_VERSION
+from jaxenv.core.errors import check_fields
+from jaxenv.core.types import Json
+from jaxenv.io.datafile import check_version
+
+# Before version 3. A user's subclass has another name, so an agent is known by its settings.
+_BEHAVIOR: list[tuple[set[str], Json]] = [
+    ({"clip", "trace_decay", "reward_scale"}, {"rescale_actions": False}),
+    ({"sticky_actions", "imagined_ratio"}, {"atari_protocol": False}),
+    ({"epochs", "minibatches", "architecture"}, {"pixel_bands": 1}),
+]
+_RENAMED: list[tuple[set[str], str, str]] = [
+    ({"clip", "minibatches"}, "trace_decay", "gae_lambda"),
+    ({"final_epsilon", "minibatches"}, "trace_decay", "td_lambda"),
+    ({"pair_weight"}, "both_ways", "test_time_augmentation"),
+]
+
+
+def upgraded(config: Json) -> Json:
+    """A stored config, checked, with the keys of the newest format."""
+    check_fields(config, format_version=int)
+    check_version(config["format_version"], FORMAT_VERSION)
+    check_fields(config, environment=str, agent=str, seed=int, seeds=int, devices=int)
+    check_fields(config, task=dict | None, settings=dict, data_fingerprint=str | None)
+    check_fields(config, params=dict | None, validation=dict | None, sweep=dict | None)
+    check_fields(config["settings"], total_steps=int)
+    config = {"task": None, "data_fingerprint": None, "params": None, "validation": None} | config
+    config = {"environment_version": None, "init": None} | config
+    if config["format_version"] < 2:
+        config = _from_version_1(config)
+    check_fields(config, sweep=dict, asked=dict, own=dict)
+    if config["format_version"] < 3:
+        config = _from_version_2(config)
+    check_fields(config, code=dict, chosen_by=str)
+    return config
+
+
+def _renamed(config: Json) -> dict[str, str]:
+    """Today's names for the settings that a stored config has under earlier ones."""
+    stored = config["settings"].keys()
+    return {old: new for known, old, new in _RENAMED if {*known, old} <= stored}
+
+
+def _from_version_1(config: Json) -> Json:
+    if "test_fraction" in (config["task"] or {}):  # it held out no validation data
+        config["task"] |= {"validation_fraction": 0.0}
+    return {"sweep": {}, "asked": {}, "own": {}} | config
+
+
+def _from_version_2(config: Json) -> Json:
+    for known, behavior in _BEHAVIOR:
+        if known <= config["settings"].keys():
+            config["settings"] = behavior | config["settings"]
+    names, task = _renamed(config), config["task"] or {}
+    for part in ("settings", "sweep"):
+        config[part] = {names.get(name, name): value for name, value in config[part].items()}
+    if "distortion" in task and config["params"]:  # None stood for the dataset's first table
+        task["distortion"] = config["params"].get("distortion")
+    if "ring_radii" in task and task.get("preset") is None:
+        task["preset"] = "data"
+    return {"code": {}, "chosen_by": "return"} | config

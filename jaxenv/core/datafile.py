@@ -1,6 +1,0 @@
-"""Another name for `jaxenv.io.datafile`, which programs may still import."""
-
-import importlib
-import sys
-
-sys.modules[__name__] = importlib.import_module("jaxenv.io.datafile")
