@@ -6,7 +6,7 @@ nav:
   - index.md
   - Systems: [coding.md, hevc.md, models.md, coloring.md, segmenting.md, agents.md, hierarchy.md, world-model.md, model-based.md]
   - Guides: [your-data.md, training.md, extending.md, scaling.md]
-  - Reference: [benchmarks.md, formats.md, architecture.md, api.md]
+  - Reference: [glossary.md, benchmarks.md, formats.md, architecture.md, api.md]
 plugins:
   - search
   - mkdocstrings:

@@ -39,6 +39,7 @@ class AllActions(OnPolicyAgent):
     """The bonus for keeping the policy random, in units of reward; it falls to zero."""
 
     agent_name: ClassVar[str] = "all-actions"
+    families = ("coding", "jax")
 
     def defaults(self, params: PyTree) -> Json:
         """A few features need only a small network."""

@@ -85,6 +85,7 @@ class DQN(RolloutAgent):
     """Let the network choose the next action and the target value it."""
 
     agent_name: ClassVar[str] = "dqn"
+    families = ("coding", "jax", "model:")
     learned_parts = (*Agent.learned_parts, "experience/target")
 
     def __post_init__(self) -> None:

@@ -80,6 +80,7 @@ class PixelA2C(Agent, GradientSettings):
     """The weight of the critic's loss."""
 
     agent_name: ClassVar[str] = "pixel-a2c"
+    families = ("coloring",)
     reads_crops = True
 
     def __post_init__(self) -> None:

@@ -68,6 +68,7 @@ class PPO(OnPolicyAgent):
     """The Gaussian's -1 and 1 stand for a continuous action's two bounds."""
 
     agent_name: ClassVar[str] = "ppo"
+    families = ("coding", "jax", "model:")
 
     def __post_init__(self) -> None:
         super().__post_init__()

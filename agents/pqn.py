@@ -48,6 +48,7 @@ class PQN(OnPolicyAgent):
     """Lambda: 0 bootstraps after one step, 1 at the end of the rollout."""
 
     agent_name: ClassVar[str] = "pqn"
+    families = ("coding", "jax", "model:")
 
     def __post_init__(self) -> None:
         super().__post_init__()

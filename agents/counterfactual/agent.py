@@ -81,6 +81,7 @@ class Counterfactual(Agent, GradientSettings):
     """Play by the mean over the image and its half turn; by default if training flips images."""
 
     agent_name: ClassVar[str] = "counterfactual"
+    families = ("coloring",)
     reads_crops = True
 
     def __post_init__(self) -> None:

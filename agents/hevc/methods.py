@@ -150,7 +150,7 @@ def _optimum(photo: Photo) -> Files:
     table = next((kind for kind in kinds if kind in tables.distortions), kinds[0])
     middle = task.distortion_weight * np.array([_PRICE_SPAN**-0.5, _PRICE_SPAN**0.5])
     low, high = task.weight_range if task.weight_range and table == kinds[0] else middle
-    params = coding.Params(tables, distortion=table, features_only=True)
+    params = coding.Params(tables, preset="paper", distortion=table, features_only=True)
     for level in _LEVELS:
         priced = params.replace(distortion_weight=low * (high / low) ** level)
         qps = np.take(tables.qps, coding.optimal_actions(priced, 0)).reshape(tables.grid)

@@ -57,6 +57,7 @@ class Hierarchy(Agent, OnlineSettings):
     """Added when an episode terminates, but not at a time limit."""
 
     agent_name: ClassVar[str] = "hierarchy"
+    families = ("coding", "jax", "model:", "gym:")
     learned_parts = ("minds",)
     is_population = True
 

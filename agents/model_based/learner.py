@@ -32,6 +32,7 @@ class ModelBased(Agent, ImaginationSettings):
     """Steps of the real game."""
 
     agent_name: ClassVar[str] = "model-based"
+    families = ("gym:",)
 
     def __post_init__(self) -> None:
         Agent.__post_init__(self)

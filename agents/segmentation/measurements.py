@@ -41,7 +41,7 @@ def measure(stack: Stack, labels: np.ndarray) -> list[Json]:
     for where, (frame, found) in zip(_places(stack), _frames(stack, labels), strict=True):
         for region in regionprops(found, frame):
             row = where | {"label": region.label, "pixels": int(region.num_pixels), "unit": unit}
-            row["area" if dims == 2 else "volume"] = row["pixels"] * float(spacing.prod())
+            row["area" if dims == 2 else "volume"] = float(region.num_pixels * spacing.prod())
             row |= zip("xyz", (spacing * region.centroid)[::-1].tolist(), strict=False)
             means = region.image_intensity[region.image].mean(0, float).tolist()
             rows.append(row | {f"mean_{k}": mean for k, mean in enumerate(means)})

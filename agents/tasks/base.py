@@ -12,10 +12,11 @@ from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
+from agents.tasks.learners import built_in
 from agents.training import Learner, config
 from jaxenv import coding, coloring, sequences
 from jaxenv.core import InputError
-from jaxenv.core.types import Json, PyTree
+from jaxenv.core.types import AnyEnv, Json, PyTree
 from jaxenv.io import datafile
 from jaxenv.io.files import absolute
 from jaxenv.io.splits import split_indices
@@ -212,9 +213,10 @@ class DatasetTask(Task):
         return (self.data, self._split.train) if self.knows_its_data else self._test_rows()
 
 
-def by_name(*learners: Learner) -> dict[str, Learner]:
+def agents_for(family: str, env: AnyEnv, default: str) -> dict[str, Learner]:
     """What `Task.learners` gives."""
-    return {config.agent_name(learner): learner for learner in learners}
+    kinds = built_in(family)
+    return {name: kinds[name](env) for name in (default, *kinds)}  # type: ignore[arg-type, call-arg]
 
 
 def seed_rows(label: str, scores: Sequence[Scores]) -> dict[str, Scores]:

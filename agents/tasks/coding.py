@@ -12,12 +12,8 @@ from typing import Literal, Self
 import jax
 import numpy as np
 
-from agents.all_actions import AllActions
 from agents.dqn import DQN
-from agents.hierarchy import Hierarchy
-from agents.ppo import PPO
-from agents.pqn import PQN
-from agents.tasks.base import NOT_A_FLAG, DatasetTask, Report, by_name, mean_rows, seed_rows
+from agents.tasks.base import NOT_A_FLAG, DatasetTask, Report, agents_for, mean_rows, seed_rows
 from agents.training import Agent, Learner
 from jaxenv import coding
 from jaxenv.coding.dataset import read_rows
@@ -76,9 +72,8 @@ class CodingTask(DatasetTask, coding.Settings):
     def learners(self) -> dict[str, Learner]:
         """Only a budget links the steps. Without one, all actions are learned from at once."""
         if self.preset == "paper":
-            return by_name(DQN.paper(coding))
-        first = (PPO, AllActions) if self.budget_range else (AllActions, PPO)
-        return by_name(*(kind(coding) for kind in (*first, PQN, DQN, Hierarchy)))
+            return {"dqn": DQN.paper(coding)}
+        return agents_for("coding", coding, "ppo" if self.budget_range else "all-actions")
 
     def params(self, dataset: coding.Dataset | str, **changes: PyTree) -> coding.Params:
         """The environment's parameters for any dataset, with this task's settings."""

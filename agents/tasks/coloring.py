@@ -11,10 +11,8 @@ from typing import Literal, Self
 
 import numpy as np
 
-from agents.counterfactual import Counterfactual, Supervised
-from agents.pixel_a2c import PixelA2C
 from agents.tasks import coloring_scores
-from agents.tasks.base import NOT_A_FLAG, DatasetTask, Report, Task, by_name, seed_rows
+from agents.tasks.base import NOT_A_FLAG, DatasetTask, Report, Task, agents_for, seed_rows
 from agents.tasks.tiling import Reader
 from agents.training import Agent, Learner, config
 from jaxenv import coloring
@@ -68,7 +66,7 @@ class ColoringTask(DatasetTask, coloring.Rules, coloring.Weights):
 
     def learners(self) -> dict[str, Learner]:
         """The default, the same network trained on the labels, and the paper's."""
-        return by_name(Counterfactual(coloring), Supervised(coloring), PixelA2C(coloring))
+        return agents_for("coloring", coloring, "counterfactual")
 
     def starting_from(self, earlier: Task) -> Self:
         """The images are rescaled where their objects are much larger or smaller than its own."""

@@ -11,18 +11,14 @@ from typing import cast
 import jax
 import numpy as np
 
-from agents.all_actions import AllActions
-from agents.dqn import DQN
 from agents.hierarchy import Hierarchy
 from agents.hierarchy.host import runner_for
 from agents.model_based import ModelBased
-from agents.ppo import PPO
-from agents.pqn import PQN
 from agents.tasks import model_based
-from agents.tasks.base import NOT_STORED, Report, Task, by_name, mean_rows, seed_rows
+from agents.tasks.base import NOT_STORED, Report, Task, agents_for, mean_rows, seed_rows
 from agents.training import Agent, Learner
 from jaxenv.adapters.host import from_gymnasium_space, is_atari_screen, make_env
-from jaxenv.core import Discrete, HasActionRewards, Observable, rollout, sharding
+from jaxenv.core import Discrete, rollout, sharding
 from jaxenv.core.errors import check_positive
 from jaxenv.core.types import AnyEnv, PyTree
 from jaxenv.io import animation
@@ -87,11 +83,8 @@ class JaxTask(EpisodicTask):
     def learners(self) -> dict[str, Learner]:
         """PQN comes first for discrete actions, and PPO for continuous ones."""
         env, params = self._made()
-        first = (PQN, PPO) if isinstance(env.action_space(params), Discrete) else (PPO, PQN)
-        kinds: list[type[Agent]] = [*first, DQN, Hierarchy]
-        if isinstance(env, HasActionRewards) and isinstance(env, Observable):
-            kinds.append(AllActions)
-        return by_name(*(kind(env) for kind in kinds))
+        is_discrete = isinstance(env.action_space(params), Discrete)
+        return agents_for("jax", env, "pqn" if is_discrete else "ppo")
 
     def training_params(self) -> PyTree:
         """The environment's parameters."""
@@ -131,9 +124,8 @@ class GymTask(EpisodicTask):
 
     def learners(self) -> dict[str, Learner]:
         """Those that play on the host. An Atari game's screen suits the model of sprites."""
-        env = cast(AnyEnv, self._member)
-        agents = Hierarchy(env), ModelBased(env)
-        return by_name(*(agents[::-1] if is_atari_screen(self._member) else agents))
+        default = "model-based" if is_atari_screen(self._member) else "hierarchy"
+        return agents_for("gym:", cast(AnyEnv, self._member), default)
 
     def training_params(self) -> None:
         """A Gymnasium environment holds its own."""

@@ -12,11 +12,7 @@ from typing import Self
 import jax
 import numpy as np
 
-from agents.dqn import DQN
-from agents.hierarchy import Hierarchy
-from agents.ppo import PPO
-from agents.pqn import PQN
-from agents.tasks.base import NOT_A_FLAG, DatasetTask, Report, Scores, by_name, seed_rows
+from agents.tasks.base import NOT_A_FLAG, DatasetTask, Report, Scores, agents_for, seed_rows
 from agents.tasks.control import EVALUATION_SEED, EpisodicTask
 from agents.training import Agent, Learner, Run, config
 from agents.training.folder import RunFolder
@@ -183,7 +179,7 @@ class LearnedTask(EpisodicTask):
     def learners(self) -> dict[str, Learner]:
         """Every agent for discrete actions."""
         env = LearnedEnv(self._model[0], self.horizon)
-        return by_name(PPO(env), PQN(env), DQN(env), Hierarchy(env))
+        return agents_for("model:", env, "ppo")
 
     def training_params(self) -> LearnedParams:
         """The model's weights, with its training episodes to start from."""

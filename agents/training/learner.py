@@ -56,6 +56,8 @@ class Learner(ABC):
     total_steps: int = auto(500_000)
     """Environment steps to train for, over all episodes and devices."""
 
+    families: ClassVar[tuple[str, ...]] = ()
+    """The tasks that offer this built-in learner, where "jax" stands for any JAX environment."""
     learned_parts: ClassVar[tuple[str, ...]] = ("policy", "optimizer", "updates")
     """The parts of the state that are the same on every device. They carry over to another number
     of devices, or to another part of the data; the rest starts afresh from `init`."""
@@ -164,7 +166,7 @@ class Learner(ABC):
         return {}
 
 
-def _resolve_before_calls(kind: type[Learner]) -> None:
+def _resolve_before_calls(kind: type) -> None:
     def resolving(method: Callable[..., Kind], position: int) -> Callable[..., Kind]:
         @functools.wraps(method)
         def call(self: Learner, *given: object, **named: object) -> Kind:

@@ -69,7 +69,11 @@ def checked(sweep: Sweep, learner: Learner, params: PyTree) -> dict[str, list[fl
         if len(set(plain[name])) < len(plain[name]):
             raise InputError(f"the sweep of {name} holds a value twice")
         for value in plain[name]:
-            applied(learner, params, {name: value})
+            changed = applied(learner, params, {name: value})[1]
+        if others := [k for k in weights if k != name and changed.weights[k] is not weights[k]]:
+            raise InputError(
+                f"cannot sweep {name} beside {others[0]}; make the parameters with {name}="
+            )
     if _has_fixed_optimizer(learner) and "learning_rate" in sweep:
         assert isinstance(learner, GradientSettings)
         factors = ", ".join(f"{rate / learner.learning_rate:g}" for rate in plain["learning_rate"])

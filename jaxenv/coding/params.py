@@ -8,6 +8,7 @@ import os
 from typing import ClassVar, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxenv.coding.dataset import KIND, Dataset, read_rows
@@ -149,14 +150,14 @@ class Params(EnvParams):
         )
 
     def replace(self, **weights: PyTree) -> Self:
-        """A copy with other weights, sharing the data. Nothing recompiles, and `vmap` works."""
-        copy = super().replace(**weights)
-        if "distortion_weight" in weights and copy.weight_range is not None:
-            raise InputError(
-                "each episode draws its own weight from weight_range; to fix one, make the "
-                "parameters with distortion_weight="
-            )
-        return copy
+        """A copy with other weights, sharing the data. Nothing recompiles, and `vmap` works.
+
+        Where episodes draw their weight, `distortion_weight` narrows the range to that one.
+        """
+        copy, weight = super().replace(**weights), weights.get("distortion_weight")
+        if weight is None or copy.weight_range is None or "weight_range" in weights:
+            return copy
+        return copy.replace(weight_range=jnp.full(2, copy.distortion_weight))
 
     def extent(self) -> tuple[int | jax.Array, int | jax.Array]:
         """How many blocks a picture has, and how many are in each row."""

@@ -3,6 +3,7 @@
 from jaxenv.core.errors import InputError, InputWarning
 from jaxenv.core.params import EnvParams
 from jaxenv.core.rollouts import Trajectory, rollout
+from jaxenv.core.settings import auto
 from jaxenv.core.spaces import Box, Discrete, MultiBinary
 from jaxenv.core.types import Env, HasActionRewards, Observable, TimeStep, Traits
 from jaxenv.core.wrappers import AutoReset, add_reward
@@ -22,5 +23,6 @@ __all__ = [
     "Traits",
     "Trajectory",
     "add_reward",
+    "auto",
     "rollout",
 ]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import toys
 
+import agents
 from agents import runs
 from agents.all_actions import AllActions
 from agents.cli import flags
@@ -17,6 +18,8 @@ from agents.model_based import ModelBased
 from agents.pixel_a2c import PixelA2C
 from agents.ppo import PPO
 from agents.pqn import PQN
+from agents.tasks import base
+from agents.tasks.learners import built_in
 from agents.training import config, fit
 from agents.world_model import WorldModel
 from jaxenv import coding, coloring, sequences
@@ -78,7 +81,9 @@ def test_on_a_recording(tmp_path, monkeypatch):
 )
 def test_on_gymnax(name, kinds):
     env, params = from_gymnax(name)
-    check_same(f"gymnax:{name}", (), [kind(env) for kind in (*kinds, DQN, Hierarchy)], params)
+    check_same(
+        f"gymnax:{name}", (), [kind(env) for kind in (*kinds, DQN, Hierarchy, AllActions)], params
+    )
 
 
 @pytest.mark.parametrize(
@@ -107,8 +112,10 @@ def test_what_is_given_wins_over_the_recipe(recipe):
         True,
     )
     assert (paper.distortion, paper.cues_only, paper.weight_range) == ("cam", False, None)
-    with pytest.raises(InputError, match="draws its own weight"):
-        coding.Params(recipe).replace(distortion_weight=0.3)
+    narrowed = coding.Params(recipe).replace(distortion_weight=0.25)
+    assert coding.reset(jax.random.key(0), narrowed)[0].weight == pytest.approx(0.25)
+    with pytest.raises(InputError, match="make the parameters with distortion_weight="):
+        fit(PPO(coding), coding.Params(recipe), sweep={"distortion_weight": [0.1, 0.2]})
 
 
 def test_the_discount_follows_what_the_environment_says_of_its_steps():
@@ -141,3 +148,16 @@ def test_a_recording_of_a_dim_game_chooses_its_own_threshold():
     bright, dim = (sequences.Episodes(states // n, *steps, toys.PLAIN) for n in (1, 4))
     assert (bright.threshold, dim.threshold) == (89, 2)
     np.testing.assert_array_equal(dim.data.frames, bright.data.frames)
+
+
+def test_a_new_built_in_agent_is_one_file(tmp_path, monkeypatch, cli):
+    (tmp_path / "greedy.py").write_text(
+        "from agents.pqn import PQN\n"
+        "class Greedy(PQN):\n"
+        "    agent_name, families = 'greedy', ('coding',)\n"
+    )
+    monkeypatch.setattr(agents, "__path__", [*agents.__path__, str(tmp_path)])
+    monkeypatch.setattr(base, "built_in", built_in.__wrapped__)
+    small = ("--features-only", "--total-steps", 54, "--num-envs", 2, "-o", tmp_path / "run")
+    cli("train", "coding", "--agent", "greedy", *small)
+    assert type(runs.load(tmp_path / "run").agent).__name__ == "Greedy"
