@@ -116,7 +116,8 @@ class DQN(RolloutAgent):
         """Control gains from double Q-learning and from longer returns."""
         best, traits = super().defaults(params), traits_of(self.env, params)
         if traits.tabulated:
-            best |= {"dueling": True, "final_epsilon": 0.3, "rollout_steps": 2, "batch_size": 256}
+            best |= {"final_epsilon": 0.3, "rollout_steps": 2, "batch_size": 256}
+            best["dueling"] = self.network is None  # it would shift a user's outputs by one
             return best | self._batch(params, 64, 200_000)
         if traits.simulated:
             return best | {"capacity": 20_000}

@@ -59,7 +59,8 @@ class PQN(OnPolicyAgent):
     def defaults(self, params: PyTree) -> Json:
         """Tabulated actions are many and nearly alike, so all of them keep being tried."""
         is_tabulated = traits_of(self.env, params).tabulated
-        best = {"dueling": True, "final_epsilon": 0.3} if is_tabulated else {}
+        # Dueling would shift a user's outputs by one, and with them any mask of actions.
+        best = {"dueling": self.network is None, "final_epsilon": 0.3} if is_tabulated else {}
         return super().defaults(params) | best
 
     def init(self, key: jax.Array, params: PyTree) -> TrainState:

@@ -116,7 +116,7 @@ def test_the_pixel_agent_learns_to_find_the_foreground_in_3d():
         np.random.RandomState(0).rand(200, 4, 4, 4).repeat(2, 1).repeat(2, 2).repeat(2, 3) > 0.5
     )
     train, test = coloring.Dataset.from_arrays(bright, bright).split()
-    options = {"steps": 2, "ring_radii": 2, "score_all": True}
+    options = {"preset": "cremi", "steps": 2, "ring_radii": 2, "score_all": True}
     agent = PixelA2C(
         coloring,
         total_steps=800,

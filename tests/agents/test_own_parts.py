@@ -89,7 +89,7 @@ def test_an_own_optimizer_takes_exactly_its_own_steps():
 
 def test_an_nnx_network_starts_from_each_seed_and_a_folder_says_what_to_pass(tmp_path):
     agent = PQN(coding, network=NNX, optimizer=optax.lion(1e-4), total_steps=1)
-    with pytest.warns(UserWarning, match="scales its steps by 1, 0.001"):
+    with pytest.warns(UserWarning, match="scales its steps by 0.5, 0.0005"):
         result = fit(agent, PARAMS, seeds=2, sweep={"learning_rate": [1e-3, 1e-6]}, folder=tmp_path)
     kernels = result.policies["params"]["mine"]["0"]["kernel"]
     assert 0 < abs(kernels[0] - kernels[2]).max() < 0.01 < abs(kernels[0] - kernels[1]).max()
@@ -107,7 +107,7 @@ def test_an_nnx_network_starts_from_each_seed_and_a_folder_says_what_to_pass(tmp
     ("network", "message"),
     [
         (Linen(30), "pass its class"),
-        (lambda outputs: Linen(3), r"must give shape \(32, 30\), not \(32, 3\)"),
+        (lambda outputs: Linen(3), r"must give shape \(64, 30\), not \(64, 3\)"),
         (lambda outputs: outputs, "Linen or NNX module, not int"),
     ],
 )

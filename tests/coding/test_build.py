@@ -11,10 +11,11 @@ from PIL import Image
 
 from jaxenv import coding
 from jaxenv.coding import bitstream
-from jaxenv.coding.build import Classifier, build_dataset, folder, resnet
+from jaxenv.coding.build import Classifier, build_dataset, folder
 from jaxenv.coding.build.rates import rate_table
 from jaxenv.core import InputError
 from jaxenv.io import images
+from jaxenv.vision import resnet
 
 SMALL = ("--preset", "paper", "--size", 64, 128)
 
