@@ -80,6 +80,8 @@ def _yolo(
         found = matched([key(str(file.relative_to(folder))) for file in files], photos, key)
     if not any(found.values()):
         raise InputError(f"{folder} has no YOLO file for any photo, such as {min(photos)}")
+    if listed and not listed["names"]:
+        raise InputError(f"{folder}: its list of classes is empty")
     ids = _COCO_IDS if len(classes) == _COCO_IDS[-1] + 1 else range(len(classes))
     find, names = _finder(classes), listed["names"] if listed else dict.fromkeys(range(len(ids)))
     labels = {}

@@ -12,7 +12,7 @@ from agents.hevc.matching import matched, parts_of, without_suffix
 from jaxenv.core.errors import InputError, first_line, import_extra, naming
 from jaxenv.io.files import PathLike, reaching
 
-_NUMBER = re.compile(r"(-?[0-9]+)([.,]0*)?")
+_NUMBER = re.compile(r"-?[0-9]+([.,]0*)?|[0-9][.,][0-9]+[eE]\+[0-9]+")
 _LABEL_HEADING = re.compile(r"(class|label|category|target|truth)s?[ _-]?(id|index|idx|number)?")
 _COUNTER_HEADINGS = ("", "id", "index", "idx", "#", "no", "row", "unnamed: 0")
 
@@ -32,11 +32,12 @@ def read_labels(
     for line, name, cell in zip(lines, columns[names], columns[at], strict=True):
         if not name or not cell:
             raise InputError(f"{path}, line {line}: needs a file name and a class index")
-        if not (label := _NUMBER.fullmatch(cell)) or not 0 <= int(label[1]) < num_classes:
+        label = float(cell.replace(",", ".")) if _NUMBER.fullmatch(cell) else -1.0
+        if not (label.is_integer() and 0 <= label < num_classes):
             raise InputError(
                 f"{path}, line {line}: {cell[:40]!r} is not a class from 0 to {num_classes - 1}"
             )
-        classes.append(int(label[1]))
+        classes.append(int(label))
     for name, positions in found.items():
         if len({classes[i] for i in positions}) != 1:
             cause = "differing labels" if positions else "no label"

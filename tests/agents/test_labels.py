@@ -42,6 +42,7 @@ def written(name, content):
         "index,file,class_id\n0,a b.jpg,3\n1,é.jpg,7\n",
         ",file,width,category\n0,a b.jpg,5,3\n1,é.jpg,5,7\n",
         "file,class,class_index\nC:\\old\\a b.jpg,hen,3\nC:\\old\\é.jpg,owl,7\n",
+        "a b.jpg,3.000000e+00\né.jpg,7.00E+00\n",
         "id,label\na b,3\né,7\n",
         "1,a b.jpg,3\n2,é.jpg,7\n",
     ],
@@ -130,6 +131,12 @@ def test_bad_yolo_rows_are_explained(row, names, message):
     written("labels/val/a.txt", row), written("classes.txt", names)
     with pytest.raises(InputError, match=message):
         yolo()
+
+
+def test_an_empty_class_list_is_refused():
+    written("classes.txt", ""), written("é.txt", "0 0.5 0.5 0.1 0.1")
+    with pytest.raises(InputError, match="list of classes is empty"):
+        read_boxes(".", PHOTOS, CLASSES)
 
 
 def test_class_lists_that_disagree_are_refused():
