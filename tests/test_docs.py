@@ -17,9 +17,19 @@ from nbclient import NotebookClient
 
 from agents import cli
 from agents.cli import flags
+from jaxenv import coloring
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+OWN_NETWORK_WAS_USED = """
+import jax
+from jaxenv.coding import bitstream
+assert len(result.members) == 12 and best.scores == [max(result.scores)]
+seen = coding.reset(jax.random.key(0), train)[1].observation
+logits = Mine(30).apply(best.policy, seen._replace(features=seen.features[None]))
+assert best.agent.act(best.policy, seen, train) == logits.argmax()
+assert bitstream.decode(encoded.stream).shape == (512, 512, 3)
+"""
 
 
 def blocks(page, language):
@@ -36,7 +46,9 @@ def test_python_blocks_run(page, tmp_path, monkeypatch, request):
     exec("\n".join(blocks(page, "python")), vars(module))
 
 
-def test_every_command_shown_has_valid_flags(monkeypatch):
+def test_every_command_shown_has_valid_flags(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    coloring.touching_cells(2).save("mine.safetensors")  # fine-tuning measures its objects
     text = "\n".join(block for page in PAGES for block in blocks(page, "sh")).replace("\\\n", "")
     lines = re.findall(r"(?:^|&& |srun )jaxenv (.*)", text, re.MULTILINE)
     commands = [shlex.split(line, comments=True) for line in lines if "--help" not in line]
@@ -110,6 +122,8 @@ def test_notebooks_run_and_draw_and_print_no_arrays(path, tmp_path, tiny_model):
     notebook = nbformat.read(path, as_version=4)
     (sizes,) = (cell for cell in notebook.cells if "sizes" in cell.metadata.get("tags", ()))
     sizes.source = f"TOTAL_STEPS, WIDTHS, CLASSIFIER = 24, (8,), {str(tiny_model)!r}"
+    if path.stem == "own_network":
+        notebook.cells.append(nbformat.v4.new_code_cell(OWN_NETWORK_WAS_USED))
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
     shown = [
         output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())

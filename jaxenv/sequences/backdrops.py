@@ -63,14 +63,16 @@ def resolved(preparation: Preparation, states: np.ndarray) -> Preparation:
     if some.dtype != np.uint8:
         some = np.nan_to_num(some * (255.0 if some.max() <= 1 else 1)).clip(0, 255).astype(np.uint8)
     pictures = np.stack([gray(picture) for episode in some for picture in episode])
-    found = preparation_for(*backdrop_of(pictures), preparation.size)
+    backdrop, blank = backdrop_of(pictures)
+    bright = values_of(preparation_for(backdrop, blank, preparation.size), Preparation)
+    dark = bright | {"threshold": max(blank - _MARGIN, 0)}  # lights the ground, for dark sprites
     pongs = fallbacks(preparation)
     pongs["cleared_rows"] = min(pongs["cleared_rows"], preparation.size[0] - 1)
-    usual, suited = (filled(preparation, each) for each in (pongs, values_of(found, Preparation)))
-    lost, least = (share_lost(pictures, each) for each in (usual, suited))
-    if min(lost, least) > _MOST_LOST:
-        remark(f"{min(lost, least):.0%} of what moves vanishes from the frames; see --threshold")
-    return suited if lost > least + _NOTABLE else usual
+    choices = [filled(preparation, each) for each in (pongs, bright, dark)]
+    lost = np.array([share_lost(pictures, each) for each in choices])
+    if lost.min() > _MOST_LOST:
+        remark(f"{lost.min():.0%} of what moves vanishes from the frames; see --threshold")
+    return choices[np.argmax(lost <= lost.min() + _NOTABLE)]
 
 
 def share_lost(pictures: np.ndarray, preparation: Preparation) -> float:

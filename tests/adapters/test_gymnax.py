@@ -29,7 +29,7 @@ def test_coding_as_a_gymnax_environment():
 
 
 def test_coloring_pays_the_mean_of_its_reward_map():
-    cells = coloring.Params(coloring.touching_cells(4, (16, 16), 3), ring_radii=2)
+    cells = coloring.Params(coloring.touching_cells(4, (16, 16), 3), preset="cremi", ring_radii=2)
     env, params = to_gymnax(coloring, cells)
     results = env.step(KEY, env.reset(KEY, params)[1], np.ones((16, 16), np.uint8), params)
     assert results[2] == 0.5 and results[-1]["reward_map"].shape == (16, 16)

@@ -148,6 +148,8 @@ def test_a_recording_of_a_dim_game_chooses_its_own_threshold():
     bright, dim = (sequences.Episodes(states // n, *steps, toys.PLAIN) for n in (1, 4))
     assert (bright.threshold, dim.threshold) == (89, 2)
     np.testing.assert_array_equal(dim.data.frames, bright.data.frames)
+    dark = sequences.Episodes(250 - states // 4, *steps, toys.PLAIN)
+    np.testing.assert_array_equal(dark.data.frames, ~bright.data.frames)
 
 
 def test_a_new_built_in_agent_is_one_file(tmp_path, monkeypatch, cli):

@@ -7,10 +7,13 @@ import pytest
 import skimage.data
 import toys
 from PIL import Image
+from scipy.special import softmax
+from scipy.stats import entropy
 
 from agents import hevc, runs
 from agents.hevc.methods import METHODS
 from jaxenv.coding import bitstream
+from jaxenv.coding.build import Classifier
 from jaxenv.core import InputError, InputWarning
 from jaxenv.io import images
 
@@ -107,6 +110,10 @@ def test_compare_measures_real_files(tmp_path, cli, tiny_model):
     assert list(scores) == ["kl", "agreement", "top1"]
     assert list(scores["kl"]) == list(METHODS) and summary["settings"]["shrink"]["side"] > 0
     curve = scores["kl"]["one QP"]["curve"]
+    judge, originals = Classifier(tiny_model), [toys.photo(seed=i) for i in range(2)]
+    coded = [bitstream.decode(bitstream.encode(each, 51)) for each in originals]
+    before, after = ([softmax(judge.predict(x)) for x in each] for each in (originals, coded))
+    assert curve[-1] == pytest.approx(entropy(before, after, axis=1).mean(), rel=0.02)
     assert 0 < curve[0] < curve[-1]
     assert "do not overlap" in printed  # this judge gives every photo one class at every size
     assert (tmp_path / "curves.png").exists()

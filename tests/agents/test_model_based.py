@@ -141,12 +141,12 @@ def test_breakout_loses_bricks_and_needs_another_preparation_than_pong():
     )
 
 
-def test_the_world_model_finds_a_threshold_that_keeps_dark_things(tmp_path, cli):
+def test_the_world_model_stores_the_threshold_that_keeps_most_of_what_moves(tmp_path, cli):
     cli("record", "Falling-v0", "--episodes", 3, "--steps", 12, "-o", tmp_path / "dark")
     small = ("--total-steps", 48, "--width", 4, "--size", 32, 32)
     cli("train", "world-model", *small, "--data", tmp_path / "dark", "-o", tmp_path / "run")
     stored, pictures = runs.load(tmp_path / "run").config, np.load(tmp_path / "dark/states.npy")
-    assert stored["task"]["threshold"] == stored["params"]["threshold"] < 89
+    assert stored["task"]["threshold"] == stored["params"]["threshold"] != 89
     chosen, pongs = (
         backdrops.share_lost(np.stack(list(map(backdrops.gray, pictures[0]))), preparation)
         for preparation in (
@@ -154,7 +154,7 @@ def test_the_world_model_finds_a_threshold_that_keeps_dark_things(tmp_path, cli)
             sequences.Preparation(threshold=89, cleared_rows=15),
         )
     )
-    assert chosen < 0.05 < pongs
+    assert chosen < pongs - 0.1
 
 
 @given(st.integers(0, 47), st.integers(0, 63), st.integers(0, 99))

@@ -5,6 +5,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
 
 from agents.networks import conv
 from agents.networks.blocks import depth_to_space, space_to_depth
@@ -81,22 +82,33 @@ def test_forward_mode_and_second_derivatives_are_flaxs(ours, flaxs):
     chex.assert_trees_all_close(derivatives(ours), derivatives(flaxs), atol=1e-3)
 
 
-def test_one_band_gives_the_played_outputs_and_on_average_the_whole_gradient():
+def test_one_band_gives_the_played_outputs_and_an_unbiased_gradient():
+    """An episode's place in the batch picks its band, and any block is as likely at each place."""
     space = coding.Observation(Box(0, 255, (64, 64, 2), np.uint8), Box(-1, 1, (15,)))
     network, random = Network(space, 3, (8,), "small", np.float32, None), np.random.RandomState(0)
-    block = np.uint8(
-        random.randint(256, size=(1, 64, 64, 2)) * np.linspace(0, 1, 64)[:, None, None]
-    )
-    batch = coding.Observation(
-        jax.numpy.repeat(block, 4, 0), np.ones((4, 15), np.float32)
-    )  # one for each band
+    blocks = random.randint(256, size=(4, 64, 64, 2)) * np.linspace(0, 1, 64)[:, None, None]
+    samples = np.uint8(blocks), np.float32(random.randn(4, 15)), np.float32(random.randn(4, 3))
     weights = jax.jit(network.init)(jax.random.key(0))
-    played, memo = jax.jit(lambda w: network.play(w, batch, 4))(weights)
 
-    def with_gradient(outputs):
-        return jax.jit(lambda w: (outputs(w), jax.grad(lambda w: outputs(w).sum())(w)))(weights)
+    @functools.partial(jax.jit, static_argnums=1)
+    def gradient(shift, bands):
+        *seen, targets = (jax.numpy.roll(each, shift, 0) for each in samples)
+        played, memo = network.play(weights, batch := coding.Observation(*seen), bands)
 
-    whole = with_gradient(lambda w: network.apply(w, batch))
-    banded = with_gradient(lambda w: network.replay(w, batch, 4, memo))
-    assert memo.band.tolist() == [0, 1, 2, 3] and np.abs(memo.rest).max() > 0.01
-    chex.assert_trees_all_close((played, banded), (whole[0], whole), atol=1e-5)
+        def loss(w):
+            outputs = network.replay(w, batch, bands, memo, None)
+            return jax.numpy.square(outputs - targets).sum(), outputs - played
+
+        gradients, change = jax.grad(loss, has_aux=True)(weights)
+        return ravel_pytree(gradients["params"]["Conv_0"])[0], ravel_pytree(gradients)[0], change
+
+    exact = gradient(0, 1)
+    convolutions, whole, changes = map(
+        np.stack, zip(*(gradient(i, 4) for i in range(4)), strict=True)
+    )
+    np.testing.assert_allclose(changes, 0, atol=1e-5)
+    np.testing.assert_allclose(whole.mean(0), exact[1], atol=1e-5)
+    error = np.linalg.norm(convolutions - exact[0], axis=1) / np.linalg.norm(exact[0])
+    assert error.min() > 0.05 and np.linalg.norm(
+        convolutions.mean(0) - exact[0]
+    ) < 1e-3 * np.linalg.norm(exact[0])

@@ -61,9 +61,8 @@ def test_a_diameter_rescales_the_image_and_the_labels_back():
 
 def test_a_volume_is_seen_in_the_proportions_of_training(monkeypatch):
     shipped, seen = runs.shipped("coloring"), []
-    run = dataclasses.replace(
-        shipped, task=dataclasses.replace(runs.task_of(shipped), image_axes=3, anisotropy=2)
-    )
+    task = shipped.config["task"] | {"image_axes": 3, "anisotropy": 2}
+    run = dataclasses.replace(shipped, config=shipped.config | {"task": task})
     monkeypatch.setattr(
         segmentation, "tiled_instances", lambda p, *_: seen.append(p.shape) or p[..., 0] // 128
     )

@@ -13,6 +13,7 @@ from PIL import Image
 
 from agents import runs
 from agents.cli import _COMMANDS, flags
+from agents.tasks.control import EVALUATION_SEED
 from jaxenv import coding, coloring
 from jaxenv.coding.build import build_dataset
 
@@ -126,6 +127,14 @@ def test_coloring_from_training_to_label_files(tmp_path, cli, refused):
     labels = tifffile.imread(tmp_path / "slide_labels.tif")
     assert (labels.shape, labels.dtype, labels.max()) == ((45, 70), np.uint16, count) and count
     assert Image.open(tmp_path / "slide_overlay.png").size == (70, 45)
+    cell, stored = coloring.touching_cells(1, (32, 32), 3, seed=5).images[0], runs.load(run)
+    tifffile.imwrite(tmp_path / "cell.tif", cell[..., 0])
+    cli(*segment, tmp_path / "cell.tif")
+    seen = coloring.Dataset.from_arrays([cell], intensity=stored.config["task"]["intensity"])
+    params = coloring.Params(seen, steps=2)
+    colors = stored.agent.play(stored.policy, jax.random.key(0), params, index=0)[0].colors
+    written = tifffile.imread(tmp_path / "cell_labels.tif")
+    np.testing.assert_array_equal(written, coloring.instances(colors, 1))
     tifffile.imwrite(tmp_path / "stack.tif", np.zeros((5, 8, 8), "u1"), metadata={"axes": "ZYX"})
     assert "trained in 2D, but this is 3D" in refused(*segment, tmp_path / "stack.tif")
 
@@ -139,7 +148,11 @@ def test_a_world_model_then_an_agent_inside_it_then_a_recording_by_that_agent(tm
     inside = ("--horizon", 4, "--episodes", 2, "--real-games", 1)
     cli("train", f"model:{model}", *TINY, *inside, "-o", agent)
     scores = json.loads((agent / "summary.json").read_text())["scores"]["agent"]
-    assert scores["return"] < -15 and abs(scores["return inside the model"]) < 4
+    stored, keys = runs.load(agent), jax.random.split(jax.random.key(EVALUATION_SEED), 2)
+    play = jax.vmap(stored.agent.play, (None, 0, None))
+    rewards = jax.jit(play)(stored.policy, keys, runs.task_of(stored).training_params())[1].reward
+    assert scores["return inside the model"] == pytest.approx(rewards.sum(1).mean(), rel=1e-3)
+    assert scores["return"] in range(-21, -15) and scores["length"] > 700  # one whole real game
     (pong / "recording.json").write_text('{"format_version": 1, "environment": "os:Pong-v0"}')
     assert "No real game was played: a folder cannot run" in cli("evaluate", agent)
     options = ("--episodes", 1, "--steps", 4, "--run", agent, "--epsilon", 0)
