@@ -10,8 +10,8 @@ from PIL import Image
 from scipy import ndimage
 from skimage import draw
 
-from agents import runs, segmentation
-from agents.segmentation import measure, segment
+from agents import runs
+from agents.segmentation import measure, segment, segmenter
 from agents.tasks.tiling import tiled_instances
 from jaxenv import coloring
 from jaxenv.core import InputError
@@ -64,7 +64,7 @@ def test_a_volume_is_seen_in_the_proportions_of_training(monkeypatch):
     task = shipped.config["task"] | {"image_axes": 3, "anisotropy": 2}
     run = dataclasses.replace(shipped, config=shipped.config | {"task": task})
     monkeypatch.setattr(
-        segmentation, "tiled_instances", lambda p, *_: seen.append(p.shape) or p[..., 0] // 128
+        segmenter, "tiled_instances", lambda p, *_: seen.append(p.shape) or p[..., 0] // 128
     )
     volume = np.stack([nuclei(toys.discs())] * 6)[..., None]
     stack = coloring.Stack(volume, "ZYX", calibration=Calibration(0.5, 0.5, 3, "um"))

@@ -10,13 +10,14 @@ import pytest
 import toys
 
 from agents import runs
+from agents.ppo import PPO
 from agents.pqn import PQN
 from agents.training import fit
 from jaxenv import coding, coloring, sequences
 from jaxenv.coding import bitstream
 from jaxenv.core import InputError
 
-V1, V2 = (Path(__file__).parent / name for name in ("v1", "v2"))
+V1, V2, V3 = (Path(__file__).parent / name for name in ("v1", "v2", "v3"))
 
 
 def test_a_coding_dataset():
@@ -136,3 +137,25 @@ def test_a_ppo_run_of_version_2_keeps_its_raw_actions_though_it_was_trained_unde
     cli("train", "gymnax:Pendulum-v1", "-o", folder, "--resume", "--total-steps", 352)
     run = runs.load(folder)
     assert not run.agent.rescale_actions and len(run.metrics) == 11
+
+
+def test_a_half_finished_run_of_version_3_ends_like_the_whole_one(tmp_path):
+    params = coding.Params(V2 / "coding.safetensors", features_only=True)
+    resumed = fit(PPO(coding), params, folder=shutil.copytree(V3 / "unfinished", tmp_path / "run"))
+    chex.assert_trees_all_close(resumed.policy, runs.load(V3 / "whole").policy, atol=1e-5)
+    assert (resumed.agent.hidden, resumed.agent.gae_lambda, len(resumed.metrics)) == ((4,), 0.5, 6)
+
+
+def test_a_manifest_of_version_1_still_knows_its_results(tmp_path, cli):
+    folder = shutil.copytree(V3 / "results", tmp_path / "results")
+    assert "which are up to date" in cli("decode", folder / "coded", "-o", folder / "decoded")
+
+
+def test_renamed_settings_of_version_2_keep_their_values(tmp_path):
+    folder = shutil.copytree(V2 / "runs/brackets", tmp_path / "run")
+    stored = json.loads((folder / "config.json").read_text())
+    stored["settings"]["trace_decay"], stored["sweep"] = 0.25, {"trace_decay": [0.75]}
+    (folder / "config.json").write_text(json.dumps(stored))
+    run = runs.load(folder)
+    assert (run.agent.gae_lambda, run.best().agent.gae_lambda) == (0.25, 0.75)
+    assert runs.shipped("coloring").agent.test_time_augmentation

@@ -1,3 +1,5 @@
+import dataclasses
+
 import gymnasium
 import jax
 import numpy as np
@@ -94,7 +96,7 @@ def test_bad_recordings_are_explained(tmp_path, name, change, message):
     path = toys.write_recording(tmp_path / "game") / f"{name}.npy"
     np.save(path, change(np.load(path)))
     with pytest.raises(InputError, match=message):
-        sequences.load(path.parent, toys.PLAIN)
+        sequences.load(path.parent, dataclasses.replace(toys.PLAIN, threshold=89))
 
 
 @pytest.mark.parametrize("ratio", [0, 0.1, 1])
