@@ -151,7 +151,9 @@ def test_a_world_model_then_an_agent_inside_it_then_a_recording_by_that_agent(tm
     stored, keys = runs.load(agent), jax.random.split(jax.random.key(EVALUATION_SEED), 2)
     play = jax.vmap(stored.agent.play, (None, 0, None))
     rewards = jax.jit(play)(stored.policy, keys, runs.task_of(stored).training_params())[1].reward
-    assert scores["return inside the model"] == pytest.approx(rewards.sum(1).mean(), rel=1e-3)
+    assert scores["return inside the model"] == pytest.approx(
+        float(rewards.sum(1).mean()), rel=1e-3
+    )
     assert scores["return"] in range(-21, -15) and scores["length"] > 700  # one whole real game
     (pong / "recording.json").write_text('{"format_version": 1, "environment": "os:Pong-v0"}')
     assert "No real game was played: a folder cannot run" in cli("evaluate", agent)

@@ -141,7 +141,8 @@ def test_a_ppo_run_of_version_2_keeps_its_raw_actions_though_it_was_trained_unde
 
 def test_a_half_finished_run_of_version_3_ends_like_the_whole_one(tmp_path):
     params = coding.Params(V2 / "coding.safetensors", features_only=True)
-    resumed = fit(PPO(coding), params, folder=shutil.copytree(V3 / "unfinished", tmp_path / "run"))
+    folder = shutil.copytree(V3 / "unfinished", tmp_path / "run")
+    resumed = fit(PPO(coding, gae_lambda=0.5), params, folder=folder)
     chex.assert_trees_all_close(resumed.policy, runs.load(V3 / "whole").policy, atol=1e-5)
     assert (resumed.agent.hidden, resumed.agent.gae_lambda, len(resumed.metrics)) == ((4,), 0.5, 6)
 
