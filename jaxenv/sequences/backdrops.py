@@ -15,7 +15,7 @@ with epy.lazy_imports():  # stepping and training need no image library
 _MOST_CHANGES = 0.03
 _MARGIN = 2
 _STUDIED_STEPS = 1000
-_NOTABLE, _MOST_LOST = 0.02, 0.25  # shares of what moves
+_MOST_LOST = 0.25  # of what moves
 
 
 def gray(picture: np.ndarray) -> np.ndarray:
@@ -72,7 +72,7 @@ def resolved(preparation: Preparation, states: np.ndarray) -> Preparation:
     lost = np.array([share_lost(pictures, each) for each in choices])
     if lost.min() > _MOST_LOST:
         remark(f"{lost.min():.0%} of what moves vanishes from the frames; see --threshold")
-    return choices[np.argmax(lost <= lost.min() + _NOTABLE)]
+    return choices[lost.argmin()]
 
 
 def share_lost(pictures: np.ndarray, preparation: Preparation) -> float:
