@@ -61,8 +61,9 @@ print(sorted(heavy & set(sys.modules)), xla_bridge.backends_are_initialized())
 
 
 def test_modules_that_moved_are_still_found():
-    from jaxenv.core import datafile as old
     from jaxenv.core.files import atomic as old_atomic
+
+    from jaxenv.core import datafile as old
 
     assert old is datafile and old_atomic is atomic
 
