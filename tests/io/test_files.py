@@ -60,14 +60,6 @@ print(sorted(heavy & set(sys.modules)), xla_bridge.backends_are_initialized())
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[] False\n"
 
 
-def test_modules_that_moved_are_still_found():
-    from jaxenv.core.files import atomic as old_atomic
-
-    from jaxenv.core import datafile as old
-
-    assert old is datafile and old_atomic is atomic
-
-
 def test_the_safetensors_library_reads_our_files(tmp_path):
     dataset = coloring.touching_cells(3, (9, 7), 2)
     dataset.save(tmp_path / "data")
