@@ -158,6 +158,7 @@ def fit(
             updates=updates,
             steps_per_update=batch,
             validate=None if validation is None else validate,
+            score_noise=best.TASK_SCORE_NOISE if on_host else 0,
             folder=store,
             checkpoint_seconds=checkpoint_seconds,
             tensorboard=tensorboard,

@@ -35,13 +35,18 @@ _BAD_SCORE = "the validation score is NaN or infinite, which means a bad action,
 
 @dataclass(frozen=True, kw_only=True)
 class Loop:
-    """Drives a started engine to `updates`. `validate` scores the members; the rest is `fit`'s."""
+    """Drives a started engine to `updates`. `validate` scores the members; the rest is `fit`'s.
+
+    The last policy has had its learning rate lowered, so it wins unless another beats its
+    validation score by more than `score_noise`.
+    """
 
     engine: Engine
     members: Sequence[Member]
     updates: int
     steps_per_update: int
     validate: Callable[[], np.ndarray] | None
+    score_noise: float
     folder: RunFolder | None
     checkpoint_seconds: float
     tensorboard: bool
@@ -89,8 +94,9 @@ class Loop:
                         )
                         self._mark_diverged(faults, new_rows, rows)
                         policies = self.engine.policies()
+                        margin = self.score_noise if at.updates == total else 0
                         at = at._replace(
-                            best=validation.updated(at.best, policies, scores, at.steps)
+                            best=validation.updated(at.best, policies, scores, at.steps, margin)
                         )
                 rows += new_rows
                 if log:

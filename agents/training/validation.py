@@ -13,13 +13,15 @@ from agents.training.trees import Named, named, with_named
 from jaxenv.core import sharding
 from jaxenv.core.types import PyTree
 
+TASK_SCORE_NOISE = 0.01  # about what one merged object changes on a few validation images
+
 
 @runtime_checkable
 class HasTaskScore(Protocol):
     """A learner whose policies are chosen by its task's own score, and not by their return."""
 
     def task_score(self, policy: PyTree, params: PyTree) -> float:
-        """Computed on the host. Higher is better, and no weight of the reward changes its scale."""
+        """Computed on the host. From 0 to 1, whatever the reward's weights; higher is better."""
 
 
 def task_scores(
@@ -35,15 +37,20 @@ def task_scores(
     return sharding.gathered(scores).mean(0)  # each process may hold other data
 
 
-def updated(best: Named, policies: PyTree, scores: np.ndarray, steps: int) -> Named:
-    """The best so far by name, each with a leading axis of members. A tie goes to the later."""
+def updated(
+    best: Named, policies: PyTree, scores: np.ndarray, steps: int, margin: float = 0
+) -> Named:
+    """The best so far by name, each with a leading axis of members. A tie goes to the later.
+
+    So does a loss within `margin`, except to the policy that training started from.
+    """
     scores = np.nan_to_num(scores, nan=-np.inf, neginf=-np.inf)
     now = named(
         {"best": {"policy": policies, "score": scores, "step": np.full(len(scores), steps)}}
     )
     if not best or any(best[name].shape != leaf.shape for name, leaf in now.items()):
         return now  # the first score, or a population that has grown
-    is_better = scores >= best["best/score"]
+    is_better = scores >= best["best/score"] - margin * (best["best/step"] > 0)
     return {
         name: np.where(is_better.reshape(-1, *(1,) * (leaf.ndim - 1)), leaf, best[name])
         for name, leaf in now.items()

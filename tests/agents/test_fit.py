@@ -170,6 +170,16 @@ def test_the_best_policy_is_kept_through_an_interruption(tmp_path):
     assert curve.get_ydata().tolist() == scores[1::2]
 
 
+@pytest.mark.parametrize(("last", "kept"), [(0.895, 10), (0.88, 4)])
+def test_the_last_policy_wins_unless_a_task_score_beats_it_clearly(last, kept):
+    class Scored(Peaking):
+        def task_score(self, policy, params):
+            return {4: 0.9, 5: 0.895, 10: last}.get(int(policy["params"]["Dense_0"]["bias"][0]), 0)
+
+    run = quietly(Scored(coding, total_steps=480, **SMALL), validation=HELD_OUT)
+    assert run.policy["params"]["Dense_0"]["bias"][0] == kept
+
+
 def test_the_command_validates_on_data_that_neither_trains_nor_tests(tmp_path):
     sources = [str(i // 2) for i in range(60)]
     coding.Dataset.from_arrays(**toys.coding_arrays(60, (1, 1)), sources=sources).save(
