@@ -259,7 +259,7 @@ def test_the_command_trains_an_own_agent_with_its_own_flags(mine, cli):
 def test_a_subclass_keeps_the_tasks_tuning_but_for_its_own_defaults(mine):
     from agents.cli import flags
 
-    learner = flags.parse(["coding", "--agent", "mine:Shorter"]).learner
+    learner = flags.parse(["coding", "--agent", "mine:Shorter"]).learner.resolved(PARAMS)
     assert (type(learner).__name__, learner.rollout_steps, learner.discount) == ("Shorter", 9, 0)
 
 

@@ -82,7 +82,7 @@ def test_decode_restores_the_size_and_skips_what_is_broken(tmp_path, cli):
     assert "skipped 3" in cli("decode", coded, "-o", tmp_path / "full", status=2)
     cli("decode", coded, "-o", tmp_path / "small", "--coded-size", status=2)
     for folder, size in (("full", (197, 131)), ("small", (96, 64))):
-        assert [Image.open(path).size for path in (tmp_path / folder).iterdir()] == [size] * 2
+        assert [Image.open(path).size for path in (tmp_path / folder).glob("[!.]*")] == [size] * 2
 
 
 @pytest.mark.parametrize(

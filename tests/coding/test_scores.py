@@ -94,7 +94,7 @@ def test_yolo_and_coco_labels_read_alike(tmp_path):
         labels = read_boxes(path, photos, classes)
         np.testing.assert_allclose(labels["a.jpg"].boxes, [[0.4, 0.2, 0.2, 0.1]])
         assert labels["a.jpg"].classes.tolist() == [13] and not len(labels["b.jpg"].boxes)
-    with pytest.raises(InputError, match="no class named 'Stop Sign'"):
+    with pytest.raises(InputError, match="no classes named 'Stop Sign'"):
         read_boxes(tmp_path / "coco.json", photos, ["cat"])
     box["bbox"][0] = float("nan")
     (tmp_path / "coco.json").write_text(json.dumps(stored))
