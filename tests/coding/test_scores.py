@@ -98,9 +98,9 @@ def test_yolo_and_coco_labels_read_alike(tmp_path):
         read_boxes(tmp_path / "coco.json", photos, ["cat"])
     box["bbox"][0] = float("nan")
     (tmp_path / "coco.json").write_text(json.dumps(stored))
-    with pytest.raises(InputError, match="four numbers in each bbox"):
+    with pytest.raises(InputError, match="a bbox must be four numbers"):
         read_boxes(tmp_path / "coco.json", photos, classes)
-    for line in ("11 100 50 20 10", "80 0.5 0.5 0.1 0.1", "1 0.1 0.1 0.2 0.1 0.2 0.2", "cat"):
+    for line in ("11 100 50 20 10", "80 0.5 0.5 0.1 0.1", "1 0.1 0.1 0.2 0.1 0.2", "cat"):
         (tmp_path / "b.txt").write_text(f"\n{line}")
         with pytest.raises(InputError, match=r"b\.txt, line 2: needs a class from 0 to 79"):
             read_boxes(tmp_path, photos, classes)
