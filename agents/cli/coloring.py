@@ -16,7 +16,7 @@ from tyro.conf import Positional
 from agents import runs
 from agents.cli.common import Output, command, print_outcomes, save_dataset
 from agents.cli.tables import print_table
-from agents.segmentation.measurements import roi_set, table_csv
+from agents.measurements import roi_set, table_csv
 from agents.segmentation.segmenter import Segmenter
 from agents.training.progress import progress_bar
 from jaxenv import coloring

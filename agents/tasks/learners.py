@@ -10,7 +10,16 @@ import pkgutil
 import agents
 from agents.training import Learner
 
-_NOT_LEARNERS = {"cli", "hevc", "recording", "reports", "runs", "segmentation", "tasks"}
+_NOT_LEARNERS = {
+    "cli",
+    "hevc",
+    "measurements",
+    "recording",
+    "reports",
+    "runs",
+    "segmentation",
+    "tasks",
+}
 
 
 @functools.cache
