@@ -217,13 +217,14 @@ def test_the_shipped_policy_is_fine_tuned_with_its_own_settings(tmp_path, cli, r
     assert (task.weight_range, task.grid) == (runs.task_of(shipped).weight_range, (2, 2))
 
 
-def test_a_sweep_is_scored_and_reported_with_other_seeds_pooled(tmp_path, cli, data):
+def test_a_sweep_is_scored_and_reported_with_other_seeds_pooled(tmp_path, monkeypatch, cli, data):
+    monkeypatch.chdir(tmp_path)  # a long path would wrap in the report's table
     command = ("train", "coding", "--data", data, "--features-only", *TINY)
     sweep = ("--sweep", "learning-rate=0.001,1e-2", "--seeds", 2)
     printed = cli(*command, *sweep, "-o", tmp_path / "a")
     assert "learning_rate=0.001" in printed and "which had the best" in printed
     cli(*command, "--learning-rate", 0.01, "--seed", 2, "-o", tmp_path / "b")
-    rows = table_of(cli("report", tmp_path / "a", tmp_path / "b", "-o", tmp_path / "both.png"))
+    rows = table_of(cli("report", "a", "b", "-o", tmp_path / "both.png"))
     assert [row.split("│")[2].strip() for row in rows] == ["2", "3"] and all(
         "±" in row for row in rows
     )
