@@ -17,6 +17,7 @@ from agents.hierarchy.online import OnlineAgent, OnlineSettings, OnlineState
 from jaxenv.adapters.host import first_value, from_gymnasium_space, make_env
 from jaxenv.core import Discrete, InputError, platform
 from jaxenv.core.errors import check_positive
+from jaxenv.core.settings import values_of
 from jaxenv.core.types import PyTree
 
 if TYPE_CHECKING:
@@ -164,7 +165,7 @@ def runner_for(
     learner: OnlineSettings, env: gymnasium.Env | str, seed: int, policy: PyTree = None
 ) -> Runner:
     """A runner with a `Hierarchy`'s settings and, from its policy, the first member."""
-    settings = {name: vars(learner)[name] for name in vars(OnlineSettings())}
+    settings = values_of(learner, OnlineSettings)
     return Runner(env, seed, jax.tree.map(lambda leaf: leaf[0], policy), **settings)
 
 

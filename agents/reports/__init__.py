@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy import stats
+from etils import epy
 
 from agents import runs
 from agents.training import config
@@ -24,6 +24,9 @@ from jaxenv.core.errors import naming, printable
 from jaxenv.core.types import Json
 from jaxenv.io import figures
 from jaxenv.io.files import PathLike
+
+with epy.lazy_imports():  # `inspect` imports this module too
+    from scipy import stats
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -90,7 +90,8 @@ def fit(
         import_extra("tensorboardX", "tensorboard")
     leader, store = jax.process_index() == 0, None if folder is None else RunFolder(folder)
     if isinstance(init, str | os.PathLike):
-        init = Run(learner, RunFolder(init).config(), RunFolder(init).path)
+        earlier = RunFolder(init)
+        init = Run(learner, earlier.config(), earlier.path)
     learner, policy = _resolved(learner, params, store, init), init
     if isinstance(init, Run):
         policy = init.policy
