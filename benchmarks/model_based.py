@@ -19,7 +19,7 @@ from agents.cli.common import Output
 from agents.model_based import ModelBased, moments, scores, sprites
 from agents.model_based.real import Follower, RealGame, steps_of
 from agents.pqn import PQN
-from agents.tasks.control import EVALUATION_SEED
+from agents.training.scores import EVALUATION_SEED
 from jaxenv.core import Box, Discrete, TimeStep
 from jaxenv.core.types import Json, PyTree
 

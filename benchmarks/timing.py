@@ -16,7 +16,7 @@ import numpy as np
 
 from agents.cli.tables import print_table
 from agents.training import Learner
-from agents.training.engine import DeviceEngine
+from agents.training.device_engine import DeviceEngine
 from agents.training.sweeps import Member
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io.files import write_text

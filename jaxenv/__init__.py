@@ -5,6 +5,7 @@
 """
 
 import importlib
+import pkgutil
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -16,7 +17,7 @@ __version__ = "0.3.0"
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name not in __all__:
+    if name not in {module.name for module in pkgutil.iter_modules(__path__)}:
         raise AttributeError(f"module 'jaxenv' has no attribute {name!r}")
     return importlib.import_module(f"jaxenv.{name}")
 

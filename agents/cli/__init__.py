@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import difflib
+import functools
 import gc
 import importlib
 import io
@@ -16,6 +16,8 @@ import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import FrameType
+
+import tyro
 
 import jaxenv
 
@@ -38,16 +40,9 @@ _COMMANDS = {
     "score": ("coloring.score", "score any tool's instance labels against the true ones"),
     "record": ("record.record", "record episodes of a Gymnasium environment"),
 }
-_HELP = f"""\
-usage: jaxenv COMMAND [options]
+_DESCRIPTION = """Reinforcement-learning environments for image tasks, in JAX.
 
-Reinforcement-learning environments for image tasks, in JAX.
-
-commands:
-{chr(10).join(f"  {name:<16}{summary}" for name, (_, summary) in _COMMANDS.items())}
-
-example: jaxenv train coding
-For a command's options: jaxenv COMMAND --help"""
+Example: jaxenv train coding. For a command's options: jaxenv COMMAND --help"""
 _LESS_MEMORY = {
     "train": "; try a smaller batch or --data-memory",
     "segment": "; try a smaller --tile",
@@ -77,17 +72,12 @@ def _main(arguments: list[str], is_ours: bool) -> int:
     if arguments == ["--version"]:
         print(f"jaxenv {jaxenv.__version__}")
         return 0
-    name = next((n for n in _COMMANDS if arguments[: len(n.split())] == n.split()), None)
-    if name is None:
-        if not arguments or {"-h", "--help"} & set(arguments):
-            print(_HELP)
-            return 0
-        typed = " ".join(arguments[: 2 if arguments[0] in ("build", "import") else 1])
-        (nearest,) = difflib.get_close_matches(typed, _COMMANDS, n=1, cutoff=0)
-        return _fail(f"unknown command {typed!r}; did you mean {nearest!r}?", 2)
     try:
+        name = _chosen(arguments)
         with _stopping_on_signals(is_ours), _short_warnings():
             return _run(name, arguments[len(name.split()) :], is_ours)
+    except SystemExit as stop:  # the parser has printed help or a usage error
+        return int(stop.code or 0)
     except _Terminated:
         return _stopped(signal.SIGTERM)
     except KeyboardInterrupt:
@@ -95,6 +85,20 @@ def _main(arguments: list[str], is_ours: bool) -> int:
     except BrokenPipeError:  # the reader, such as head, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+def _chosen(arguments: list[str]) -> str:
+    """The command's name. Its flags are parsed later, as they need its module."""
+    app = tyro.extras.SubcommandApp()
+    for name, (_, summary) in _COMMANDS.items():
+        app.command(name=name, help=summary)(functools.partial(_itself, name))
+    typed = " ".join(arguments[: 2 if arguments[:1] in (["build"], ["import"]) else 1])
+    is_help = typed not in _COMMANDS and (not arguments or {"-h", "--help"} & set(arguments))
+    return app.cli(prog="jaxenv", description=_DESCRIPTION, args=["--help" if is_help else typed])
+
+
+def _itself(name: tyro.conf.Suppress[str]) -> str:
+    return name
 
 
 def _run(name: str, arguments: list[str], is_ours: bool) -> int:
@@ -120,8 +124,6 @@ def _run(name: str, arguments: list[str], is_ours: bool) -> int:
         if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
             return _fail(f"out of memory ({first_line(error)}){_LESS_MEMORY.get(name, '')}", 1)
         raise
-    except SystemExit as stop:  # the parser has printed help or a usage error
-        return int(stop.code or 0)
     return 0
 
 
@@ -171,9 +173,7 @@ def _short_warnings() -> Iterator[None]:
 
 def _unless_left_over(fault: sys.UnraisableHookArgs) -> None:
     """After one write of a checkpoint fails, each of the others finds Orbax's event loop closed."""
-    if isinstance(
-        fault.exc_value, _Terminated
-    ):  # raised where Python ignores it, as in a finalizer
+    if isinstance(fault.exc_value, _Terminated):  # raised where Python ignores it
         os._exit(_stopped(signal.SIGTERM))
     if fault.object is not None or str(fault.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(fault)

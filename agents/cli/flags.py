@@ -15,7 +15,9 @@ import tyro
 from agents import runs
 from agents.tasks import default_task, is_ours, own
 from agents.tasks.base import DatasetTask, Task
+from agents.tasks.control import JaxTask
 from agents.training import Learner, config
+from agents.training.cluster import Launch
 from agents.training.folder import RunFolder
 from jaxenv.core.errors import InputError, check_choice, check_positive, check_seed, first_line
 from jaxenv.core.imports import find
@@ -117,12 +119,12 @@ class Parsed(NamedTuple):
     init: runs.Run | None
 
 
-def cluster_flags(
-    arguments: list[str],
-) -> tuple[str | None, int | None, int | None, list[int] | None]:
-    """The arguments of `joined`. Reading them touches no device."""
+def device_flags(arguments: list[str]) -> tuple[Launch, int | None]:
+    """The arguments of `joined`, and the size of any population. Reading them touches no device."""
     early = _peek(_as_flags(_read_toml(_peek(arguments).config)) + arguments)
-    return early.coordinator, early.num_processes, early.process_id, early.local_device_ids
+    if early.resume and early.output and RunFolder(early.output).exists():
+        early.population = RunFolder(early.output).config()["settings"].get("population")
+    return Launch(*(getattr(early, name) for name in Launch._fields)), early.population
 
 
 def parse(arguments: list[str]) -> Parsed:
@@ -179,7 +181,7 @@ def parse(arguments: list[str]) -> Parsed:
     task = filled(task, {name: values[0] for name, values in options.swept.items()})
     parts = {"network": options.network, "optimizer": options.optimizer}
     for part, named in parts.items():
-        if named and part not in vars(learner):
+        if named and not hasattr(learner, part):
             raise InputError(f"--agent {name} takes no --{part}")
     learner = dataclasses.replace(learner, **{k: find(v) for k, v in parts.items() if v})
     return Parsed(options, task, learner, init)
@@ -207,7 +209,7 @@ def _as_resolved(configs: list[PyTree], flags: list[str]) -> list[PyTree]:
 def _task(name: str) -> Task:
     if is_ours(name) or ":" not in name:
         return default_task(name)
-    return runs.own_task(name, own.environment(name))
+    return JaxTask.of(name, own.environment(name))
 
 
 def _stored_runs(task: Task, early: argparse.Namespace) -> tuple[runs.Run | None, runs.Run | None]:
@@ -234,7 +236,7 @@ def _without_data(stored: Task, fresh: Task) -> Task:
         return stored
     plain = [field.name for field in dataclasses.fields(DatasetTask)]
     plain += [field.name for field in dataclasses.fields(stored) if "flag" in field.metadata]
-    return dataclasses.replace(stored, **{name: vars(fresh)[name] for name in plain})
+    return dataclasses.replace(stored, **{name: getattr(fresh, name) for name in plain})
 
 
 def _parse(configs: list[PyTree], flags: list[str], **options: PyTree) -> list[PyTree]:
@@ -256,9 +258,9 @@ def _parse(configs: list[PyTree], flags: list[str], **options: PyTree) -> list[P
         config=(tyro.conf.SuppressFixed,),
         **options,
     )
-    parsed = vars(parsed[0] if isinstance(parsed, tuple) else parsed).values()
+    found = parsed[0] if isinstance(parsed, tuple) else parsed
     updated = []
-    for old, new in zip(configs, parsed, strict=True):
+    for old, new in zip(configs, (getattr(found, name) for name in shown), strict=True):
         still_open = set(unresolved(old)) - _named_in(flags)
         values = {k: v for k, v in config.settings(new).items() if k not in still_open}
         updated.append(dataclasses.replace(old, **values))
@@ -284,7 +286,7 @@ def _flags_of(settings: PyTree) -> PyTree:
         kind.__name__, hidden, bases=(kind,), frozen=True, kw_only=True
     )
     shown.__doc__ = kind.__doc__
-    return shown(**{field.name: vars(settings)[field.name] for field in fields})
+    return shown(**{field.name: getattr(settings, field.name) for field in fields})
 
 
 def _peek(flags: list[str]) -> argparse.Namespace:
@@ -297,7 +299,8 @@ def _peek(flags: list[str]) -> argparse.Namespace:
     parser.add_argument("--config", type=Path)
     parser.add_argument("-o", "--output", type=Path)
     parser.add_argument("--resume", action=argparse.BooleanOptionalAction)
-    parser.add_argument("--coordinator")
+    parser.add_argument("--population", type=int)
+    parser.add_argument("--coordinator", dest="coordinator_address")
     parser.add_argument("--num-processes", "--num_processes", type=int)
     parser.add_argument("--process-id", "--process_id", type=int)
     return parser.parse_known_args(flags)[0]

@@ -22,6 +22,7 @@ from agents.training.folder import RunFolder
 from jaxenv.core import platform
 from jaxenv.core.errors import InputError
 from jaxenv.io.files import as_path, is_hidden, reaching
+from jaxenv.io.workers import core_count
 
 
 def train(arguments: list[str]) -> None:
@@ -29,7 +30,10 @@ def train(arguments: list[str]) -> None:
     if {"-h", "--help"} & set(arguments):
         flags.parse(arguments)  # prints the help and exits, without waiting for other processes
     # Processes must join before any touches a device, and making an environment can do that.
-    with joined(*flags.cluster_flags(arguments)):
+    launch, population = flags.device_flags(arguments)
+    if population and not any(launch):
+        platform.device_for_each_core(population, core_count())
+    with joined(*launch):
         _train(flags.parse(arguments))
 
 

@@ -55,7 +55,7 @@ def read_text(path: PathLike) -> str:
 def _table(path: PathLike) -> tuple[list[str], list[int], list[list[str]]]:
     """A heading for each column, and the rows from the first with a number, with their lines."""
     text, tables = read_text(path), []
-    for mark in ",;\t| ":
+    for mark in ",;\t| ":  # csv.Sniffer gives up on a title line or on blank lines
         reader = csv.reader(io.StringIO(text, newline=None), delimiter=mark, skipinitialspace=True)
         try:
             tables.append([(reader.line_num, [cell.strip() for cell in row]) for row in reader])

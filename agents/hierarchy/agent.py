@@ -5,23 +5,32 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from agents.hierarchy import report
+from agents.hierarchy.host import runner_for
 from agents.hierarchy.host_engine import HostEngine
 from agents.hierarchy.online import OnlineAgent, OnlineSettings, OnlineState
 from agents.training.actors import episode_metrics
 from agents.training.engine import Engine
+from agents.training.host import Player
 from agents.training.learner import Agent, Mean, Metrics, Pace
+from agents.training.scores import Report
 from agents.training.sweeps import Member, applied
 from jaxenv.core import AutoReset, InputError, TimeStep, mesh
 from jaxenv.core.errors import check_positive
 from jaxenv.core.rollouts import summarize
 from jaxenv.core.settings import auto
-from jaxenv.core.types import Json, Named, PyTree, traits_of
+from jaxenv.core.types import Json, Named, PyTree, Weights, traits_of
+from jaxenv.io import animation
+
+if TYPE_CHECKING:
+    import gymnasium
 
 
 class Population(NamedTuple):
@@ -157,14 +166,31 @@ class Hierarchy(Agent, OnlineSettings):
         """Each member plays its own episode."""
         return Pace(self.population or 1, -(-self.env.max_steps(params) // self.rollout_steps))
 
-    def host_engine(self, members: Sequence[Member]) -> Engine | None:
+    def engine(self, members: Sequence[Member]) -> Engine:
         """An environment that is given by its Gymnasium id steps on the host."""
-        if not isinstance(self.env, str):
-            return None
-        if (self.population or 1) > 1 or jax.process_count() > 1:
-            raise InputError("a gym: environment takes one process and no population; use --seeds")
+        if (self.population or 1) > 1:
+            raise InputError("a gym: environment takes no population; use --seeds")
         variants = [applied(self, None, member.settings)[0] for member in members]
-        return HostEngine(variants, self.env, [m.seed for m in members], self.rollout_steps)
+        return HostEngine(variants, str(self.env), [m.seed for m in members], self.rollout_steps)
+
+    def player(self, policy: Weights, seed: int) -> tuple[gymnasium.Env, Player]:
+        """That environment, and the first member's moves in it."""
+        runner = runner_for(self, str(self.env), seed, policy)
+        return runner.env, lambda observation, _: runner.choose(observation, learn=False)
+
+    def report(
+        self,
+        policies: Sequence[Weights],
+        episodes: int | None,
+        limit: int,
+        folder: Path | None,
+        shown: int,
+    ) -> Report:
+        """The scores of new episodes there; by default ten."""
+        if folder:
+            frames = report.frames(self, str(self.env), policies[shown], limit)
+            animation.save_gif(frames, folder / "episode.gif")
+        return report.report(self, str(self.env), policies, episodes or 10, limit)
 
     def _online(self, params: PyTree) -> OnlineAgent:
         return OnlineAgent(self, self.env.observation_space(params), self.env.action_space(params))

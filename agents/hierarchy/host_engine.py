@@ -10,16 +10,15 @@ import numpy as np
 
 from agents.hierarchy.host import Runner, runner_for
 from agents.hierarchy.online import OnlineSettings
-from agents.training.engine import Place, Snapshot
+from agents.training.engine import Engine, Snapshot
 from agents.training.learner import Mean, Metrics
 from agents.training.trees import check_fits, named, with_named
-from jaxenv.core import InputError
 from jaxenv.core.types import PyTree
 
 _ON_ANY_THREAD = tuple(f"gymnasium.envs.{k}." for k in ("box2d", "classic_control", "toy_text"))
 
 
-class HostEngine:
+class HostEngine(Engine):
     """The `Engine` of a Gymnasium environment: a runner for each member.
 
     Such an environment cannot be stored, so a resumed run starts a new episode.
@@ -31,21 +30,6 @@ class HostEngine:
         self._steps = steps
         pairs = zip(variants, seeds, strict=True)
         self._runners = [runner_for(settings, env, seed) for settings, seed in pairs]
-
-    def compile(self) -> None:
-        """Each runner compiles at its first step."""
-
-    def place(self, updates: int) -> Place:
-        """Always the same."""
-        return Place(1, 0, 0, self._steps)
-
-    def span(self, updates: int) -> int:
-        """There is no data to change."""
-        return 2**31
-
-    def layout(self) -> Snapshot:
-        """The state itself, which is small."""
-        return self.snapshot()
 
     def start(self, policy: PyTree) -> None:
         """Give any policy's first member to every runner."""
@@ -95,10 +79,6 @@ class HostEngine:
         """The weights on the host, with leading axes (members, a population of one)."""
         policies = (runner.policy for runner in self._runners)
         return jax.tree.map(lambda *each: np.stack(each)[:, None], *policies)
-
-    def validate(self) -> np.ndarray:
-        """There is no held-out data."""
-        raise InputError("a gym: environment takes no validation data")
 
     def close(self) -> None:
         """Close the environments."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import warnings
-from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -15,7 +14,7 @@ from agents.model_based.imagination import Imagination, ImaginationSettings, Lea
 from agents.model_based.model import Step
 from agents.model_based.moments import Moment
 from agents.model_based.real import Follower, stacked, steps_of
-from agents.training.engine import Place, Snapshot
+from agents.training.engine import Engine, Snapshot
 from agents.training.learner import Mean, Metrics
 from agents.training.trees import check_fits, named, nested, with_named, within
 from jaxenv.core import InputError
@@ -24,7 +23,7 @@ from jaxenv.core.types import PyTree
 _MOST_LEFT_OUT = 0.1
 
 
-class RoundEngine:
+class RoundEngine(Engine):
     """The `Engine` of `ModelBased`. A real game cannot be stored, so a resumed run starts anew."""
 
     def __init__(self, settings: ImaginationSettings, name: str, seed: int, rounds: int) -> None:
@@ -33,20 +32,9 @@ class RoundEngine:
         self._given: PyTree = None
         self._count, self._running, self._has_warned = 0, np.zeros(2), False
 
-    def compile(self) -> None:
-        """The programs' shapes are known only once the first round has been played."""
-
-    def place(self, updates: int) -> Place:
-        """Always the same."""
-        return Place(1, 0, 0, self._settings.round_steps)
-
     def span(self, updates: int) -> int:
         """One round at a time, so that a signal is soon answered."""
         return 1
-
-    def layout(self) -> Snapshot:
-        """All of the state is on the host."""
-        return Snapshot({}, {})
 
     def start(self, policy: PyTree) -> None:
         """Keep any policy for the first round."""
@@ -70,10 +58,6 @@ class RoundEngine:
         self._state = self._fresh()
         check_fits("the checkpoint", learned, {k: v.shape for k, v in named(self._state).items()})
         self._state = with_named(self._state, learned)
-
-    def from_leaves(self, leaves: Sequence[np.ndarray]) -> Snapshot:
-        """That format had no such agent."""
-        raise InputError("the checkpoint does not fit this agent and environment")
 
     def advance(self, done: int, updates: int) -> Metrics:
         """One round. The return is that of the real games that ended in it."""
@@ -103,10 +87,6 @@ class RoundEngine:
         """The scene, the model and the agent, with a leading axis of one member."""
         weights = {"model": weights_of(self._state.model), "agent": self._state.agent.policy}
         return jax.tree.map(lambda leaf: np.array(leaf)[None], self._described | weights)
-
-    def validate(self) -> np.ndarray:
-        """There is no held-out data."""
-        raise InputError("a gym: environment takes no validation data")
 
     def close(self) -> None:
         """Close the game."""

@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NoReturn
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, NoReturn
 
 import jax
+import numpy as np
 
 from agents.model_based.engine import RoundEngine
 from agents.model_based.imagination import Imagination, ImaginationSettings
 from agents.model_based.moments import Moment
+from agents.model_based.real import Follower, Played, make_game, picture_of
+from agents.model_based.report import report
+from agents.model_based.sprites import Scene
 from agents.training.engine import Engine
+from agents.training.host import Player
 from agents.training.learner import FEWEST_UPDATES, Agent
+from agents.training.scores import EVALUATION_SEED, Report
 from agents.training.sweeps import Member
+from jaxenv.adapters.host import first_value
 from jaxenv.core import InputError
-from jaxenv.core.types import Json, PyTree
+from jaxenv.core.types import Json, PyTree, Weights
+
+if TYPE_CHECKING:
+    import gymnasium
 
 _ROUNDS = (200, 2000)  # the fewest and the most steps
 
@@ -45,11 +57,39 @@ class ModelBased(Agent, ImaginationSettings):
         steps = max(self.total_steps // FEWEST_UPDATES, min(self.total_steps, _ROUNDS[0]))
         return {"round_steps": min(steps, _ROUNDS[1])}
 
-    def host_engine(self, members: Sequence[Member]) -> Engine:
+    def engine(self, members: Sequence[Member]) -> Engine:
         """The real game steps on the host, and the rest on one device."""
-        if len(members) > 1 or members[0].settings or jax.process_count() > 1:
-            raise InputError("model-based trains one seed in one process, with no sweep")
+        if len(members) > 1 or members[0].settings:
+            raise InputError("model-based trains one seed, with no sweep")
         return RoundEngine(self, str(self.env), members[0].seed, self.num_updates(None))
+
+    def player(self, policy: Weights, seed: int) -> tuple[gymnasium.Env, Player]:
+        """The game and the agent's moves. It is told of no reward, as it reads none."""
+        game = make_game(str(self.env), None, self.atari_protocol)
+        choose, scene = (
+            Imagination.of(self, policy).player(policy["agent"]),
+            Scene(**policy["scene"]),
+        )
+        follower, action = Follower(scene, scene.backdrop), 0
+
+        def move(picture: np.ndarray, first: bool) -> int:
+            nonlocal action
+            follower.follow(Played(picture, action, 0.0, False, first), picture_of(game, picture))
+            return (action := int(choose(follower.moment))) + first_value(game.action_space)
+
+        return game, move
+
+    def report(
+        self,
+        policies: Sequence[Weights],
+        episodes: int | None,
+        limit: int,
+        folder: Path | None,
+        shown: int,
+    ) -> Report:
+        """The scores of new real games, by default 20, and how well the model predicts them."""
+        with contextlib.closing(self.game(str(self.env), EVALUATION_SEED, limit)) as game:
+            return report(self, game, policies[0], episodes or 20, folder)
 
     def steps_per_update(self, params: PyTree) -> int:
         """Real steps in a round."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -62,7 +62,7 @@ class RealGame:
         protocol: bool = True,
     ) -> None:
         self._env = make_game(name, sticky_actions, protocol)
-        self.actions = int(vars(self._env.action_space)["n"])
+        self.actions = int(cast("gymnasium.spaces.Discrete", self._env.action_space).n)
         self._random, self._limit = np.random.default_rng(seed), limit
         self._begin(seed)
 

@@ -205,7 +205,7 @@ def _in_mode(
             object.__setattr__(module, name, None if is_argument else True)
             bound.arguments |= {name: True} if is_argument else {}
         args, kwargs = bound.args, bound.kwargs
-    settled = {name: None for name in fields if vars(module)[name] is not None}
+    settled = {name: None for name in fields if getattr(module, name) is not None}
     # A default is the author's choice for an inner module, but only we can tell the outermost.
     is_outermost = not module.path
     flags = _flags(method, args, kwargs | settled, training) if is_outermost or fields else {}

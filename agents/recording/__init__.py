@@ -7,20 +7,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from agents import runs
-from agents.hierarchy.host import runner_for
-from agents.model_based import ModelBased
-from agents.model_based.imagination import Imagination
-from agents.model_based.real import Follower, Played, make_game, picture_of
-from agents.model_based.sprites import Scene
 from agents.tasks.base import DatasetTask
+from agents.training.host import HostAgent, Player
 from agents.training.progress import progress_bar
 from agents.world_model import LearnedParams
-from agents.world_model.real import Policy, player
+from agents.world_model.real import player
 from jaxenv import sequences
 from jaxenv.adapters.host import first_value, from_gymnasium_space, make_env
 from jaxenv.core import Discrete, InputError
 from jaxenv.core.errors import check_fraction, check_seed
-from jaxenv.core.types import PyTree
 from jaxenv.io.files import PathLike
 
 if TYPE_CHECKING:
@@ -61,9 +56,7 @@ def record(
     game, policy = make_env(name), None
     if run is not None:
         run, random = runs.as_run(run), np.random.default_rng(seed)
-        if isinstance(run.agent, ModelBased):
-            game = make_game(name, None, run.agent.atari_protocol)
-        trained = _trained_policy(run, game, name, seed)
+        game, trained = _player(run, game, name, seed)
 
         def policy(picture: np.ndarray, first: bool) -> int:
             action = trained(picture, first)
@@ -75,33 +68,17 @@ def record(
         )
 
 
-def _trained_policy(run: runs.Run, game: gymnasium.Env, name: str, seed: int) -> Policy:
+def _player(
+    run: runs.Run, game: gymnasium.Env, name: str, seed: int
+) -> tuple[gymnasium.Env, Player]:
     label, run, task = run.label, runs.opened(run, run.config["environment"]), runs.task_of(run)
-    space = game.action_space
-    if task.name != f"gym:{name}":
-        params = None if isinstance(task, DatasetTask) else task.training_params()
-        if not isinstance(params, LearnedParams):
-            raise InputError(f"{label} was trained on {task.name}, not on gym:{name}")
-        if Discrete(params.num_actions) != from_gymnasium_space(space):
-            raise InputError(f"{label} plays {params.num_actions} actions, which {name} does not")
-        counted = player(run.agent, run.policy, params)
-    elif isinstance(run.agent, ModelBased):
-        counted = _model_based(run.agent, run.policy, game)
-    else:
-        runner = runner_for(run.agent, name, seed, run.policy)
-        return lambda picture, _: runner.choose(picture, learn=False)
-    return lambda picture, first: counted(picture, first) + first_value(space)
-
-
-def _model_based(agent: ModelBased, weights: PyTree, game: gymnasium.Env) -> Policy:
-    """It is not told of rewards, which it does not read, or of the random actions."""
-    choose = Imagination.of(agent, weights).player(weights["agent"])
-    scene = Scene(**weights["scene"])
-    follower, action = Follower(scene, scene.backdrop), 0
-
-    def policy(picture: np.ndarray, first: bool) -> int:
-        nonlocal action
-        follower.follow(Played(picture, action, 0.0, False, first), picture_of(game, picture))
-        return (action := int(choose(follower.moment)))
-
-    return policy
+    if task.name == f"gym:{name}":
+        assert isinstance(run.agent, HostAgent)
+        return run.agent.player(run.policy, seed)
+    params = None if isinstance(task, DatasetTask) else task.training_params()
+    if not isinstance(params, LearnedParams):
+        raise InputError(f"{label} was trained on {task.name}, not on gym:{name}")
+    if Discrete(params.num_actions) != from_gymnasium_space(game.action_space):
+        raise InputError(f"{label} plays {params.num_actions} actions, which {name} does not")
+    counted = player(run.agent, run.policy, params)
+    return game, lambda picture, first: counted(picture, first) + first_value(game.action_space)

@@ -12,17 +12,18 @@ import numpy as np
 
 from agents.networks.own import NetworkFactory
 from agents.tasks import default_task, is_ours, own
-from agents.tasks.base import Data, DatasetTask, Report, Scores, Task, seed_rows
+from agents.tasks.base import Data, DatasetTask, Task
 from agents.tasks.control import GymnaxTask, JaxTask
 from agents.training import Agent, Learner, Run, config, sweeps
 from agents.training.folder import RunFolder
 from agents.training.run import best_member
+from agents.training.scores import Report, Scores, seed_rows
 from agents.training.trees import check_fits, named, with_named
-from jaxenv.core import InputError
+from jaxenv.core import EnvParams, InputError
 from jaxenv.core.errors import check_choice, naming, remark
 from jaxenv.core.imports import find
 from jaxenv.core.sources import hash_of
-from jaxenv.core.types import AnyEnv, HasDefaultParams, Json, PyTree
+from jaxenv.core.types import AnyEnv, Json, PyTree
 from jaxenv.io.files import PathLike
 
 __all__ = ["Report", "Run", "evaluate", "load", "shipped"]
@@ -83,7 +84,7 @@ def load(
             check_choice("agent", stored["agent"], learners)
         learner = config.with_settings(learner or learners[stored["agent"]], stored["settings"])
         if network is not None:
-            check_choice("setting", "network", vars(learner))
+            check_choice("setting", "network", config.field_names(learner))
     if network is not None:
         learner = dataclasses.replace(learner, network=find(network))  # type: ignore[call-arg]
     return Run(learner, stored, store.path, params)
@@ -124,10 +125,7 @@ def evaluate(
     for label, rows in groups.items():
         settings, is_best = members[rows[0]].settings, best in rows
         agent, _ = sweeps.applied(run.agent, None, settings)
-        scorer, chosen = (
-            _with_member(task, settings, run.config["sweep"]),
-            [policies[i] for i in rows],
-        )
+        scorer, chosen = _with_member(task, settings), [policies[i] for i in rows]
         shown = rows.index(best) if is_best else 0
         reports[label] = scorer.evaluate(agent, chosen, folder if is_best else None, shown)
         tested |= dict(zip(rows, reports[label].each, strict=True))
@@ -175,13 +173,6 @@ def opened(run: Run | PathLike, environment: str) -> Run:
     return run.best()
 
 
-def own_task(name: str, env: AnyEnv, params: PyTree = None) -> JaxTask:
-    """The task of a user's environment."""
-    if params is None and isinstance(env, HasDefaultParams):
-        params = env.default_params()
-    return JaxTask(name=name, env=env, params=params)
-
-
 def _env_of(name: str) -> AnyEnv:
     first = next(iter(default_task(name).learners().values()))
     assert isinstance(first, Agent)
@@ -191,25 +182,19 @@ def _env_of(name: str) -> AnyEnv:
 def _task(stored: Json, env: PyTree, params: PyTree) -> Task:
     name = stored["environment"]
     is_own = not is_ours(name) or (params is not None and name.startswith("gymnax:"))
-    task = own_task(name, env, params) if is_own else default_task(name)
+    task = JaxTask.of(name, env, params) if is_own else default_task(name)
     if stored["task"] is not None:
         return config.with_settings(task, stored["task"])
     return task.like(stored["params"])
 
 
-def _with_member(task: Task, values: Json, sweep: Json) -> Task:
+def _with_member(task: Task, values: Json) -> Task:
     """A task with one member's weights of the environment."""
-    weights = {k: v for k, v in values.items() if k in sweep}
-    if isinstance(task, JaxTask) and task.params is not None:
-        own_weights = {k: v for k, v in weights.items() if k in vars(task.params)}
-        return (
-            dataclasses.replace(task, params=task.params.replace(**own_weights))
-            if own_weights
-            else task
-        )
-    return config.with_settings(
-        task, {k: v for k, v in weights.items() if k in config.settings(task)}
-    )
+    if isinstance(task, JaxTask) and isinstance(task.params, EnvParams):
+        weights = {k: v for k, v in values.items() if k in task.params.weight_names}
+        return dataclasses.replace(task, params=task.params.replace(**weights))
+    own = config.settings(task)
+    return config.with_settings(task, {k: v for k, v in values.items() if k in own})
 
 
 def _pointed_at(run: Run, data: PathLike | None, test_data: Data | PathLike | None) -> Task:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import dataclasses
 import importlib
 
+import jaxenv
 from agents.tasks.base import Task
-from jaxenv.core import EnvParams
+from agents.tasks.control import JaxTask
+from agents.training import Learner, config
+from jaxenv.core import Env, EnvParams
 from jaxenv.core.errors import InputError, check_choice
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import AnyEnv, PyTree
 
 __all__ = ["default_agent"]
 
@@ -25,7 +28,7 @@ _TASKS = {
 
 def default_agent(
     task: str, params: PyTree, agent: str | None = None, **settings: PyTree
-) -> PyTree:
+) -> Learner:
     """The learner that `jaxenv train` would use, with a value for every setting.
 
     Args:
@@ -39,13 +42,15 @@ def default_agent(
     learners = found.learners()
     check_choice(f"agent for {task}:", agent := agent or next(iter(learners)), learners)
     for name in settings:
-        check_choice("setting", name, vars(learners[agent]))
+        check_choice("setting", name, config.field_names(learners[agent]))
     return dataclasses.replace(learners[agent], **settings).resolved(params)
 
 
 def default_task(name: str) -> Task:
     """The task that a name such as "coding" or "gymnax:CartPole-v1" stands for."""
     family, colon, member = name.partition(":")
+    if env := _in_own_folder(name):
+        return JaxTask.of(name, env)
     check_choice("environment", family + colon, _TASKS)
     if colon and not member:
         raise InputError(f"put a name after {name!r}, as in gymnax:CartPole-v1")
@@ -56,4 +61,10 @@ def default_task(name: str) -> Task:
 def is_ours(name: str) -> bool:
     """Whether a name is of one of these tasks, and not a user's `module:Name`."""
     family, colon, _ = name.partition(":")
-    return family + colon in _TASKS
+    return family + colon in _TASKS or _in_own_folder(name) is not None
+
+
+def _in_own_folder(name: str) -> AnyEnv | None:
+    """The environment `jaxenv/NAME/`, if there is one and it has no task of its own."""
+    found = None if name in _TASKS else getattr(jaxenv, name, None)
+    return found if isinstance(found, Env) else None

@@ -1,4 +1,4 @@
-"""The interface of a task, and the report that it ends with."""
+"""The interface of a task, and of one over a dataset."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import numpy as np
 
 from agents.tasks.learners import built_in
 from agents.training import Learner, config
+from agents.training.scores import Report
 from jaxenv import coding, coloring, sequences
 from jaxenv.core import InputError
 from jaxenv.core.types import AnyEnv, Json, PyTree
@@ -22,28 +23,9 @@ from jaxenv.io.files import absolute
 from jaxenv.io.splits import split_indices
 
 Data: TypeAlias = coding.Dataset | coloring.Dataset | sequences.Episodes
-Scores = dict[str, float]
 NOT_STORED = {"setting": False}
 NOT_A_FLAG = {"flag": False}
 _MOST_VALIDATED = 256
-
-
-class Report(NamedTuple):
-    """What `evaluate` gives.
-
-    Attributes:
-        title: what was scored.
-        table: scores by row, such as "agent" or "optimum", and then by column.
-        figures: single numbers that go with the table, such as "gap_closed".
-        notes: sentences to print under it.
-        each: every policy's own row.
-    """
-
-    title: str
-    table: dict[str, Scores]
-    figures: Json
-    notes: tuple[str, ...] = ()
-    each: Sequence[Scores] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -217,15 +199,3 @@ def agents_for(family: str, env: AnyEnv, default: str) -> dict[str, Learner]:
     """What `Task.learners` gives."""
     kinds = built_in(family)
     return {name: kinds[name](env) for name in (default, *kinds)}  # type: ignore[arg-type, call-arg]
-
-
-def seed_rows(label: str, scores: Sequence[Scores]) -> dict[str, Scores]:
-    """Table rows for an agent: each seed's where there are several, then their mean."""
-    mean = {column: float(np.mean([row[column] for row in scores])) for column in scores[0]}
-    each = {f"{label} {i + 1} of {len(scores)}": row for i, row in enumerate(scores)}
-    return (each if len(scores) > 1 else {}) | {label: mean}
-
-
-def mean_rows(values: np.ndarray, columns: Sequence[str]) -> list[Scores]:
-    """A row for each method, from (examples, methods, columns)."""
-    return [dict(zip(columns, row, strict=True)) for row in values.mean(0, float).tolist()]

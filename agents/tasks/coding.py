@@ -13,8 +13,9 @@ import jax
 import numpy as np
 
 from agents.dqn import DQN
-from agents.tasks.base import NOT_A_FLAG, DatasetTask, Report, agents_for, mean_rows, seed_rows
+from agents.tasks.base import NOT_A_FLAG, DatasetTask, agents_for
 from agents.training import Agent, Learner
+from agents.training.scores import Report, mean_rows, seed_rows
 from jaxenv import coding
 from jaxenv.coding.dataset import read_rows
 from jaxenv.coding.grid import CTU, PAPER_QPS, PAPER_SIZE, grid_of

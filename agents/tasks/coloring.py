@@ -12,9 +12,10 @@ from typing import Literal, Self
 import numpy as np
 
 from agents.tasks import coloring_scores
-from agents.tasks.base import NOT_A_FLAG, DatasetTask, Report, Task, agents_for, seed_rows
+from agents.tasks.base import NOT_A_FLAG, DatasetTask, Task, agents_for
 from agents.tasks.tiling import Reader
 from agents.training import Agent, Learner, config
+from agents.training.scores import Report, seed_rows
 from jaxenv import coloring
 from jaxenv.coloring.baselines import Labeled
 from jaxenv.coloring.dataset import groups_of, read_rows
@@ -37,7 +38,7 @@ _AUGMENTS: dict[str, bool | coloring.Augment] = {
     "all": True,
     "upright": coloring.Augment(flip=False, turn=False),
     "flips": coloring.Augment(
-        **{k: k in ("mirror", "flip", "turn") for k in vars(coloring.Augment())}
+        **{k: k in ("mirror", "flip", "turn") for k in dataclasses.asdict(coloring.Augment())}
     ),
     "none": False,
 }

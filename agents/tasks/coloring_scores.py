@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from agents.counterfactual import Counterfactual, superpixels
-from agents.tasks.base import Scores
 from agents.tasks.tiling import Reader
+from agents.training.scores import Scores
 from jaxenv import coloring
 from jaxenv.coloring.baselines import Labeled, best_of, tuned_baselines
 from jaxenv.coloring.metrics import pooled, tallied, without_small

@@ -3,27 +3,23 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import cast
+from typing import Self, cast
 
 import jax
 import numpy as np
 
-from agents.hierarchy import Hierarchy
-from agents.hierarchy.host import runner_for
-from agents.model_based import ModelBased
-from agents.tasks import model_based
-from agents.tasks.base import NOT_STORED, Report, Task, agents_for, mean_rows, seed_rows
+from agents.tasks.base import NOT_STORED, Task, agents_for
 from agents.training import Agent, Learner
-from jaxenv.adapters.host import from_gymnasium_space, is_atari_screen, make_env
+from agents.training.host import HostAgent
+from agents.training.scores import EVALUATION_SEED, Report, episodes_report
+from jaxenv.adapters.host import is_atari_screen, make_env
 from jaxenv.core import Discrete, rollout, sharding
 from jaxenv.core.errors import check_positive
-from jaxenv.core.types import AnyEnv, PyTree
+from jaxenv.core.types import AnyEnv, HasDefaultParams, PyTree
 from jaxenv.io import animation
 
-EVALUATION_SEED = 2**31 - 1
 _EPISODES_AT_ONCE = 25
 
 
@@ -40,13 +36,6 @@ class EpisodicTask(Task):
     @property
     def _member(self) -> str:
         return self.name.partition(":")[2]
-
-    def _report(self, episodes: np.ndarray) -> Report:
-        """From (episodes, random play and then each policy, 2) returns and lengths."""
-        random, *each = mean_rows(episodes, ("return", "length"))
-        table, title = {"random": random, **seed_rows("agent", each)}, "new episodes"
-        count = len(episodes)
-        return Report(f"Mean of {count} {title}", table, {"episodes": count}, (), each)
 
     def _score(
         self, agent: Agent, policies: list[PyTree], params: PyTree, folder: Path | None, shown: int
@@ -70,7 +59,7 @@ class EpisodicTask(Task):
         def played(rows: np.ndarray) -> np.ndarray:
             return np.stack([_episodes(agent, p, keys[rows], params) for p in (None, *policies)], 1)
 
-        return self._report(sharding.among_processes(played, np.arange(self.episodes)))
+        return episodes_report(sharding.among_processes(played, np.arange(self.episodes)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +68,13 @@ class JaxTask(EpisodicTask):
 
     env: AnyEnv | None = field(default=None, metadata=NOT_STORED)
     params: PyTree = field(default=None, compare=False, metadata=NOT_STORED)
+
+    @classmethod
+    def of(cls, name: str, env: AnyEnv, params: object = None) -> Self:
+        """By default with the environment's own parameters."""
+        if params is None and isinstance(env, HasDefaultParams):
+            params = env.default_params()
+        return cls(name=name, env=env, params=params)
 
     def learners(self) -> dict[str, Learner]:
         """PQN comes first for discrete actions, and PPO for continuous ones."""
@@ -133,42 +129,12 @@ class GymTask(EpisodicTask):
     def evaluate(
         self, learner: Learner, policies: list[PyTree], folder: Path | None, shown: int = 0
     ) -> Report:
-        """Mean return and length, beside those of an untrained agent, which plays at random."""
+        """Mean return and length, beside random play's."""
+        assert isinstance(learner, HostAgent)
         check_positive(episode_limit=self.episode_limit)
         spec = make_env(self._member).spec
         limit = (spec.max_episode_steps if spec else None) or self.episode_limit
-        if isinstance(learner, ModelBased):
-            count = self.episodes or 20
-            return model_based.report(learner, policies[0], count, limit, EVALUATION_SEED, folder)
-        assert isinstance(learner, Hierarchy)
-
-        def episodes(policy: PyTree) -> list[tuple[float, int]]:
-            env = make_env(self._member, max_episode_steps=limit)
-            runner = runner_for(learner, env, EVALUATION_SEED, policy)
-            while len(runner.episodes) < (self.episodes or 10):
-                runner.step(learn=False)
-            return runner.episodes
-
-        if folder:
-            animation.save_gif(
-                self._frames(learner, policies[shown], limit), folder / "episode.gif"
-            )
-        return self._report(np.stack([episodes(policy) for policy in (None, *policies)], 1))
-
-    def _frames(self, learner: Hierarchy, policy: PyTree, limit: int) -> list[np.ndarray]:
-        """The environment's own pictures where pygame can draw them, or else its observations."""
-        env = make_env(self._member)
-        space = from_gymnasium_space(env.observation_space)
-        renders = "rgb_array" in env.metadata.get("render_modes", ()) and len(space.shape) < 2
-        if renders := renders and importlib.util.find_spec("pygame") is not None:
-            env = make_env(self._member, render_mode="rgb_array")
-        runner = runner_for(learner, env, EVALUATION_SEED, policy)
-        frames: list[np.ndarray] = []
-        while not runner.episodes and len(frames) < min(limit, animation.MOST_FRAMES):
-            seen = runner.observation
-            frames.append(runner.render() if renders else animation.picture_of(seen, space))
-            runner.step(learn=False)
-        return frames
+        return learner.report(policies, self.episodes, limit, folder, shown)
 
 
 @functools.cache
@@ -186,7 +152,7 @@ def _episodes(agent: Agent, policy: PyTree, keys: jax.Array, params: PyTree) -> 
         if policy is None:
             sample = agent.env.action_space(params).sample
             steps = rollout(agent.env, lambda key, _: sample(key), key, params)[1]
-        elif isinstance(agent, Hierarchy):  # a random member, so the mean is the population's
+        elif agent.is_population:  # a random member, so the mean is the population's
             member = jax.random.randint(key, (), 0, len(jax.tree.leaves(policy)[0]))
             steps = agent.play(policy, key, params, member=member)[1]
         else:

@@ -12,12 +12,14 @@ from typing import Self
 import jax
 import numpy as np
 
-from agents.tasks.base import NOT_A_FLAG, DatasetTask, Report, Scores, agents_for, seed_rows
-from agents.tasks.control import EVALUATION_SEED, EpisodicTask
+from agents.tasks.base import NOT_A_FLAG, DatasetTask, agents_for
+from agents.tasks.control import EpisodicTask
 from agents.training import Agent, Learner, Run, config
 from agents.training.folder import RunFolder
+from agents.training.host import Player
+from agents.training.scores import EVALUATION_SEED, Report, Scores, episodes_report, seed_rows
 from agents.world_model import LearnedEnv, LearnedParams, WorldModel, f1_by_horizon
-from agents.world_model.real import Policy, player, real_games
+from agents.world_model.real import player, real_games
 from agents.world_model.scores import (
     CONTEXT,
     MOST_EPISODES,
@@ -210,7 +212,7 @@ class LearnedTask(EpisodicTask):
             list(map(joined, real.each, imagined.each)),
         )
 
-    def _in_real_games(self, players: list[Policy]) -> Report:
+    def _in_real_games(self, players: list[Player]) -> Report:
         name = recorded_game(self._model[1].data or "")
         if not self.real_games:
             raise InputError("real_games is 0")
@@ -219,7 +221,7 @@ class LearnedTask(EpisodicTask):
         if ":" in name:  # Gymnasium would import that module
             raise InputError(f"a folder cannot run the code of {name}")
         games = (self.real_games, _LONGEST_GAME, EVALUATION_SEED)
-        return self._report(np.stack([real_games(name, p, *games) for p in (None, *players)], 1))
+        return episodes_report(np.stack([real_games(name, p, *games) for p in (None, *players)], 1))
 
     @functools.cached_property
     def _model(self) -> tuple[WorldModel, WorldModelTask, PyTree]:

@@ -60,7 +60,7 @@ def describe(
         parts["env"] = None if env is learner else env
     plain = {k: as_json(v) for k, v in settings(learner).items() if _is_plain(v)}
     for field in dataclasses.fields(learner):
-        value = vars(learner)[field.name]
+        value = getattr(learner, field.name)
         if field.name not in ("env", *plain) and value is not None:
             own[field.name], parts[field.name] = identify(value), value
     code = {name: _code_hash(part) for name, part in parts.items()}
@@ -130,7 +130,12 @@ def settings(config: object) -> Json:
     """The fields of a task or learner that are flags."""
     assert dataclasses.is_dataclass(config)
     fields = [field for field in dataclasses.fields(config) if field.metadata.get("setting", True)]
-    return {field.name: vars(config)[field.name] for field in fields}
+    return {field.name: getattr(config, field.name) for field in fields}
+
+
+def field_names(learner: Learner) -> list[str]:
+    """Its settings, and the parts that a user may replace."""
+    return [field.name for field in dataclasses.fields(learner)]
 
 
 def without_sizes(stored: Json) -> Json:

@@ -11,26 +11,26 @@ import warnings
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from agents.training import arrays, cluster, config, sweeps
+from agents.training import arrays, cluster, config, resuming, sweeps
 from agents.training import validation as best
-from agents.training.checkpoints import Checkpoints, Progress
-from agents.training.engine import DeviceEngine, Engine, HasEngine
+from agents.training.checkpoints import Progress
+from agents.training.device_engine import DeviceEngine
+from agents.training.engine import Engine
 from agents.training.folder import Row, RunFolder
-from agents.training.gradients import GradientSettings
-from agents.training.learner import BATCH_SIZES, FEWEST_UPDATES, Learner
+from agents.training.host import HostAgent
+from agents.training.learner import FEWEST_UPDATES, Learner
 from agents.training.loop import Loop
 from agents.training.run import Outcome, Run, last_scores, without_diverged
 from jaxenv.core import EnvParams, InputError
 from jaxenv.core.errors import check_positive, check_seed, import_extra
-from jaxenv.core.settings import fallbacks, filled
+from jaxenv.core.settings import filled
 from jaxenv.core.sources import hash_of
-from jaxenv.core.types import Json, PyTree
+from jaxenv.core.types import Json, PyTree, Weights
 from jaxenv.io import figures
-from jaxenv.io.files import PathLike, check_output
+from jaxenv.io.files import PathLike
 
 
 def fit(
@@ -89,30 +89,31 @@ def fit(
     if tensorboard:
         import_extra("tensorboardX", "tensorboard")
     leader, store = jax.process_index() == 0, None if folder is None else RunFolder(folder)
-    if isinstance(init, str | os.PathLike):
-        earlier = RunFolder(init)
-        init = Run(learner, earlier.config(), earlier.path)
-    learner, policy = _resolved(learner, params, store, init), init
-    if isinstance(init, Run):
-        policy = init.policy
-    seed_range = range(seed, seed + seeds)
+    if store is not None:
+        learner = resuming.with_stored_settings(learner, store)
+    learner, policy = _started_from(learner, init)
+    learner = learner.resolved(params)
     sweep = sweeps.checked({} if sweep is None else sweep, learner, params)
-    wanted = config.describe(learner, params, validation, seed_range, sweep)
-    wanted |= {"init": None if policy is None else hash_of(policy)} | (task or {})
+    described = config.describe(learner, params, validation, range(seed, seed + seeds), sweep)
+    described |= {"init": None if policy is None else hash_of(policy)} | (task or {})
     if task:  # the task builds the environment, and names it
-        wanted["own"].pop("env", None)
+        described["own"].pop("env", None)
 
     with arrays.hushed(), contextlib.ExitStack() as stack:
+        at, rows = Progress(0, 0, {}), list[Row]()
         if store is not None:
             stack.enter_context(store.locked())
-        learner, described = _settled(learner, wanted, store)
-        members = config.members(described)
-        batch, at = learner.steps_per_update(params), Progress(0, 0, {})
-        rows: list[Row] = []
-        if store is not None:
-            at, rows = _stored_progress(store, learner, params, described, policy is not None)
-            if finished := _finished(store, learner, params, described, at):
-                return finished
+            learner, described = resuming.continued(learner, described, store)
+            at, rows = resuming.progress(
+                store, learner.steps_per_update(params), learner.total_steps
+            )
+        learner, described = resuming.for_these_devices(learner, described)
+        members, batch = config.members(described), learner.steps_per_update(params)
+        if store is not None and resuming.is_finished(store, at, batch, learner.total_steps):
+            described |= {k: v for k, v in store.config().items() if k in ("steps", "updates")}
+            return Run(learner, described, store.path, params)
+        if described["init"] and policy is None and not at.updates:
+            raise InputError(f"{folder} was to start from another policy; give that one again")
         updates = at.updates + -(-max(learner.total_steps - at.steps, 0) // batch)
         described |= {"updates": updates, "steps": at.steps + (updates - at.updates) * batch}
         if leader and updates < FEWEST_UPDATES and not at.updates:
@@ -123,29 +124,19 @@ def fit(
             )
         # Schedules count updates, whose size may have changed with the number of devices.
         scheduled = dataclasses.replace(learner, total_steps=updates * batch)
-        on_host = isinstance(learner, best.HasTaskScore)
-        engine = _engine(scheduled, params, members, None if on_host else validation, data_memory)
-
-        if on_host and validation is not None:  # its own settings may suit other images
-            validation = params.with_source(validation.source)
-
-        def validate(policies: PyTree = None, data: PyTree = validation) -> np.ndarray:
-            if not on_host:
-                return engine.validate()
-            return best.task_scores(learner, members, data, policies or engine.policies())
-
+        engine = _engine(scheduled, params, members, validation, data_memory)
         stack.callback(engine.close)
         engine.compile()
         if store is not None and at.updates:
-            Checkpoints(store.path / "checkpoints").restore(engine, at.updates)
+            store.checkpoints.restore(engine, at.updates)
+            if at.best and store.config()["chosen_by"] != described["chosen_by"]:
+                at.best["best/score"] = engine.validate(
+                    best.policies_in(at.best, engine.policies())
+                )
         else:
             engine.start(policy)
-        if policy is not None and validation is not None and not at.updates:
-            at = at._replace(best=best.updated({}, engine.policies(), validate(), 0))
-        elif (
-            store is not None and at.best and store.config()["chosen_by"] != described["chosen_by"]
-        ):
-            at.best["best/score"] = validate(best.policies_in(at.best, engine.policies()))
+            if policy is not None and validation is not None:
+                at = at._replace(best=best.updated({}, engine.policies(), engine.validate(), 0))
         seen = _hashes(params, validation)
         if store is not None:
             cluster.wait_for_all("read")  # nobody may mistake the new config for an older run
@@ -158,8 +149,7 @@ def fit(
             members=members,
             updates=updates,
             steps_per_update=batch,
-            validate=None if validation is None else validate,
-            score_noise=best.TASK_SCORE_NOISE if on_host else 0,
+            validates=validation is not None,
             folder=store,
             checkpoint_seconds=checkpoint_seconds,
             tensorboard=tensorboard,
@@ -168,12 +158,10 @@ def fit(
             callback=callback,
         ).run(at, rows)
         policies = best.policies_in(at.best, engine.policies())
-        path = store.path if store else None
-        scores = at.best["best/score"].tolist() if at.best else last_scores(rows, len(members))
-        if on_host and not at.best and len(members) > 1:
-            scores = validate(policies, params).tolist()
-        scores = without_diverged(scores, rows)
-        run = Run(learner, described, path, params, Outcome(policies, rows, scores, seen))
+        scores = at.best["best/score"] if at.best else engine.training_scores()
+        listed = last_scores(rows, len(members)) if scores is None else scores.tolist()
+        outcome = Outcome(policies, rows, without_diverged(listed, rows), seen)
+        run = Run(learner, described, store.path if store else None, params, outcome)
         if store is not None:
             _store(run, store, at)
     return run
@@ -203,116 +191,24 @@ def _check_arguments(
             )
 
 
-def _resolved(
-    learner: sweeps.Kind, params: PyTree, store: RunFolder | None, init: PyTree
-) -> sweeps.Kind:
-    """Settings that were left open are those of the stored run, then `init`'s, then the best."""
-    if store is not None and store.exists():
-        learner = filled(learner, store.config()["settings"])
-    elif store is not None and Checkpoints(store.path / "checkpoints").latest() is not None:
-        learner = filled(learner, fallbacks(learner))  # format 1's fit stored no config
-    if isinstance(init, Run) and init.config["agent"] == config.agent_name(learner):
+def _started_from(
+    learner: sweeps.Kind, init: Run | PathLike | Weights | None
+) -> tuple[sweeps.Kind, Weights | None]:
+    """The learner with an earlier run's settings for those left open, and the first policy."""
+    if isinstance(init, str | os.PathLike):
+        earlier = RunFolder(init)
+        init = Run(learner, earlier.config(), earlier.path)
+    if not isinstance(init, Run):
+        return learner, init
+    if init.config["agent"] == config.agent_name(learner):
         learner = filled(learner, config.without_sizes(init.config["settings"]))
-    return learner.resolved(params)
+    return learner, init.policy
 
 
 def _hashes(*each: PyTree) -> np.ndarray | None:
     sources = [params.source for params in each if isinstance(params, EnvParams)]
     hashes = [source.hashes() for source in sources if source.hashes]
     return np.unique(np.concatenate(hashes)) if hashes else None
-
-
-def _settled(
-    learner: sweeps.Kind, wanted: Json, store: RunFolder | None
-) -> tuple[sweeps.Kind, Json]:
-    """The learner as it will train, and its config. A run that goes on keeps what it resolved."""
-    if store is not None and store.exists():
-        stored = store.config()
-        if changes := config.differences(stored, wanted):
-            raise InputError(f"{store.path} holds another run: {'; '.join(changes)}")
-        if wanted["init"] not in (None, stored["init"]):
-            raise InputError(f"{store.path} holds another run: it did not start from this policy")
-        kept = {k: v for k, v in stored["settings"].items() if k in (*BATCH_SIZES, "precision")}
-        learner = config.with_settings(learner, {k: v for k, v in kept.items() if v != "auto"})
-        wanted |= {name: wanted[name] or stored[name] for name in ("task", "data_fingerprint")}
-        wanted |= {name: stored[name] for name in ("asked", "init", "sweep")}  # in its own order
-    elif store is not None:
-        _check_unused(store)
-    if isinstance(learner, GradientSettings):
-        learner = dataclasses.replace(learner, precision=jnp.dtype(learner.dtype).name)  # type: ignore[call-arg]
-    rounded, asked = learner.rounded_for(jax.device_count()), dict(wanted["asked"])
-    for name in BATCH_SIZES:
-        before, after = vars(learner).get(name), vars(rounded).get(name)
-        if before != after:
-            asked.setdefault(name, before)
-            if before is not None and jax.process_index() == 0:
-                warnings.warn(
-                    f"{name} is rounded up from {before:,} to {after:,}, to share it among "
-                    f"{jax.device_count()} devices",
-                    stacklevel=3,
-                )
-    changed = {k: v for k, v in vars(rounded).items() if k in (*BATCH_SIZES, "precision")}
-    return rounded, wanted | {"settings": wanted["settings"] | changed, "asked": asked}
-
-
-def _check_unused(store: RunFolder) -> None:
-    """Without a config, only the checkpoint of format 1's `fit` shows that a folder is ours."""
-    if jax.process_index() == 0:
-        check_output(store.path / "config.json", overwrite=True)
-    if (checkpoints := Checkpoints(store.path / "checkpoints")).latest() is None:
-        named = (store.path / name for name in ("policy", "summary.json"))
-        if taken := [*(path for path in named if path.exists()), *checkpoints.all()]:
-            raise InputError(
-                f"{taken[0]} is not a run's, and would be replaced; use another folder"
-            )
-
-
-def _stored_progress(
-    store: RunFolder, learner: Learner, params: PyTree, described: Json, has_init: bool
-) -> tuple[Progress, list[Row]]:
-    """Where the folder's checkpoint stands, and the metrics up to there."""
-    rows, checkpoints = store.metrics(), Checkpoints(store.path / "checkpoints")
-    batch = learner.steps_per_update(params)
-    if store.exists() and (stored := store.config())["format_version"] == 1:
-        # That format stored the sizes as they were asked for.
-        sizes = {k: v for k, v in stored["settings"].items() if k in BATCH_SIZES and v}
-        rounded = {name: size + -size % stored["devices"] for name, size in sizes.items()}
-        batch = dataclasses.replace(learner, **rounded).steps_per_update(params)
-    at = checkpoints.progress(batch)
-    if at.updates and not store.exists():
-        warnings.warn(
-            f"{store.path} has no config.json, so nothing shows that its checkpoint was trained "
-            "with these settings",
-            stacklevel=3,
-        )
-    if not at.updates and described["init"] and not has_init and not store.summary():
-        raise InputError(f"{store.path} was to start from another policy; give that one again")
-    if at.steps - batch >= learner.total_steps:
-        raise InputError(
-            f"{store.path} holds another run: it has trained for {at.steps:,} steps, and "
-            f"total_steps is now {learner.total_steps:,}"
-        )
-    return at, [row for row in rows if row["step"] <= at.steps]
-
-
-def _finished(
-    store: RunFolder, learner: Learner, params: PyTree, described: Json, at: Progress
-) -> Run | None:
-    """The stored result, if the run has ended and has no later checkpoint or no steps to add."""
-    if not store.exists() or not store.has_policies():
-        return None
-    asked = store.config()["settings"]["total_steps"]
-    steps = store.summary().get("steps", at.steps or asked)
-    is_enough = 0 <= steps - learner.total_steps < learner.steps_per_update(params)
-    if at.updates and not (is_enough and at.steps <= steps and store.summary()):
-        return None
-    if not is_enough:
-        raise InputError(
-            f"{store.path} ended after {steps:,} steps, and has no checkpoint to go on from; start "
-            "a new run from its policy, with init= or --init-from"
-        )
-    described |= {k: v for k, v in store.config().items() if k in ("steps", "updates")}
-    return Run(learner, described, store.path, params)
 
 
 def _engine(
@@ -322,9 +218,11 @@ def _engine(
     validation: PyTree,
     gigabytes: float | None,
 ) -> Engine:
-    if isinstance(learner, HasEngine) and (engine := learner.host_engine(members)):
-        return engine
-    return DeviceEngine(learner, params, members, validation, gigabytes)
+    if not (isinstance(learner, HostAgent) and isinstance(getattr(learner, "env", None), str)):
+        return DeviceEngine(learner, params, members, validation, gigabytes)
+    if validation is not None or jax.process_count() > 1:
+        raise InputError("a gym: environment takes one process, and no validation data")
+    return learner.engine(members)
 
 
 def _store(run: Run, store: RunFolder, at: Progress) -> None:

@@ -16,6 +16,7 @@ import jax
 import numpy as np
 
 from agents.training import arrays
+from agents.training.checkpoints import Checkpoints
 from agents.training.migrations import upgraded
 from agents.training.trees import named, nested
 from jaxenv.core import InputError, sharding
@@ -45,6 +46,7 @@ class RunFolder:
 
     def __init__(self, path: PathLike) -> None:
         self.path = as_path(path)
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
 
     def exists(self) -> bool:
         """Whether a run has been started here."""

@@ -154,7 +154,7 @@ class Learner(ABC):
 
     def rounded_for(self, devices: int) -> Self:
         """A copy whose batch sizes are rounded up until they divide among the devices."""
-        sizes = {name: size for name, size in vars(self).items() if name in BATCH_SIZES and size}
+        sizes = {name: size for name in BATCH_SIZES if (size := getattr(self, name, None))}
         return dataclasses.replace(self, **{k: v + -v % devices for k, v in sizes.items()})
 
     def episode_pace(self, params: PyTree) -> Pace:

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from agents.training import validation
-from agents.training.checkpoints import Checkpoints, Progress
+from agents.training.checkpoints import Progress
 from agents.training.engine import Engine
 from agents.training.errors import StoppedError, TrainingError
 from agents.training.folder import MetricsLog, Row, RunFolder
@@ -35,18 +35,17 @@ _BAD_SCORE = "the validation score is NaN or infinite, which means a bad action,
 
 @dataclass(frozen=True, kw_only=True)
 class Loop:
-    """Drives a started engine to `updates`. `validate` scores the members; the rest is `fit`'s.
+    """Drives a started engine to `updates`. The other fields are `fit`'s arguments.
 
     The last policy has had its learning rate lowered, so it wins unless another beats its
-    validation score by more than `score_noise`.
+    validation score by more than the engine's `score_noise`.
     """
 
     engine: Engine
     members: Sequence[Member]
     updates: int
     steps_per_update: int
-    validate: Callable[[], np.ndarray] | None
-    score_noise: float
+    validates: bool
     folder: RunFolder | None
     checkpoint_seconds: float
     tensorboard: bool
@@ -67,7 +66,7 @@ class Loop:
         with contextlib.ExitStack() as stack:
             if self.folder is not None:
                 signals = stack.enter_context(_deferred_signals())
-                checkpoints = Checkpoints(self.folder.path / "checkpoints")
+                checkpoints = self.folder.checkpoints
                 stack.callback(checkpoints.close)
                 if leader:
                     log = stack.enter_context(MetricsLog(self.folder, rows, self.tensorboard))
@@ -83,9 +82,9 @@ class Loop:
                 at = Progress(before + updates, at.steps + updates * self.steps_per_update, at.best)
                 new_rows = _rows(metrics, self.members, at.steps, time.monotonic() - started)
                 self._mark_diverged(_faults(metrics), new_rows, rows)
-                if self.validate:
+                if self.validates:
                     is_due = before * _VALIDATIONS // total < at.updates * _VALIDATIONS // total
-                    scores = self.validate() if is_due else np.full(len(new_rows), np.nan)
+                    scores = self.engine.validate() if is_due else np.full(len(new_rows), np.nan)
                     for row, score in zip(new_rows, scores.tolist(), strict=True):
                         row["validation"] = score if np.isfinite(score) else None
                     if is_due:
@@ -94,7 +93,7 @@ class Loop:
                         )
                         self._mark_diverged(faults, new_rows, rows)
                         policies = self.engine.policies()
-                        margin = self.score_noise if at.updates == total else 0
+                        margin = self.engine.score_noise if at.updates == total else 0
                         at = at._replace(
                             best=validation.updated(at.best, policies, scores, at.steps, margin)
                         )

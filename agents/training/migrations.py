@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from agents.training.config import FORMAT_VERSION
+from agents.training.learner import BATCH_SIZES
 from jaxenv.core.errors import check_fields
 from jaxenv.core.types import Json
 from jaxenv.io.datafile import check_version
@@ -48,7 +49,11 @@ def _renamed(config: Json) -> dict[str, str]:
 def _from_version_1(config: Json) -> Json:
     if "test_fraction" in (config["task"] or {}):  # it held out no validation data
         config["task"] |= {"validation_fraction": 0.0}
-    return {"sweep": {}, "asked": {}, "own": {}} | config
+    # It stored the batch sizes as they were asked for, and not as the devices shared them.
+    asked = {k: v for k, v in config["settings"].items() if k in BATCH_SIZES and v}
+    config["settings"] |= {name: size + -size % config["devices"] for name, size in asked.items()}
+    asked = {name: size for name, size in asked.items() if size % config["devices"]}
+    return {"sweep": {}, "asked": asked, "own": {}} | config
 
 
 def _from_version_2(config: Json) -> Json:

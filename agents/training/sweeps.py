@@ -7,7 +7,7 @@ import itertools
 import numbers
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeGuard, TypeVar
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ import optax
 
 from agents.training.gradients import GradientSettings
 from agents.training.learner import BATCH_SIZES, Learner
-from agents.training.optimizers import Optimizer, is_made
+from agents.training.optimizers import is_made
 from jaxenv.core import EnvParams, InputError
 from jaxenv.core.errors import check_choice
 from jaxenv.core.params import as_json
@@ -53,7 +53,7 @@ def checked(sweep: Sweep, learner: Learner, params: PyTree) -> dict[str, list[fl
             f'sweep must be a dict, as in {{"learning_rate": [1e-3, 3e-4]}}: {sweep!r}'
         )
     weights = params.weights if isinstance(params, EnvParams) else {}
-    own = {field.name: vars(learner)[field.name] for field in dataclasses.fields(learner)}
+    own = {field.name: getattr(learner, field.name) for field in dataclasses.fields(learner)}
     plain: Json = {}
     for name, values in sweep.items():
         check_choice("setting to sweep:", name, [*own, *weights])
@@ -75,7 +75,6 @@ def checked(sweep: Sweep, learner: Learner, params: PyTree) -> dict[str, list[fl
                 f"cannot sweep {name} beside {others[0]}; make the parameters with {name}="
             )
     if _has_fixed_optimizer(learner) and "learning_rate" in sweep:
-        assert isinstance(learner, GradientSettings)
         factors = ", ".join(f"{rate / learner.learning_rate:g}" for rate in plain["learning_rate"])
         warnings.warn(
             f"the optimizer has its own learning rate, so the sweep scales its steps by {factors} "
@@ -91,11 +90,11 @@ def checked(sweep: Sweep, learner: Learner, params: PyTree) -> dict[str, list[fl
 
 def applied(learner: Kind, params: PyTree, values: Mapping[str, PyTree]) -> tuple[Kind, PyTree]:
     """The learner and the parameters with one member's values, which may be traced."""
-    own = {name: value for name, value in values.items() if name in vars(learner)}
+    own = {name: value for name, value in values.items() if hasattr(learner, name)}
     weights = {name: value for name, value in values.items() if name not in own}
     if "learning_rate" in own and _has_fixed_optimizer(learner):
-        factor = own["learning_rate"] / vars(learner)["learning_rate"]
-        own["optimizer"] = _scaled(vars(learner)["optimizer"], factor)
+        factor = own["learning_rate"] / learner.learning_rate
+        own["optimizer"] = optax.chain(learner.optimizer, optax.scale(factor))  # type: ignore[arg-type]
     if weights and params is not None:
         params = params.replace(**weights)
     return dataclasses.replace(learner, **own) if own else learner, params
@@ -113,9 +112,5 @@ def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def _has_fixed_optimizer(learner: Learner) -> bool:
+def _has_fixed_optimizer(learner: object) -> TypeGuard[GradientSettings]:
     return isinstance(learner, GradientSettings) and is_made(learner.optimizer)
-
-
-def _scaled(optimizer: Optimizer, factor: float) -> optax.GradientTransformation:
-    return optax.chain(optimizer, optax.scale(factor))  # type: ignore[arg-type]

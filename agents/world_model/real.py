@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
 
 import jax
 import numpy as np
 
 from agents.training import Agent
+from agents.training.host import Player
 from agents.world_model.env import LearnedParams
 from jaxenv import sequences
 from jaxenv.adapters.host import first_value, make_env
 from jaxenv.core.types import PyTree
 
-Policy = Callable[[np.ndarray, bool], int]
 
-
-def player(agent: Agent, weights: PyTree, params: LearnedParams) -> Policy:
+def player(agent: Agent, weights: PyTree, params: LearnedParams) -> Player:
     """`(picture, whether it is a game's first) -> action`."""
     act, weights = jax.jit(agent.act), jax.device_put(weights)
     frames: list[np.ndarray] = []
@@ -30,7 +28,7 @@ def player(agent: Agent, weights: PyTree, params: LearnedParams) -> Policy:
     return policy
 
 
-def real_games(name: str, policy: Policy | None, count: int, limit: int, seed: int) -> np.ndarray:
+def real_games(name: str, policy: Player | None, count: int, limit: int, seed: int) -> np.ndarray:
     """float (count, 2): returns and lengths; of random play where the policy is None."""
     totals = np.zeros((count, 2))
     with contextlib.closing(make_env(name, max_episode_steps=limit)) as env:

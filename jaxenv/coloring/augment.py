@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
 import jax
@@ -14,7 +15,7 @@ from jaxenv.coloring.scenes import Scenes
 from jaxenv.coloring.settings import Augment, Settings
 from jaxenv.core.platform import computed_once
 
-_NO_CHANGE = Augment(**dict.fromkeys(vars(Augment()), False))
+_NO_CHANGE = Augment(**dict.fromkeys(dataclasses.asdict(Augment()), False))
 _CONTROL_POINTS = 5
 _DARTS = 128
 # In sides of the crop. At the worst scale and angle, only 7.8 sigmas of distortion span more.

@@ -53,9 +53,9 @@ class _Padded(Generic[Held]):
         if dataset is None:  # which tells `dataclass` that the field has no default
             raise AttributeError(self._name)
         if isinstance(arrays := vars(dataset)[self._name], list):
-            vars(dataset)[self._name] = _stacked(arrays)
-            vars(dataset)[self._name].flags.writeable = False
-        return vars(dataset)[self._name]
+            self.__set__(dataset, arrays := _stacked(arrays))
+            arrays.flags.writeable = False
+        return arrays
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -86,7 +86,7 @@ class Dataset:
     def __post_init__(self) -> None:
         if len(self.sources) != len(self.names):
             object.__setattr__(self, "sources", self.names)
-        images, labels = vars(self)["images"], vars(self)["labels"]
+        images, labels = self._held("images"), self._held("labels")
         sides = np.array([image.shape[:-1] for image in images])
         fits = len(images) == len(self) > 0 and images[0].dtype == np.uint8
         if not fits or self.shapes.shape != sides.shape or (self.shapes > sides).any():
@@ -113,7 +113,7 @@ class Dataset:
     @property
     def channels(self) -> int:
         """How many each image has."""
-        return vars(self)["images"][0].shape[-1]
+        return self._held("images")[0].shape[-1]
 
     @property
     def is_mixed(self) -> bool:
@@ -205,7 +205,7 @@ class Dataset:
 
     def example(self, index: int) -> tuple[np.ndarray, np.ndarray | None]:
         """One image and its labels, without padding."""
-        images, labels = vars(self)["images"], vars(self)["labels"]
+        images, labels = self._held("images"), self._held("labels")
         window = tuple(map(slice, self.shapes[index]))
         return images[index][window], None if labels is None else labels[index][window]
 
@@ -215,7 +215,7 @@ class Dataset:
         arrays = {
             name: [held[row] for row in rows] if isinstance(held, list) else held[rows]
             for name in ("images", "shapes", "labels", "ids")
-            if (held := vars(self)[name]) is not None
+            if (held := self._held(name)) is not None
         }
         names, sources = ([each[row] for row in rows] for each in (self.names, self.sources))
         return _assemble(arrays, names, sources, self.provenance)
@@ -239,14 +239,18 @@ class Dataset:
         """A hash of the arrays, which is also that of their file."""
         return datafile.fingerprint(self._arrays())
 
+    def _held(self, name: str) -> PyTree:
+        """A field as it is held: one array, a list of arrays that are not padded yet, or None."""
+        return vars(self)[name]
+
     def _arrays(self) -> dict[str, list[np.ndarray]]:
         arrays = {"shapes": [self.shapes]} | ({} if self.ids is None else {"ids": [self.ids]})
         for k, name in enumerate(("images", "labels")):
-            if vars(self)[name] is not None and self.is_mixed:
+            if self._held(name) is not None and self.is_mixed:
                 each: PyTree = [self.example(i)[k] for i in range(len(self))]
                 dtype = np.result_type(*{array.dtype for array in each})
                 arrays[RAGGED + name] = [array.astype(dtype, copy=False).ravel() for array in each]
-            elif vars(self)[name] is not None:
+            elif self._held(name) is not None:
                 arrays[name] = [getattr(self, name)]
         return arrays
 

@@ -53,7 +53,7 @@ class EnvParams:
         raise AttributeError(f"Params cannot change; use params.replace({name}=...)")
 
     def __len__(self) -> int:
-        if "data" not in vars(self):
+        if not self.is_placed:
             return self.source.count
         return jax.tree.leaves(self.data)[0].shape[0]
 
@@ -71,23 +71,28 @@ class EnvParams:
         return Source.of(self.data)
 
     @property
+    def is_placed(self) -> bool:
+        """Whether `data` has been read."""
+        return "data" in vars(self)
+
+    @property
     def row(self) -> PyTree:
         """The shape and dtype of one example's part of `data`. Asking places nothing."""
-        if "data" not in vars(self):
+        if not self.is_placed:
             return self.source.row
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), self.data)
 
     @property
     def nbytes(self) -> int:
         """The size of `data`. Asking places nothing."""
-        if "data" not in vars(self):
+        if not self.is_placed:
             return self.source.bytes_of(len(self))
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.data))
 
     @property
     def weights(self) -> dict[str, PyTree]:
         """What `replace` can change, by name."""
-        return {name: vars(self)[name] for name in self.weight_names}
+        return {name: getattr(self, name) for name in self.weight_names}
 
     def draw(self, key: jax.Array, shape: tuple[int, ...] = ()) -> jax.Array:
         """int32 `shape`: random rows of `data`, never its padding."""

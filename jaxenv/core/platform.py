@@ -6,6 +6,7 @@ so the results, are the same on all three.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -77,6 +78,19 @@ def share_gpu() -> None:
     By default it takes three quarters at its first use, after which this changes nothing.
     """
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def device_for_each_core(members: int, cores: int) -> None:
+    """Split the CPU into as many devices as can share some members evenly.
+
+    One device runs a loop of small steps on one core. This changes nothing once JAX has started,
+    or where the number of devices has been set.
+    """
+    is_set = "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if jax.config.values["jax_num_cpu_devices"] < 0 and not is_set:
+        with contextlib.suppress(RuntimeError):
+            count = max(n for n in range(1, cores + 1) if not members % n)
+            jax.config.update("jax_num_cpu_devices", count)
 
 
 def computed_once(values: Values) -> Values:

@@ -65,7 +65,7 @@ def place(params: EnvParams, shares: Shares) -> EnvParams:
         shape = (devices.size * length, *pieces[0].shape[1:])
         return jax.make_array_from_single_device_arrays(shape, split, list(pieces))
 
-    if devices.size == 1 and length == len(params) and "data" in vars(params):
+    if devices.size == 1 and length == len(params) and params.is_placed:
         pieces = [jax.device_put(params.data, devices.local_devices[0], may_alias=True)]
     else:
         pieces = list(map(piece, shares.rows, devices.local_devices))

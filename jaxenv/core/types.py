@@ -12,6 +12,7 @@ from jaxenv.core.spaces import Space
 
 PyTree: TypeAlias = Any
 """Any nesting of arrays. Python's types cannot say that."""
+Weights: TypeAlias = Any
 Json: TypeAlias = dict[str, Any]
 """What `json.loads` gives for an object."""
 

@@ -95,7 +95,7 @@ class Episodes(EnvParams):
 
         A traced position that is out of range gives an episode of NaN rewards.
         """
-        if is_traced((indices, vars(self).get("data"))):
+        if is_traced((indices, self.data if self.is_placed else None)):
             rows = indices if is_traced(indices) else datafile.row_indices(indices, len(self))
             return self.with_data(jax.tree.map(lambda leaf: jnp.take(leaf, rows, 0), self.data))
         rows, hashes = datafile.row_indices(indices, len(self)), self.source.hashes

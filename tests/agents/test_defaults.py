@@ -1,6 +1,7 @@
 """The obvious call from Python and the bare command train the same way."""
 
 import dataclasses
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import toys
 
 import agents
+import jaxenv
 from agents import runs
 from agents.all_actions import AllActions
 from agents.cli import flags
@@ -27,6 +29,7 @@ from jaxenv.adapters.gymnax import from_gymnax
 from jaxenv.coding.build import build_dataset
 from jaxenv.core import InputError, add_reward
 from jaxenv.core.settings import unresolved
+from jaxenv.io.workers import core_count
 
 pytestmark = pytest.mark.filterwarnings("ignore:total_steps")
 NO_SPLIT = ("--test-data", "data", "--validation-fraction", "0")
@@ -150,6 +153,31 @@ def test_a_recording_of_a_dim_game_chooses_its_own_threshold():
     np.testing.assert_array_equal(dim.data.frames, bright.data.frames)
     dark = sequences.Episodes(250 - states // 4, *steps, toys.PLAIN)
     np.testing.assert_array_equal(dark.data.frames, ~bright.data.frames)
+
+
+def test_a_new_built_in_environment_is_one_folder(tmp_path, monkeypatch, cli):
+    manual = (Path(__file__).parents[2] / "docs" / "extending.md").read_text(encoding="utf-8")
+    rules = next(block for block in manual.split("```") if "class Guess" in block)
+    (tmp_path / "guess").mkdir()
+    (tmp_path / "guess" / "__init__.py").write_text(
+        "import jax.numpy as jnp\n"
+        + rules.removeprefix("python").partition("jaxenv.testing")[0]
+        + "task_name, rules = 'guess', Guess()\n"
+        "reset, step, max_steps = rules.reset, rules.step, rules.max_steps\n"
+        "observation_space, action_space = rules.observation_space, rules.action_space\n"
+    )
+    monkeypatch.setattr(jaxenv, "__path__", [*jaxenv.__path__, str(tmp_path)])
+    cli("train", "guess", "--total-steps", 30_000, "--hidden", 8, "-o", tmp_path / "run")
+    run = runs.load(tmp_path / "run")
+    assert run.agent.env is jaxenv.guess and not run.config["own"]
+    assert runs.evaluate(run).table["agent"]["return"] > 0.9
+
+
+def test_a_population_gets_a_device_for_each_core(spawn, tmp_path):
+    small = ("--agent", "hierarchy", "--population", 2, "--total-steps", 100, "--episodes", 1)
+    command = ("-m", "agents.cli", "train", "toys:Counter", *small, "-o", "run")
+    printed = spawn(*command, devices=-1).communicate()[0]
+    assert f"on {min(core_count(), 2)} x cpu" in printed
 
 
 def test_a_new_built_in_agent_is_one_file(tmp_path, monkeypatch, cli):

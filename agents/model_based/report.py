@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
 from pathlib import Path
 
 import jax
 import numpy as np
 
-from agents.model_based import ModelBased, scores
-from agents.model_based.imagination import Imagination
+from agents.model_based import scores
+from agents.model_based.imagination import Imagination, ImaginationSettings
 from agents.model_based.real import RealGame
-from agents.tasks.base import Report, Scores, mean_rows
+from agents.training.scores import EVALUATION_SEED, Report, Scores, mean_rows
 from agents.world_model.scores import by_horizon, draw_curves
 from jaxenv.core.types import PyTree
 from jaxenv.io import animation
 
 
 def report(
-    learner: ModelBased, policy: PyTree, count: int, limit: int, seed: int, folder: Path | None
+    settings: ImaginationSettings, game: RealGame, policy: PyTree, count: int, folder: Path | None
 ) -> Report:
-    """From `count` new games of at most `limit` steps, and as many of random play."""
-    programs = Imagination.of(learner, policy)
-    with contextlib.closing(learner.game(str(learner.env), seed, limit)) as game:
-        games, random = scores.play(programs, policy, game, count), _at_random(game, count)
+    """From `count` new games, and as many of random play."""
+    programs, key = Imagination.of(settings, policy), jax.random.key(EVALUATION_SEED)
+    games, random = scores.play(programs, policy, game, count), _at_random(game, count)
     real = scores.totals(games.steps.reward, games.steps.last)
     rows = mean_rows(np.stack([random, real], 1), ("return", "length"))
-    imagined = scores.imagined_returns(programs, policy, games, jax.random.key(seed))
+    imagined = scores.imagined_returns(programs, policy, games, key)
     agent: Scores = rows[1] | {"return inside the model": float(imagined.mean())}
     seen = scores.prediction_scores(programs.model, policy, games)
     curves = {name: seen[name] for name in ("model", "last frame")}
