@@ -20,7 +20,7 @@ from agents.training.gradients import TrainState
 from agents.training.learner import Mean, Metrics
 from agents.training.rollout_agents import OnPolicyAgent
 from jaxenv.core import Discrete, HasActionRewards, InputError, Observable
-from jaxenv.core.types import Json, PyTree, traits_of
+from jaxenv.core.types import Json, PyTree, Tree, Weights, traits_of
 
 __all__ = ["AllActions"]
 
@@ -41,13 +41,13 @@ class AllActions(OnPolicyAgent):
     agent_name: ClassVar[str] = "all-actions"
     families = ("coding", "jax")
 
-    def defaults(self, params: PyTree) -> Json:
+    def defaults(self, params: object) -> Json:
         """A few features need only a small network."""
         traits = traits_of(self.env, params)
         is_small = traits.tabulated and not traits.pixels
         return super().defaults(params) | {"epochs": 1} | ({"hidden": (32, 32)} if is_small else {})
 
-    def init(self, key: jax.Array, params: PyTree) -> TrainState:
+    def init(self, key: jax.Array, params: object) -> TrainState:
         """Fresh weights and episodes."""
         if not all(isinstance(self.env, kind) for kind in (HasActionRewards, Observable)):
             raise InputError("AllActions needs an environment with action_rewards, such as coding")
@@ -59,14 +59,14 @@ class AllActions(OnPolicyAgent):
         collector = Collector(self.env, self.num_envs, params)
         return gradients.start(self, key, self._actor(params).init, collector.start)
 
-    def update(self, state: TrainState, params: PyTree) -> tuple[TrainState, Metrics]:
+    def update(self, state: TrainState, params: object) -> tuple[TrainState, Metrics]:
         """Play one rollout, then lower the expected regret in the states that it met."""
         key, learn_key = jax.random.split(state.key)
         collector = Collector(self.env, self.num_envs, params)
         done = self.share_done(state.updates, params)
         actor, bands = self._actor(params), self.pixel_bands
 
-        def choose(_: None, observations: PyTree) -> tuple[jax.Array, PyTree]:
+        def choose(_: None, observations: Tree) -> tuple[jax.Array, Tree]:
             logits, memo = actor.play(state.policy, observations, bands)
             return logits.argmax(-1).astype(jnp.int32), memo
 
@@ -74,7 +74,7 @@ class AllActions(OnPolicyAgent):
             state.experience, choose, None, self.rollout_steps
         )
 
-        def loss(policy: PyTree, minibatch: PyTree, key: jax.Array) -> jax.Array:
+        def loss(policy: Weights, minibatch: PyTree, key: jax.Array) -> jax.Array:
             assert isinstance(self.env, HasActionRewards)
             stored, memo = minibatch
             rewards = jax.vmap(self.env.action_rewards, (0, None))(stored, params)
@@ -87,10 +87,10 @@ class AllActions(OnPolicyAgent):
         )
         return gradients.finish_update(state, key, actors), metrics | {"loss": Mean(value)}
 
-    def act(self, policy: PyTree, observation: PyTree, params: PyTree) -> jax.Array:
+    def act(self, policy: Weights, observation: Tree, params: object) -> jax.Array:
         """The likeliest action, int32 with the observation's leading axes."""
         return self._actor(params).apply(policy, observation).argmax(-1).astype(jnp.int32)
 
-    def _actor(self, params: PyTree) -> Network:
+    def _actor(self, params: object) -> Network:
         space, actions = self.env.observation_space(params), self._action_space(params, Discrete).n
         return Network(space, actions, self.hidden, self.architecture, self.dtype, self.network)

@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from agents.networks.policies import Network, is_allowed
+from agents.networks.policies import is_allowed
 from agents.replay import EpisodeBuffer
 from agents.replay.episodes import BufferState
 from agents.training import gradients
@@ -17,11 +17,11 @@ from agents.training.actors import Actors, Collector, Experience, linear_epsilon
 from agents.training.gradients import TrainState
 from agents.training.learner import Agent, Mean, Metrics
 from agents.training.returns import chosen, is_myopic
-from agents.training.rollout_agents import RolloutAgent
-from jaxenv.core import Discrete, TimeStep, mesh
-from jaxenv.core.errors import check_fraction, check_positive
+from agents.training.rollout_agents import QAgent
+from jaxenv.core import TimeStep, mesh
+from jaxenv.core.errors import check_positive
 from jaxenv.core.settings import auto, fallbacks, filled
-from jaxenv.core.types import AnyEnv, Json, PyTree, select, traits_of
+from jaxenv.core.types import AnyEnv, Json, PyTree, Weights, select, traits_of
 
 __all__ = ["DQN"]
 
@@ -48,11 +48,11 @@ class Memory(NamedTuple):
 
     actors: Actors
     buffer: BufferState
-    target: PyTree
+    target: Weights
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQN(RolloutAgent):
+class DQN(QAgent):
     """One gradient step on a replayed batch after every `num_envs * rollout_steps` steps.
 
     Where the environment can rebuild an observation from its state, as coding can, the buffer
@@ -63,14 +63,6 @@ class DQN(RolloutAgent):
     """Episodes played at once, over all devices."""
     rollout_steps: int = auto(1)
     """Steps that each episode plays in one update."""
-    dueling: bool = auto(False)
-    """Learn a state's value apart from its actions' advantages."""
-    discount: float = auto(0.99)
-    """Gamma: the worth of a reward one step later."""
-    final_epsilon: float = auto(0.05)
-    """The chance of a random action once exploration has wound down from 1."""
-    exploration_fraction: float = 0.3
-    """The share of training over which exploration winds down."""
     capacity: int = auto(100_000)
     """Steps that the replay buffer holds, over all devices."""
     batch_size: int = auto(128)
@@ -92,8 +84,6 @@ class DQN(RolloutAgent):
         super().__post_init__()
         check_positive(batch_size=self.batch_size, target_period=self.target_period)
         check_positive(capacity=self.capacity, n_steps=self.n_steps)
-        check_positive(exploration_fraction=self.exploration_fraction)
-        check_fraction(discount=self.discount, final_epsilon=self.final_epsilon)
 
     @classmethod
     def paper(cls, env: AnyEnv, **changes: PyTree) -> DQN:
@@ -112,18 +102,17 @@ class DQN(RolloutAgent):
         agent = cls(env, **settings | changes)
         return filled(agent, fallbacks(agent))
 
-    def defaults(self, params: PyTree) -> Json:
+    def defaults(self, params: object) -> Json:
         """Control gains from double Q-learning and from longer returns."""
         best, traits = super().defaults(params), traits_of(self.env, params)
         if traits.tabulated:
-            best |= {"final_epsilon": 0.3, "rollout_steps": 2, "batch_size": 256}
-            best["dueling"] = self.network is None  # it would shift a user's outputs by one
+            best |= {"rollout_steps": 2, "batch_size": 256}
             return best | self._batch(params, 64, 200_000)
         if traits.simulated:
             return best | {"capacity": 20_000}
         return best | {"total_steps": 200_000, "double": True, "n_steps": 3}
 
-    def init(self, key: jax.Array, params: PyTree) -> TrainState:
+    def init(self, key: jax.Array, params: object) -> TrainState:
         """Fresh weights and episodes, and a buffer that holds their first observations."""
         collector = Collector(self.env, self.num_envs, params)
         state = gradients.start(self, key, self.q_network(params).init, collector.start)
@@ -133,7 +122,7 @@ class DQN(RolloutAgent):
         target = jax.tree.map(jnp.copy, state.policy)
         return state._replace(experience=Memory(state.experience, buffer, target))
 
-    def update(self, state: TrainState, params: PyTree) -> tuple[TrainState, Metrics]:
+    def update(self, state: TrainState, params: object) -> tuple[TrainState, Metrics]:
         """Play and store a few steps, then learn from one sampled batch."""
         key, play_key, sample_key, dropout_key = jax.random.split(state.key, 4)
         network, collector = self.q_network(params), Collector(self.env, self.num_envs, params)
@@ -155,7 +144,7 @@ class DQN(RolloutAgent):
             choosing = q_values(successor)[0] if self.double else values
             targets = td_targets(batch.reward, batch.discount, values, choosing)
 
-        def loss(policy: PyTree) -> tuple[jax.Array, None]:
+        def loss(policy: Weights) -> tuple[jax.Array, None]:
             values = network.apply(policy, collector.observations(batch.observation), dropout_key)
             return td_loss(values, batch.action, targets, batch.valid), None
 
@@ -166,17 +155,7 @@ class DQN(RolloutAgent):
         state = gradients.finish_update(state, key, Memory(actors, buffer, target))
         return state, metrics | {"loss": Mean(value)}
 
-    def act(self, policy: PyTree, observation: PyTree, params: PyTree) -> jax.Array:
-        """The action of highest value, int32 with the observation's leading axes."""
-        return self.q_network(params).apply(policy, observation).argmax(-1).astype(jnp.int32)
-
-    def q_network(self, params: PyTree) -> Network:
-        """Its `apply(policy, observation)` gives float32 (..., actions) values."""
-        space, actions = self.env.observation_space(params), self._action_space(params, Discrete).n
-        layers = self.hidden, self.architecture, self.dtype, self.network
-        return Network(space, actions, *layers, dueling=self.dueling)
-
-    def with_policy(self, state: TrainState, policy: PyTree) -> TrainState:
+    def with_policy(self, state: TrainState, policy: Weights) -> TrainState:
         """The target starts from the same weights."""
         return state._replace(policy=policy, experience=state.experience._replace(target=policy))
 

@@ -20,7 +20,7 @@ from jaxenv.coloring import validation
 from jaxenv.core import InputError, MultiBinary, mesh, spaces
 from jaxenv.core.errors import check_fraction, check_positive
 from jaxenv.core.settings import auto
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import PyTree, Weights
 
 __all__ = ["PixelA2C"]
 
@@ -52,7 +52,7 @@ def a2c_loss(
 
 
 @dataclass(frozen=True, kw_only=True)
-class PixelA2C(Agent, GradientSettings):
+class PixelA2C(Agent[coloring.Params, TrainState], GradientSettings):
     """One gradient step on each batch of whole coloring episodes.
 
     Your own `network(2)` maps observations to (batch, *action shape, 2): a logit and a value.
@@ -97,10 +97,10 @@ class PixelA2C(Agent, GradientSettings):
             raise InputError("training needs a dataset with labels")
         example = spaces.zeros(self.env.observation_space(params))[None]
 
-        def policy(key: jax.Array) -> PyTree:
+        def policy(key: jax.Array) -> Weights:
             if self.network is not None:
                 return OwnNetwork(self.network, 2).init(key, example)
-            return self.unet(params).init(key, *_parts(example, params))
+            return dict(self.unet(params).init(key, *_parts(example, params)))
 
         return gradients.start(self, key, policy, lambda _: ())
 
@@ -116,19 +116,19 @@ class PixelA2C(Agent, GradientSettings):
         )
         return gradients.finish_update(state, key, ()), metrics | {"loss": Mean(loss)}
 
-    def act(self, policy: PyTree, observation: jax.Array, params: coloring.Params) -> jax.Array:
+    def act(self, policy: Weights, observation: jax.Array, params: coloring.Params) -> jax.Array:
         """Each pixel's likelier bit, uint8, with the observation's leading axes."""
         axes = len(params.settings.size) + 1
         batch = observation.reshape(-1, *observation.shape[-axes:])
         logits, _ = self._decider(policy, batch, params)(self._changing(batch, params), None)
         return (logits > 0).astype(jnp.uint8).reshape(*observation.shape[:-axes], *logits.shape[1:])
 
-    def task_score(self, policy: PyTree, params: coloring.Params) -> float:
+    def task_score(self, policy: Weights, params: coloring.Params) -> float:
         """The accuracy at IoU 0.5; where cells fill the image, 1 less the adapted Rand error."""
         return validation.score(params, lambda _, alone: self._last_colors(policy, alone))
 
     @functools.partial(jax.jit, static_argnums=0)
-    def _last_colors(self, policy: PyTree, params: coloring.Params) -> jax.Array:
+    def _last_colors(self, policy: Weights, params: coloring.Params) -> jax.Array:
         return self.play(policy, jax.random.key(0), params, index=0)[0].colors
 
     def steps_per_update(self, params: coloring.Params) -> int:
@@ -141,7 +141,7 @@ class PixelA2C(Agent, GradientSettings):
 
     def _played(
         self,
-        policy: PyTree,
+        policy: Weights,
         start: PyTree,
         key: jax.Array,
         dropout_key: jax.Array,
@@ -175,7 +175,7 @@ class PixelA2C(Agent, GradientSettings):
         return total(losses) / len(keys), metrics
 
     def _decider(
-        self, policy: PyTree, first: jax.Array, params: coloring.Params
+        self, policy: Weights, first: jax.Array, params: coloring.Params
     ) -> Callable[[jax.Array, jax.Array | None], PyTree]:
         """From `_changing` and a dropout key to logits and values. Ours reads the image once."""
         if self.network is not None:

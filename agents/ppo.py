@@ -21,7 +21,7 @@ from agents.training.rollout_agents import OnPolicyAgent
 from jaxenv.core import Box, Discrete
 from jaxenv.core.errors import check_fraction, check_positive
 from jaxenv.core.settings import auto
-from jaxenv.core.types import Json, PyTree
+from jaxenv.core.types import Json, PyTree, Tree, Weights
 
 __all__ = ["PPO"]
 
@@ -75,7 +75,7 @@ class PPO(OnPolicyAgent):
         check_positive(clip=self.clip, reward_scale=self.reward_scale)
         check_fraction(discount=self.discount, gae_lambda=self.gae_lambda)
 
-    def defaults(self, params: PyTree) -> Json:
+    def defaults(self, params: object) -> Json:
         """Continuous control takes more passes over longer rollouts, and explores by its noise."""
         best = super().defaults(params) | {"weight_decay": 0.0}
         if isinstance(self.env.action_space(params), Box):
@@ -83,12 +83,12 @@ class PPO(OnPolicyAgent):
             best |= {"reward_scale": 0.1, "entropy_weight": 0.0}
         return best
 
-    def init(self, key: jax.Array, params: PyTree) -> TrainState:
+    def init(self, key: jax.Array, params: object) -> TrainState:
         """Fresh weights and episodes."""
 
-        def policy(key: jax.Array) -> dict[str, PyTree]:
+        def policy(key: jax.Array) -> Weights:
             actor, critic = self._actor(params), self._critic(params)
-            weights = {
+            weights: Weights = {
                 "actor": actor.init(jax.random.fold_in(key, 0)),
                 "critic": critic.init(jax.random.fold_in(key, 1)),
             }
@@ -98,13 +98,13 @@ class PPO(OnPolicyAgent):
 
         return gradients.start(self, key, policy, Collector(self.env, self.num_envs, params).start)
 
-    def update(self, state: TrainState, params: PyTree) -> tuple[TrainState, Metrics]:
+    def update(self, state: TrainState, params: object) -> tuple[TrainState, Metrics]:
         """Play one rollout, then improve the actor and the critic on it."""
         key, play_key, learn_key = jax.random.split(state.key, 3)
         collector = Collector(self.env, self.num_envs, params)
         actor, critic, bands = self._actor(params), self._critic(params), self.pixel_bands
 
-        def choose(noise: jax.Array, observations: PyTree) -> tuple[jax.Array, PyTree]:
+        def choose(noise: jax.Array, observations: Tree) -> tuple[jax.Array, Tree]:
             outputs, actor_memo = actor.play(state.policy["actor"], observations, bands)
             value, critic_memo = critic.play(state.policy["critic"], observations, bands)
             distribution = _distribution(state.policy, outputs)
@@ -128,7 +128,7 @@ class PPO(OnPolicyAgent):
             self.gae_lambda,
         )
 
-        def loss(policy: PyTree, minibatch: PyTree, key: jax.Array) -> jax.Array:
+        def loss(policy: Weights, minibatch: PyTree, key: jax.Array) -> jax.Array:
             stored, (actor_memo, critic_memo), action, old_log_prob, advantage, target = minibatch
             observations, keys = collector.observations(stored), jax.random.split(key)
             outputs = actor.replay(policy["actor"], observations, bands, actor_memo, keys[0])
@@ -146,33 +146,31 @@ class PPO(OnPolicyAgent):
         )
         return gradients.finish_update(state, key, actors), metrics | {"loss": Mean(value)}
 
-    def act(self, policy: PyTree, observation: PyTree, params: PyTree) -> jax.Array:
+    def act(self, policy: Weights, observation: Tree, params: object) -> jax.Array:
         """The likeliest action, with the observation's leading axes."""
         outputs = self._actor(params).apply(policy["actor"], observation)
         return self._playable(_distribution(policy, outputs).mode(), params)
 
-    def draw(
-        self, policy: PyTree, key: jax.Array, observation: PyTree, params: PyTree
-    ) -> jax.Array:
+    def draw(self, policy: Weights, key: jax.Array, observation: Tree, params: object) -> jax.Array:
         """An action drawn from the policy, as in training."""
         outputs = self._actor(params).apply(policy["actor"], observation)
         noise = _noise(policy, key, outputs.shape)
         return self._playable(_distribution(policy, outputs).sample(noise), params)
 
-    def value(self, policy: PyTree, observation: PyTree, params: PyTree) -> jax.Array:
+    def value(self, policy: Weights, observation: Tree, params: object) -> jax.Array:
         """The critic's estimate, float32 with the observation's leading axes."""
         return self._critic(params).apply(policy["critic"], observation)[..., 0]
 
-    def _actor(self, params: PyTree) -> Network:
+    def _actor(self, params: object) -> Network:
         space: Discrete | Box = self._action_space(params, Discrete, Box)  # type: ignore[assignment]
         outputs = space.n if isinstance(space, Discrete) else math.prod(space.shape)
         layers = self.hidden, self.architecture, self.dtype, self.network
         return Network(self.env.observation_space(params), outputs, *layers, layer_norm=False)
 
-    def _critic(self, params: PyTree) -> Network:
+    def _critic(self, params: object) -> Network:
         return dataclasses.replace(self._actor(params), outputs=1, output_scale=1.0)
 
-    def _playable(self, action: jax.Array, params: PyTree) -> jax.Array:
+    def _playable(self, action: jax.Array, params: object) -> jax.Array:
         space = self.env.action_space(params)
         if not isinstance(space, Box):
             return action
@@ -196,12 +194,12 @@ def _center_and_radius(space: Box) -> tuple[np.ndarray, np.ndarray]:
     return ((low + high) / 2).astype(np.float32), ((high - low) / 2).astype(np.float32)
 
 
-def _noise(policy: PyTree, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+def _noise(policy: Weights, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     draw = jax.random.normal if "log_std" in policy else jax.random.gumbel
     return draw(key, shape, jnp.float32)
 
 
-def _distribution(policy: PyTree, outputs: jax.Array) -> _Categorical | _Gaussian:
+def _distribution(policy: Weights, outputs: jax.Array) -> _Categorical | _Gaussian:
     if "log_std" in policy:
         return _Gaussian(outputs, policy["log_std"])
     return _Categorical(jax.nn.log_softmax(outputs))

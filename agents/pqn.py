@@ -10,19 +10,16 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import jax
-import jax.numpy as jnp
 
-from agents.networks.policies import Network, is_allowed
+from agents.networks.policies import is_allowed
 from agents.training import gradients
 from agents.training.actors import Collector, linear_epsilon
 from agents.training.gradients import TrainState
 from agents.training.learner import Mean, Metrics
 from agents.training.returns import chosen, targets_of
-from agents.training.rollout_agents import OnPolicyAgent
-from jaxenv.core import Discrete
-from jaxenv.core.errors import check_fraction, check_positive
-from jaxenv.core.settings import auto
-from jaxenv.core.types import Json, PyTree, traits_of
+from agents.training.rollout_agents import OnPolicyAgent, QAgent
+from jaxenv.core.errors import check_fraction
+from jaxenv.core.types import PyTree, Weights
 
 __all__ = ["PQN"]
 
@@ -33,17 +30,9 @@ def td_loss(q_values: jax.Array, actions: jax.Array, targets: jax.Array) -> jax.
 
 
 @dataclass(frozen=True, kw_only=True)
-class PQN(OnPolicyAgent):
+class PQN(QAgent, OnPolicyAgent):
     """Q(lambda) on fresh rollouts, for discrete actions."""
 
-    dueling: bool = auto(False)
-    """Learn a state's value apart from its actions' advantages."""
-    discount: float = auto(0.99)
-    """Gamma: the worth of a reward one step later."""
-    final_epsilon: float = auto(0.05)
-    """The chance of a random action once exploration has wound down from 1."""
-    exploration_fraction: float = 0.3
-    """The share of training over which exploration winds down."""
     td_lambda: float = 0.95
     """Lambda: 0 bootstraps after one step, 1 at the end of the rollout."""
 
@@ -52,23 +41,14 @@ class PQN(OnPolicyAgent):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_positive(exploration_fraction=self.exploration_fraction)
-        check_fraction(discount=self.discount, td_lambda=self.td_lambda)
-        check_fraction(final_epsilon=self.final_epsilon)
+        check_fraction(td_lambda=self.td_lambda)
 
-    def defaults(self, params: PyTree) -> Json:
-        """Tabulated actions are many and nearly alike, so all of them keep being tried."""
-        is_tabulated = traits_of(self.env, params).tabulated
-        # Dueling would shift a user's outputs by one, and with them any mask of actions.
-        best = {"dueling": self.network is None, "final_epsilon": 0.3} if is_tabulated else {}
-        return super().defaults(params) | best
-
-    def init(self, key: jax.Array, params: PyTree) -> TrainState:
+    def init(self, key: jax.Array, params: object) -> TrainState:
         """Fresh weights and episodes."""
         collector = Collector(self.env, self.num_envs, params)
         return gradients.start(self, key, self.q_network(params).init, collector.start)
 
-    def update(self, state: TrainState, params: PyTree) -> tuple[TrainState, Metrics]:
+    def update(self, state: TrainState, params: object) -> tuple[TrainState, Metrics]:
         """Play one rollout, then regress the taken actions' values on their lambda returns."""
         key, play_key, learn_key = jax.random.split(state.key, 3)
         network, collector = self.q_network(params), Collector(self.env, self.num_envs, params)
@@ -89,7 +69,7 @@ class PQN(OnPolicyAgent):
             self.td_lambda,
         )
 
-        def loss(policy: PyTree, minibatch: PyTree, key: jax.Array) -> jax.Array:
+        def loss(policy: Weights, minibatch: PyTree, key: jax.Array) -> jax.Array:
             stored, memo, action, target = minibatch
             seen = collector.observations(stored)
             return td_loss(
@@ -101,13 +81,3 @@ class PQN(OnPolicyAgent):
             self, state, loss, (steps.stored, memos, steps.action, targets), orders, done, params
         )
         return gradients.finish_update(state, key, actors), metrics | {"loss": Mean(value)}
-
-    def act(self, policy: PyTree, observation: PyTree, params: PyTree) -> jax.Array:
-        """The action of highest value, int32 with the observation's leading axes."""
-        return self.q_network(params).apply(policy, observation).argmax(-1).astype(jnp.int32)
-
-    def q_network(self, params: PyTree) -> Network:
-        """Its `apply(policy, observation)` gives float32 (..., actions) values."""
-        space, actions = self.env.observation_space(params), self._action_space(params, Discrete).n
-        layers = self.hidden, self.architecture, self.dtype, self.network
-        return Network(space, actions, *layers, dueling=self.dueling)

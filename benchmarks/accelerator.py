@@ -15,6 +15,10 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from agents.counterfactual import Counterfactual
+from agents.pqn import PQN
+from agents.training import Agent
+
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import golden
@@ -25,10 +29,9 @@ import numpy as np
 import timing
 
 from agents.hierarchy import Hierarchy
-from agents.tasks import default_agent
 from jaxenv import coding, coloring
 from jaxenv.core import mesh, platform, sharding, spaces
-from jaxenv.core.types import Json, PyTree
+from jaxenv.core.types import Json, PyTree, Tree, Weights
 
 Rows = Iterator[tuple[str, Json, Json]]
 # For each device: coding episodes, coloring episodes, the hierarchy's members, and pictures.
@@ -51,16 +54,14 @@ def steps(pictures: coding.Params, batches: tuple[int, ...], crops: int, at_leas
 
 def training(pictures: coding.Params, at_least: float) -> Rows:
     """PQN and the coloring agent, each beside its network alone on a ready batch."""
-    agent = default_agent("coding", pictures, "pqn")
+    agent = PQN(coding).resolved(pictures)
     network = agent.q_network(pictures)
 
-    def q_steps(policy: PyTree, batch: PyTree) -> PyTree:
+    def q_steps(policy: Weights, batch: Tree) -> PyTree:
         """PQN values each observation once to act, and once more to learn."""
         values, memo = network.play(policy, batch, agent.pixel_bands)
-        again = functools.partial(
-            network.replay, batch=loops.keep(batch), bands=agent.pixel_bands, memo=memo
-        )
-        return values, jax.grad(lambda p: again(p).sum())(policy)
+        given = loops.keep(batch), agent.pixel_bands, memo, jax.random.key(0)
+        return values, jax.grad(lambda p: network.replay(p, *given).sum())(policy)
 
     count = agent.steps_per_update(pictures) // agent.minibatches
     bare = _bare(q_steps, agent, pictures, count, count, at_least)
@@ -72,11 +73,11 @@ def training(pictures: coding.Params, at_least: float) -> Rows:
 
     cells = coloring.Params(coloring.touching_cells(64, (96, 96)), augment=True, preset="data")
     painter, length = (
-        default_agent("coloring", cells, test_time_augmentation=False),
+        Counterfactual(coloring, test_time_augmentation=False).resolved(cells),
         coloring.max_steps(cells),
     )
 
-    def pixel_steps(policy: PyTree, batch: jax.Array) -> PyTree:
+    def pixel_steps(policy: Weights, batch: jax.Array) -> PyTree:
         return jax.grad(lambda p: painter.logits(p, batch[..., :1], cells.settings).sum())(policy)
 
     count = painter.num_envs
@@ -102,8 +103,8 @@ def population(members: int, at_least: float) -> Rows:
 
 def _bare(
     work: Callable[[PyTree, PyTree], PyTree],
-    agent: PyTree,
-    params: PyTree,
+    agent: Agent,
+    params: object,
     batch: int,
     steps: int,
     at_least: float,

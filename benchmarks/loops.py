@@ -17,15 +17,15 @@ from timing import Name
 from jaxenv import coding, coloring
 from jaxenv.coloring.counting import histogram, lookup
 from jaxenv.core import Box, Discrete, TimeStep, mesh, sharding, threefry
-from jaxenv.core.types import Json, PyTree
+from jaxenv.core.types import Json, PyTree, Same, Tree
 
 
-def keep(values: PyTree) -> PyTree:
+def keep(values: Same) -> Same:
     """Make XLA write every value to memory. Without it, the work is dropped as unused."""
     return jax.lax.optimization_barrier(values)
 
 
-def episodes(env: PyTree, batch: int, key: jax.Array, params: PyTree) -> jax.Array:
+def episodes(env: PyTree, batch: int, key: jax.Array, params: object) -> Tree:
     """Reset a batch and play it to the end at random. Every observation and reward is written."""
     reset_key, action_key = jax.random.split(mesh.own_key(key))
     keys = jax.random.split(reset_key, mesh.share("batch", batch))
@@ -74,7 +74,7 @@ def bare_counts(batch: int, key: jax.Array, params: coloring.Params) -> jax.Arra
     return jax.lax.scan(step, first, jnp.arange(coloring.max_steps(params), dtype=jnp.int32))[0]
 
 
-def repeated(play: Callable[..., PyTree], rounds: int, key: jax.Array, params: PyTree) -> PyTree:
+def repeated(play: Callable[..., PyTree], rounds: int, key: jax.Array, params: object) -> PyTree:
     """Several plays in one program, which then reuses its memory, as training does."""
 
     def once(_: PyTree, key: jax.Array) -> tuple[PyTree, None]:
@@ -92,7 +92,7 @@ class Job(NamedTuple):
     row: Json | None = None
 
 
-def job(play: Callable[..., PyTree], params: PyTree, steps: int) -> Job:
+def job(play: Callable[..., PyTree], params: object, steps: int) -> Job:
     """`play(key, params)`, compiled for all devices. The params must be distributed."""
     keys = mesh.on_every_device(np.asarray(jax.random.PRNGKey(0)))
     program, spent = timing.compiled(mesh.on_devices(play), keys, params)
@@ -109,7 +109,7 @@ def in_turns(jobs: Mapping[Name, Job], at_least: float, rounds: int = 5) -> dict
     }
 
 
-def measured(play: Callable[..., PyTree], params: PyTree, steps: int, at_least: float) -> Json:
+def measured(play: Callable[..., PyTree], params: object, steps: int, at_least: float) -> Json:
     """Time `play(key, params)` over all devices."""
     return in_turns({"": job(play, sharding.distribute(params), steps)}, at_least)[""]
 
@@ -118,12 +118,12 @@ def measured(play: Callable[..., PyTree], params: PyTree, steps: int, at_least: 
 class CartPole:
     """The classic task (Barto, Sutton and Anderson, 1983), for machines without gymnax."""
 
-    def reset(self, key: jax.Array, params: None) -> tuple[PyTree, TimeStep]:
+    def reset(self, key: jax.Array, params: None) -> tuple[object, TimeStep]:
         """Start near the upright."""
         state = jax.random.uniform(key, (4,), jnp.float32, -0.05, 0.05), jnp.int32(0)
         return state, self._timestep(state, jnp.float32(0))
 
-    def step(self, state: PyTree, action: jax.Array, params: None) -> tuple[PyTree, TimeStep]:
+    def step(self, state: PyTree, action: jax.Array, params: None) -> tuple[object, TimeStep]:
         """Push left or right for 20 ms."""
         (_, speed, angle, spin), playing = state[0], ~self._timestep(state, state[0][0]).done
         sin, cos = jnp.sin(angle), jnp.cos(angle)

@@ -26,7 +26,7 @@ from jaxenv.core.wrappers import Wrapper
 Trainer = Callable[[jax.Array, PyTree], PyTree]
 
 
-def on_cartpole(agent: PPO, params: PyTree) -> tuple[Trainer, PyTree]:
+def on_cartpole(agent: PPO, params: object) -> tuple[Trainer, PyTree]:
     """A function that trains, and its second argument."""
     layers = {"hidden_layer_sizes": agent.hidden, "activation": "tanh"}
     peer = _like(agent, gymnax.make("CartPole-v1")[0], params, agent_kwargs=layers)
@@ -71,7 +71,7 @@ def on_coding(agent: PPO | PQN, params: coding.Params) -> tuple[Trainer, PyTree]
     return lambda key, data: peer.replace(env_params=data).train(key)[0], wrapped
 
 
-def _like(agent: PPO | PQN, env: PyTree, params: PyTree, **options: PyTree) -> PyTree:
+def _like(agent: PPO | PQN, env: PyTree, params: object, **options: object) -> PyTree:
     peer = (rejax.PPO if isinstance(agent, PPO) else rejax.PQN).create(
         env=with_one_done_flag(env),
         env_params=params,
@@ -92,18 +92,20 @@ def _like(agent: PPO | PQN, env: PyTree, params: PyTree, **options: PyTree) -> P
 
 @dataclass(frozen=True)
 class _AsBytes(Wrapper):
-    def reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, TimeStep]:
+    def reset(self, key: jax.Array, params: object) -> tuple[object, TimeStep]:
         return self._joined(*self.env.reset(key, params))
 
-    def step(self, state: PyTree, action: PyTree, params: PyTree) -> tuple[PyTree, TimeStep]:
+    def step(self, state: object, action: jax.Array, params: object) -> tuple[object, TimeStep]:
         return self._joined(*self.env.step(state, action, params))
 
-    def observation_space(self, params: PyTree) -> Box:
-        pixels, features = (math.prod(part.shape) for part in self.env.observation_space(params))
+    def observation_space(self, params: object) -> Box:
+        pixels, features = (
+            math.prod(part.shape) for part in jax.tree.leaves(self.env.observation_space(params))
+        )
         return Box(0, 255, (pixels + 4 * features,), np.uint8)
 
     @staticmethod
-    def _joined(state: PyTree, timestep: TimeStep) -> tuple[PyTree, TimeStep]:
+    def _joined(state: object, timestep: TimeStep) -> tuple[object, TimeStep]:
         pixels, features = timestep.observation
         vector = jnp.concatenate([pixels.ravel(), features.view(jnp.uint8)])
         return state, timestep._replace(observation=vector)

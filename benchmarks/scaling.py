@@ -24,7 +24,7 @@ from jaxenv import coding, coloring
 from jaxenv.core.types import Json, PyTree
 
 
-def fitted(learner: Learner, params: PyTree, **options: PyTree) -> Json:
+def fitted(learner: Learner, params: object, **options: PyTree) -> Json:
     """The speed of all members in `fit`, with its reading of data, from the first chunk's end."""
     result = fit(learner, params, progress=False, **options)
     first, last = result.metrics[0], result.metrics[-1]

@@ -62,7 +62,7 @@ def program_bytes(program: jax.stages.Compiled) -> int:
     return held + use.temp_size_in_bytes
 
 
-def training(learner: Learner, params: PyTree, updates: int, at_least: float = 1.0) -> Json:
+def training(learner: Learner, params: object, updates: int, at_least: float = 1.0) -> Json:
     """The speed of updates through the engine that `fit` uses."""
     start = time.perf_counter()
     engine = DeviceEngine(learner, params, [Member(0, {})])

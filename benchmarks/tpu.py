@@ -53,7 +53,7 @@ _COMMANDS = (
 )
 
 
-def sized(params: PyTree, each: int | None, devices: Mesh) -> tuple[PyTree, PyTree]:
+def sized(params: object, each: int | None, devices: Mesh) -> tuple[PyTree, PyTree]:
     """Parameters with `each` examples for each device, by default 8 GB, and their layout."""
     if not isinstance(params, EnvParams):
         return params, sharding.layout(params, None, devices)
@@ -86,14 +86,14 @@ def estimates(lowered: jax.stages.Lowered, episodes: int | None) -> Json:
     }
 
 
-def split(tree: PyTree, devices: Mesh) -> PyTree:
+def split(tree: object, devices: Mesh) -> PyTree:
     """Shapes whose leading axis is of devices."""
     across = NamedSharding(devices, PartitionSpec(mesh.AXIS))
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=across), tree)
 
 
 def environment(
-    name: str, env: AnyEnv, params: PyTree, examples: int, batch: int, devices: Mesh
+    name: str, env: AnyEnv, params: object, examples: int, batch: int, devices: Mesh
 ) -> Cases:
     """One reset and one step of `batch` episodes on each chip."""
     _, layout = sized(params, examples, devices)

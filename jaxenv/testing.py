@@ -13,14 +13,14 @@ import numpy as np
 
 from jaxenv.core import Discrete, Env, HasActionRewards, Observable, TimeStep
 from jaxenv.core.errors import first_line
-from jaxenv.core.types import AnyEnv, PyTree
+from jaxenv.core.types import AnyEnv, PyTree, Tree
 
 __all__ = ["check_env"]
 
 _MOST_CONSTANT_BYTES = 2**20
 
 
-def check_env(env: AnyEnv, params: PyTree = None, *, episodes: int = 4, seed: int = 0) -> None:
+def check_env(env: AnyEnv, params: object = None, *, episodes: int = 4, seed: int = 0) -> None:
     """Play random episodes under `jit` and `vmap`, and raise `AssertionError` at a broken promise.
 
     - Shapes and dtypes are the same from `reset` to `step`, and match the spaces.
@@ -62,7 +62,7 @@ def check_env(env: AnyEnv, params: PyTree = None, *, episodes: int = 4, seed: in
     _check_extras(env, params, states, actions, steps)
 
 
-def _check_shapes(env: AnyEnv, params: PyTree, key: jax.Array) -> None:
+def _check_shapes(env: AnyEnv, params: object, key: jax.Array) -> None:
     traced = jax.jit(lambda key, params: env.reset(key, params)).trace(key, params)
     with _promise("reset returns a state and a TimeStep"):
         state, timestep = traced.out_info
@@ -91,7 +91,7 @@ def _check_shapes(env: AnyEnv, params: PyTree, key: jax.Array) -> None:
 
 
 def _check_extras(
-    env: AnyEnv, params: PyTree, states: PyTree, actions: PyTree, steps: TimeStep
+    env: AnyEnv, params: object, states: PyTree, actions: jax.Array, steps: TimeStep
 ) -> None:
     def over_all(function: PyTree) -> PyTree:
         return jax.jit(jax.vmap(jax.vmap(function, (0, None)), (0, None)))
@@ -112,8 +112,8 @@ def _player(env: AnyEnv) -> jax.stages.Wrapped:
     """States, actions and timesteps (episodes, time), from the reset until past the end."""
 
     @functools.partial(jax.vmap, in_axes=(0, None))
-    def play(key: jax.Array, params: PyTree) -> PyTree:
-        def advance(state: PyTree, key: jax.Array) -> tuple[PyTree, PyTree]:
+    def play(key: jax.Array, params: object) -> PyTree:
+        def advance(state: object, key: jax.Array) -> tuple[PyTree, PyTree]:
             action = env.action_space(params).sample(key)
             state, timestep = env.step(state, action, params)
             return state, (action, (state, timestep))
@@ -127,7 +127,7 @@ def _player(env: AnyEnv) -> jax.stages.Wrapped:
     return jax.jit(play)
 
 
-def _plain(tree: PyTree) -> PyTree:
+def _plain(tree: Tree) -> Tree:
     def plain(leaf: jax.Array) -> np.ndarray:
         is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
         return np.asarray(jax.random.key_data(leaf) if is_key else leaf)

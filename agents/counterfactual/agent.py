@@ -30,7 +30,7 @@ from jaxenv.coloring.settings import Settings
 from jaxenv.core import InputError, MultiBinary, mesh, platform, rollout
 from jaxenv.core.errors import check_fraction, check_not_negative, check_positive
 from jaxenv.core.settings import auto
-from jaxenv.core.types import Json, PyTree
+from jaxenv.core.types import Json, PyTree, Weights
 
 _APART = 3  # the weight of the rare pairs that differ
 _PIXELS_AN_UPDATE = 16_384
@@ -51,7 +51,7 @@ def offsets_of(settings: Settings) -> list[superpixels.Offset]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Counterfactual(Agent, GradientSettings):
+class Counterfactual(Agent[coloring.Params, TrainState], GradientSettings):
     """Learns from `coloring.action_rewards`, and never reads a label.
 
     In training, each step tries random bits and then plays every pixel's better one. The network
@@ -116,9 +116,8 @@ class Counterfactual(Agent, GradientSettings):
                 "half_resolution, warm_start_steps and hidden actions need the agent pixel-a2c"
             )
         image = jnp.zeros((1, *s.size, params.row.images.shape[-1]), jnp.float32)
-        return gradients.start(
-            self._gradient_settings(), key, lambda k: self._network(s).init(k, image), lambda _: ()
-        )
+        network, settings = self._network(s), self._gradient_settings()
+        return gradients.start(settings, key, lambda k: dict(network.init(k, image)), lambda _: ())
 
     def update(self, state: TrainState, params: coloring.Params) -> tuple[TrainState, Metrics]:
         """Play a batch of episodes, and take one gradient step."""
@@ -127,13 +126,13 @@ class Counterfactual(Agent, GradientSettings):
         targets = jax.vmap(self._targets, (0, None))(keys, params)
         done, dropout = self.share_done(state.updates, params), gradients.dropout_key(state)
 
-        def loss_of(policy: PyTree) -> tuple[jax.Array, None]:
+        def loss_of(policy: Weights) -> tuple[jax.Array, None]:
             return self._loss(policy, targets, params.settings, dropout), None
 
         state, loss, _ = gradients.step(self._gradient_settings(), state, loss_of, done, params)
         return gradients.finish_update(state, key, ()), {"loss": Mean(loss)}
 
-    def act(self, policy: PyTree, observation: jax.Array, params: coloring.Params) -> jax.Array:
+    def act(self, policy: Weights, observation: jax.Array, params: coloring.Params) -> jax.Array:
         """Each pixel's bit, uint8, with the observation's leading axes. `play` is faster."""
         s = params.settings
         images = observation[..., : params.row.images.shape[-1]]
@@ -141,7 +140,7 @@ class Counterfactual(Agent, GradientSettings):
         return _next_bit(colors.reshape(images.shape[:-1]), observation, s)
 
     def play(
-        self, policy: PyTree, key: jax.Array, params: coloring.Params, **options: PyTree
+        self, policy: Weights, key: jax.Array, params: coloring.Params, **options: PyTree
     ) -> tuple[PyTree, PyTree]:
         """One episode, for which the network reads the image only once."""
         s, start = params.settings, {k: v for k, v in options.items() if k in ("index", "scored")}
@@ -150,7 +149,7 @@ class Counterfactual(Agent, GradientSettings):
         return rollout(self.env, lambda _, seen: _next_bit(colors, seen, s), key, params, **options)
 
     @functools.partial(jax.jit, static_argnums=(0, 3))
-    def logits(self, policy: PyTree, images: jax.Array, settings: Settings) -> jax.Array:
+    def logits(self, policy: Weights, images: jax.Array, settings: Settings) -> jax.Array:
         """float32 (batch, *space, 1 + offsets), from float32 (batch, *space, channels) in 0..1."""
         forward = self._outputs(policy, images, settings)
         if not self.test_time_augmentation:
@@ -169,7 +168,7 @@ class Counterfactual(Agent, GradientSettings):
             np.asarray(logits), offsets, settings.last_step, self.join, self.sure
         )
 
-    def task_score(self, policy: PyTree, params: coloring.Params) -> float:
+    def task_score(self, policy: Weights, params: coloring.Params) -> float:
         """The accuracy at IoU 0.5; where cells fill the image, 1 less the adapted Rand error."""
 
         def colors(picture: np.ndarray, alone: coloring.Params) -> np.ndarray:
@@ -213,7 +212,7 @@ class Counterfactual(Agent, GradientSettings):
         return state.image, gains[0], jnp.where(gains[0] > 0, last.colors.astype(jnp.int32), 0)
 
     def _loss(
-        self, policy: PyTree, targets: PyTree, settings: Settings, key: jax.Array
+        self, policy: Weights, targets: PyTree, settings: Settings, key: jax.Array
     ) -> jax.Array:
         images, gains, colors = targets
         logits = self._outputs(policy, images.astype(jnp.float32) / 255, settings, key)
@@ -225,14 +224,14 @@ class Counterfactual(Agent, GradientSettings):
         return first.mean() + self.pair_weight * (weights * later).mean()
 
     def _outputs(
-        self, policy: PyTree, images: jax.Array, settings: Settings, key: jax.Array | None = None
+        self, policy: Weights, images: jax.Array, settings: Settings, key: jax.Array | None = None
     ) -> jax.Array:
         network = self._network(settings)
         if isinstance(network, OwnNetwork):
             return network.expecting((*images.shape[:-1], network.outputs), policy, images, key)
         return jnp.asarray(network.apply(policy, images))
 
-    def _planned(self, policy: PyTree, images: jax.Array, settings: Settings) -> jax.Array:
+    def _planned(self, policy: Weights, images: jax.Array, settings: Settings) -> jax.Array:
         """The superpixels' sizes depend on the image, so they are joined on the host."""
         colors = functools.partial(self.colors, settings=settings)
         like = jax.ShapeDtypeStruct(images.shape[1:-1], jnp.int32)

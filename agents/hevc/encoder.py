@@ -29,7 +29,7 @@ from jaxenv.coding.grid import CTU, MAX_QP, MIN_QP, check_block, scale_between
 from jaxenv.coding.params import Padded
 from jaxenv.core import InputError, platform
 from jaxenv.core.errors import check_choice, check_positive
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import PyTree, Weights
 from jaxenv.io import images
 from jaxenv.io.files import PathLike
 from jaxenv.vision.classifier import DEFAULT_MODEL
@@ -287,5 +287,5 @@ def _search(at: Callable[[float], Encoded], bpp: float) -> Encoded:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _play(agent: Agent, policy: PyTree, params: coding.Params, options: PyTree) -> jax.Array:
+def _play(agent: Agent, policy: Weights, params: coding.Params, options: PyTree) -> jax.Array:
     return agent.play(policy, jax.random.key(0), params, index=0, **options)[1].action

@@ -26,7 +26,8 @@ from jaxenv.core import AutoReset, InputError, TimeStep, mesh
 from jaxenv.core.errors import check_positive
 from jaxenv.core.rollouts import summarize
 from jaxenv.core.settings import auto
-from jaxenv.core.types import Json, Named, PyTree, Weights, traits_of
+from jaxenv.core.types import Json, Named, PyTree, Tree, Weights, traits_of
+from jaxenv.core.wrappers import AutoResetState
 from jaxenv.io import animation
 
 if TYPE_CHECKING:
@@ -37,19 +38,19 @@ class Population(NamedTuple):
     """Agents and their episodes, with a leading axis of this device's members."""
 
     minds: OnlineState
-    env_state: PyTree
-    action: PyTree
+    env_state: AutoResetState
+    action: jax.Array
     episode_return: jax.Array
     episode_length: jax.Array
 
     @property
-    def policy(self) -> PyTree:
+    def policy(self) -> Weights:
         """Every member's weights."""
         return self.minds.policy
 
 
 @dataclass(frozen=True, kw_only=True)
-class Hierarchy(Agent, OnlineSettings):
+class Hierarchy(Agent[object, Population], OnlineSettings):
     """Independent agents, each with its own weights and episode. The devices share them out."""
 
     total_steps: int = auto(150_000)
@@ -76,7 +77,7 @@ class Hierarchy(Agent, OnlineSettings):
         check_positive(rollout_steps=self.rollout_steps)
         check_positive(population=1 if self.population is None else self.population)
 
-    def defaults(self, params: PyTree) -> Json:
+    def defaults(self, params: object) -> Json:
         """CartPole pays 1 for every step, which says little; falling is the event to learn from."""
         name = self.env.task_name if isinstance(self.env, Named) else self.env
         if name in ("CartPole-v1", "gymnax:CartPole-v1"):
@@ -85,11 +86,11 @@ class Hierarchy(Agent, OnlineSettings):
             return {"total_steps": 100_000, "discount": float(traits.linked)}
         return super().defaults(params)
 
-    def steps_per_update(self, params: PyTree) -> int:
+    def steps_per_update(self, params: object) -> int:
         """Each member's steps in one update."""
         return self.rollout_steps
 
-    def init(self, key: jax.Array, params: PyTree) -> Population:
+    def init(self, key: jax.Array, params: object) -> Population:
         """New agents, each having seen its first observation."""
         count = mesh.share("population", self.population or mesh.size())
         online, (online_key, env_key) = self._online(params), jax.random.split(mesh.own_key(key))
@@ -99,11 +100,13 @@ class Hierarchy(Agent, OnlineSettings):
         zeros = jnp.zeros(count, jnp.float32)
         return Population(minds, env_state, action, zeros, zeros)
 
-    def update(self, state: Population, params: PyTree) -> tuple[Population, Metrics]:
+    def update(self, state: Population, params: object) -> tuple[Population, Metrics]:
         """Act and learn for `rollout_steps` steps."""
         batch, online = AutoReset(self.env, len(state.action)), self._online(params)
 
-        def live(state: Population, _: None) -> tuple[Population, PyTree]:
+        def live(
+            state: Population, _: None
+        ) -> tuple[Population, tuple[jax.Array, tuple[jax.Array, ...]]]:
             env_state, timestep = batch.step(state.env_state, state.action, params)
             minds, action = jax.vmap(online.step)(state.minds, *timestep[:4])
             totals = state.episode_return + timestep.reward, state.episode_length + 1
@@ -119,16 +122,16 @@ class Hierarchy(Agent, OnlineSettings):
             "observation": Mean(jnp.where(healthy.all(), jnp.float32(0), jnp.nan)),
         }
 
-    def act(self, policy: PyTree, observation: PyTree, params: PyTree) -> PyTree:
+    def act(self, policy: Weights, observation: Tree, params: object) -> jax.Array:
         """The first member's action with no memory of earlier steps; `play` keeps that memory."""
         online, first = self._online(params), jax.tree.map(lambda leaf: leaf[0], policy)
         return online.step(online.recall(first, jax.random.key(0)), observation, learn=False)[1]
 
     def play(
         self,
-        policy: PyTree,
+        policy: Weights,
         key: jax.Array,
-        params: PyTree,
+        params: object,
         *,
         member: ArrayLike = 0,
         num_steps: int | None = None,
@@ -152,7 +155,7 @@ class Hierarchy(Agent, OnlineSettings):
         (_, state, _), records = jax.lax.scan(live, carry, length=length)
         return state, records
 
-    def with_policy(self, state: Population, policy: PyTree) -> Population:
+    def with_policy(self, state: Population, policy: Weights) -> Population:
         """Fresh short-term memories, with these weights."""
         return state._replace(minds=state.minds.holding(policy))
 
@@ -162,7 +165,7 @@ class Hierarchy(Agent, OnlineSettings):
             return self
         return dataclasses.replace(self, population=-(-(self.population or 1) // devices) * devices)
 
-    def episode_pace(self, params: PyTree) -> Pace:
+    def episode_pace(self, params: object) -> Pace:
         """Each member plays its own episode."""
         return Pace(self.population or 1, -(-self.env.max_steps(params) // self.rollout_steps))
 
@@ -192,5 +195,5 @@ class Hierarchy(Agent, OnlineSettings):
             animation.save_gif(frames, folder / "episode.gif")
         return report.report(self, str(self.env), policies, episodes or 10, limit)
 
-    def _online(self, params: PyTree) -> OnlineAgent:
+    def _online(self, params: object) -> OnlineAgent:
         return OnlineAgent(self, self.env.observation_space(params), self.env.action_space(params))

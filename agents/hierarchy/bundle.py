@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import PyTree, Tree
 
 _LARGEST_JOINED = 4096
 
@@ -14,11 +14,11 @@ _LARGEST_JOINED = 4096
 class Bundle:
     """Joins the small leaves, bool or of 32 bits, of pytrees that are shaped like an example."""
 
-    def __init__(self, example: PyTree) -> None:
+    def __init__(self, example: Tree) -> None:
         self._leaves, self._structure = jax.tree.flatten(example)
         self._small = [i for i, leaf in enumerate(self._leaves) if leaf.size <= _LARGEST_JOINED]
 
-    def pack(self, tree: PyTree) -> tuple[list[jax.Array | None], jax.Array]:
+    def pack(self, tree: Tree) -> tuple[list[jax.Array | None], jax.Array]:
         """The large leaves as they are, and the rest as one uint32 array."""
         leaves = jax.tree.leaves(tree)
         small = (leaves[i].ravel() for i in self._small)

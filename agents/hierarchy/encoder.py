@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from agents.hierarchy import fields
 from agents.hierarchy.codes import Grid
 from jaxenv.core import platform
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import Weights
 
 _LIKENESS_WIDTH = 0.4
 _SETTLED_MASS = 100  # a cell stops learning here, long before float32 loses its small steps
@@ -41,7 +41,7 @@ class Encoder:
     vigilance: float
     rate: float
 
-    def init(self, key: jax.Array) -> dict[str, PyTree]:
+    def init(self, key: jax.Array) -> Weights:
         """Unused cells. Each column attends to its inputs differently, so the columns differ."""
         columns, cells = self.hidden.columns, self.hidden.cells
         tables, attention = {}, {}
@@ -55,7 +55,7 @@ class Encoder:
         mass = jnp.zeros((columns, cells), jnp.float32)
         return {"tables": tables, "attention": attention, "mass": mass}
 
-    def interleaved(self, weights: dict[str, PyTree]) -> dict[str, PyTree]:
+    def interleaved(self, weights: Weights) -> Weights:
         """With each table `fields.interleaved`."""
         seen = (fields.field(self.hidden, source.grid, self.radius) for source in self.sources)
         tables = {
@@ -64,8 +64,8 @@ class Encoder:
         return weights | {"tables": tables}
 
     def step(
-        self, weights: dict[str, PyTree], inputs: list[jax.Array], learn: jax.Array
-    ) -> tuple[dict[str, PyTree], jax.Array]:
+        self, weights: Weights, inputs: list[jax.Array], learn: jax.Array
+    ) -> tuple[Weights, jax.Array]:
         """The hidden code, int32 (columns,), for each source's int32 (count, its columns)."""
         rows, match = [], jnp.zeros((), jnp.float32)
         for i, (source, codes) in enumerate(zip(self.sources, inputs, strict=True)):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from agents.hierarchy.bundle import Bundle
 from agents.hierarchy.online import OnlineAgent, OnlineSettings, OnlineState
@@ -18,7 +19,7 @@ from jaxenv.adapters.host import first_value, from_gymnasium_space, make_env
 from jaxenv.core import Discrete, InputError, platform
 from jaxenv.core.errors import check_positive
 from jaxenv.core.settings import values_of
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import PyTree, Tree, Weights
 
 if TYPE_CHECKING:
     import gymnasium
@@ -42,7 +43,11 @@ class Runner:
     """
 
     def __init__(
-        self, env: gymnasium.Env | str, seed: int = 0, policy: PyTree = None, **settings: PyTree
+        self,
+        env: gymnasium.Env | str,
+        seed: int = 0,
+        policy: Weights | None = None,
+        **settings: PyTree,
     ) -> None:
         self.env = make_env(env) if isinstance(env, str) else env
         self.episodes: list[tuple[float, int]] = []
@@ -64,7 +69,7 @@ class Runner:
         self._errors: list[BaseException] = []
         self._first_observation = first_value(self.env.observation_space)
         self._first_action = first_value(self.env.action_space)
-        self.state = state
+        self._hold(state)
         self.observation = self.env.reset(seed=seed)[0]
         self._feedback = np.array([0, False, True], np.float32)  # as if an episode was cut off
         self._return, self._length = 0.0, 0
@@ -76,10 +81,13 @@ class Runner:
 
     @state.setter
     def state(self, state: OnlineState) -> None:
+        self._hold(state)
+
+    def _hold(self, state: OnlineState) -> None:
         self._state = self._bundle.pack(self._online.interleaved(jax.tree.map(jnp.array, state)))
 
     @property
-    def policy(self) -> PyTree:
+    def policy(self) -> Weights:
         """A host copy of everything learned."""
         return jax.tree.map(np.array, self.state.policy)
 
@@ -120,7 +128,7 @@ class Runner:
         """What the environment's render mode gives."""
         return self.env.render()
 
-    def choose(self, observation: PyTree, learn: bool = True) -> PyTree:
+    def choose(self, observation: Tree, learn: bool = True) -> PyTree:
         """The action for an observation, without playing it."""
         observation = self._checked(observation)
         news: tuple[np.ndarray, ...] = self._feedback, observation
@@ -129,18 +137,18 @@ class Runner:
         self._state, action = self._think(self._state, news, observation.shape, learn)
         return self._action(action)
 
-    def _checked(self, observation: PyTree) -> np.ndarray:
+    def _checked(self, observation: Tree) -> np.ndarray:
         observation = np.asarray(observation) - self._first_observation
         if observation.dtype.kind == "f" and np.isnan(observation).any():
             raise InputError("the environment gave a NaN observation; nothing was learned from it")
         return observation
 
-    def _action(self, action: PyTree) -> PyTree:
+    def _action(self, action: ArrayLike) -> PyTree:
         if isinstance(self._actions, Discrete):
             return np.asarray(action).item() + self._first_action
         return np.array(action)
 
-    def _play(self, action: PyTree) -> float:
+    def _play(self, action: jax.Array) -> float:
         observation, reward, terminated, truncated, _ = self.env.step(action)
         self._return, self._length = self._return + float(reward), self._length + 1
         if terminated or truncated:
@@ -162,7 +170,7 @@ class Runner:
 
 
 def runner_for(
-    learner: OnlineSettings, env: gymnasium.Env | str, seed: int, policy: PyTree = None
+    learner: OnlineSettings, env: gymnasium.Env | str, seed: int, policy: Weights | None = None
 ) -> Runner:
     """A runner with a `Hierarchy`'s settings and, from its policy, the first member."""
     settings = values_of(learner, OnlineSettings)

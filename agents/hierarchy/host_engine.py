@@ -13,7 +13,7 @@ from agents.hierarchy.online import OnlineSettings
 from agents.training.engine import Engine, Snapshot
 from agents.training.learner import Mean, Metrics
 from agents.training.trees import check_fits, named, with_named
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import Weights
 
 _ON_ANY_THREAD = tuple(f"gymnasium.envs.{k}." for k in ("box2d", "classic_control", "toy_text"))
 
@@ -31,7 +31,7 @@ class HostEngine(Engine):
         pairs = zip(variants, seeds, strict=True)
         self._runners = [runner_for(settings, env, seed) for settings, seed in pairs]
 
-    def start(self, policy: PyTree) -> None:
+    def start(self, policy: Weights | None) -> None:
         """Give any policy's first member to every runner."""
         if policy is None:
             return
@@ -75,7 +75,7 @@ class HostEngine(Engine):
         states = (runner.state for runner in self._runners)
         return Snapshot(named(jax.tree.map(lambda *each: np.stack(each), *states)), {})
 
-    def policies(self) -> PyTree:
+    def policies(self) -> Weights:
         """The weights on the host, with leading axes (members, a population of one)."""
         policies = (runner.policy for runner in self._runners)
         return jax.tree.map(lambda *each: np.stack(each)[:, None], *policies)

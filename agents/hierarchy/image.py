@@ -11,7 +11,7 @@ import numpy as np
 from agents.hierarchy import fields
 from agents.hierarchy.codes import IMAGE_GRID, Grid
 from jaxenv.core import Box
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import Weights
 
 _GRID = Grid(*IMAGE_GRID)
 _COVERED_SIDE = 96  # eight patches of radius 8 span this with room to overlap
@@ -36,7 +36,7 @@ class ImageEncoder:
         scale = self.scale or min(1, _COVERED_SIDE / max(height, width))
         return max(round(height * scale), 1), max(round(width * scale), 1)
 
-    def init(self, key: jax.Array) -> dict[str, PyTree]:
+    def init(self, key: jax.Array) -> Weights:
         """Random prototypes that have won nothing."""
         patch = self._patches(jnp.zeros(self.space.shape)).shape[1]
         shape = _GRID.columns, _GRID.cells
@@ -45,8 +45,8 @@ class ImageEncoder:
         return {"prototypes": prototypes, "wins": wins, "usual_error": usual_error}
 
     def step(
-        self, weights: dict[str, PyTree], image: jax.Array, learn: jax.Array
-    ) -> tuple[dict[str, PyTree], jax.Array]:
+        self, weights: Weights, image: jax.Array, learn: jax.Array
+    ) -> tuple[Weights, jax.Array]:
         """The code, int32 (64,): each column's nearest prototype, which moves toward its patch."""
         offsets = self._patches(image)[:, None] - weights["prototypes"]
         errors = jnp.einsum("hcp,hp->hc", offsets**2, self._focus(), precision="highest")

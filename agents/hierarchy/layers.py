@@ -18,7 +18,7 @@ from agents.hierarchy.decoder import Decoder
 from agents.hierarchy.encoder import Encoder, Source
 from jaxenv.core import InputError, platform
 from jaxenv.core.errors import check_choice, check_fraction, check_positive
-from jaxenv.core.types import PyTree, select
+from jaxenv.core.types import PyTree, Weights, select
 
 _MOST_LAYERS = 16
 
@@ -105,7 +105,7 @@ class Layers(LayerSettings):
         weights |= {name: decoder.init() for name, decoder in self._decoders.items()}  # type: ignore[misc]
         return self.recall(weights | {name: a.init()[0] for name, a in self._actors.items()})
 
-    def recall(self, weights: PyTree) -> LayersState:
+    def recall(self, weights: Weights) -> LayersState:
         """Learned weights with a blank short-term memory."""
         columns = Grid(*self.hidden).columns
         return LayersState(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from agents.hierarchy.layers import Input, Layers, LayerSettings, LayersState
 from jaxenv.core import Box, spaces, threefry
 from jaxenv.core.errors import check_fraction, check_positive
 from jaxenv.core.spaces import Space
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import PyTree, Spaces, Tree, Weights
 
 _AVERAGE_RATE = 0.01
 
@@ -61,18 +61,18 @@ class OnlineState(NamedTuple):
     """One agent. `action` is the code that it has chosen, and `healthy` is false after a NaN."""
 
     layers: LayersState
-    images: dict[str, PyTree]
+    images: Weights
     key: jax.Array
     action: jax.Array
     average_reward: jax.Array
     healthy: jax.Array
 
     @property
-    def policy(self) -> dict[str, PyTree]:
+    def policy(self) -> Weights:
         """Everything learned, as nested dicts of arrays."""
         return self.layers.weights | self.images
 
-    def holding(self, policy: PyTree) -> OnlineState:
+    def holding(self, policy: Weights | None) -> OnlineState:
         """The same short-term memory with other weights, or with None."""
         images = {name: part for name, part in (policy or {}).items() if name.startswith("image")}
         weights = policy and {name: part for name, part in policy.items() if name not in images}
@@ -83,16 +83,17 @@ class OnlineAgent:
     """Pure functions for one agent, given its settings and its environment's spaces."""
 
     def __init__(
-        self, settings: OnlineSettings, observation_space: PyTree, action_space: Space
+        self, settings: OnlineSettings, observation_space: Spaces, action_space: Space
     ) -> None:
         self._settings, self._action_space = settings, action_space
         space = _preprocessed(observation_space, settings.preprocess)
         # A named tuple, such as coding's, is one input for each part. Other containers are errors.
-        self._parts = jax.tree.leaves(space) if isinstance(space, tuple) else [space]
+        parts = jax.tree.leaves(space) if isinstance(space, tuple) else [space]
+        self._parts = cast(list[Space], parts)
         self._images = {
             f"image{i}": ImageEncoder(part, settings.image_scale, settings.image_radius)
             for i, part in enumerate(self._parts)
-            if codes.is_image(part)
+            if isinstance(part, Box) and codes.is_image(part)
         }
         inputs = [
             Input(
@@ -114,7 +115,7 @@ class OnlineAgent:
         images = {name: encoder.init(image_key) for name, encoder in self._images.items()}
         return self.recall(self._layers.init(layers_key).weights | images, key)
 
-    def recall(self, policy: PyTree, key: jax.Array) -> OnlineState:
+    def recall(self, policy: Weights, key: jax.Array) -> OnlineState:
         """An agent with learned weights and a blank short-term memory."""
         return OnlineState(
             self._layers.recall({k: v for k, v in policy.items() if k not in self._images}),
@@ -136,7 +137,7 @@ class OnlineAgent:
     def step(
         self,
         state: OnlineState,
-        observation: PyTree,
+        observation: Tree,
         reward: ArrayLike = 0.0,
         terminated: ArrayLike = False,
         truncated: ArrayLike = False,
@@ -182,7 +183,7 @@ class OnlineAgent:
         return key, (ends[:, :-1] <= draw).sum(1, dtype=jnp.int32)
 
 
-def _preprocessed(space: PyTree, preprocess: Callable[[PyTree], PyTree] | None) -> PyTree:
+def _preprocessed(space: Spaces, preprocess: Callable[[PyTree], PyTree] | None) -> Spaces:
     if preprocess is None:
         return space
     result = jax.eval_shape(lambda: preprocess(spaces.zeros(space)))

@@ -18,7 +18,7 @@ from agents.training.engine import Engine, Snapshot
 from agents.training.learner import Mean, Metrics
 from agents.training.trees import check_fits, named, nested, with_named, within
 from jaxenv.core import InputError
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import PyTree, Weights
 
 _MOST_LEFT_OUT = 0.1
 
@@ -36,7 +36,7 @@ class RoundEngine(Engine):
         """One round at a time, so that a signal is soon answered."""
         return 1
 
-    def start(self, policy: PyTree) -> None:
+    def start(self, policy: Weights | None) -> None:
         """Keep any policy for the first round."""
         self._given = policy
         if policy is None:
@@ -83,7 +83,7 @@ class RoundEngine(Engine):
         state = self._described | {"learning": self._state, "recording": recording}
         return Snapshot({k: np.array(leaf)[None] for k, leaf in named(state).items()}, {})
 
-    def policies(self) -> PyTree:
+    def policies(self) -> Weights:
         """The scene, the model and the agent, with a leading axis of one member."""
         weights = {"model": weights_of(self._state.model), "agent": self._state.agent.policy}
         return jax.tree.map(lambda leaf: np.array(leaf)[None], self._described | weights)
@@ -92,7 +92,7 @@ class RoundEngine(Engine):
         """Close the game."""
         self._game.close()
 
-    def _begin(self, policy: PyTree) -> None:
+    def _begin(self, policy: Weights) -> None:
         if policy["actions"] != self._game.actions:
             raise InputError(f"the policy plays {policy['actions']} actions: {self._name} does not")
         self._described = {name: policy[name] for name in ("scene", "actions")}

@@ -13,13 +13,13 @@ from agents.model_based import moments
 from agents.model_based.model import SpriteModel
 from agents.model_based.moments import Moment
 from jaxenv.core import Box, Discrete, TimeStep
-from jaxenv.core.types import PyTree, select
+from jaxenv.core.types import Weights, select
 
 
 class Params(NamedTuple):
     """The model's weights, and real moments of which those from `first` up to `stop` are starts."""
 
-    weights: PyTree
+    weights: Weights
     starts: Moment
     first: jax.Array
     stop: jax.Array

@@ -23,7 +23,7 @@ from agents.training.learner import Mean, Metrics
 from agents.training.muon import muon
 from jaxenv.core.errors import check_fraction, check_positive
 from jaxenv.core.settings import auto
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import PyTree, Weights
 
 _MODEL_BATCH = 256
 
@@ -81,7 +81,7 @@ class Learning(NamedTuple):
     agent: TrainState
 
 
-def weights_of(model: TrainState) -> PyTree:
+def weights_of(model: TrainState) -> Weights:
     """What `SpriteModel.imagine` takes."""
     return model.policy | {"nearest": model.experience}
 
@@ -95,7 +95,7 @@ class Imagination:
     rounds: int = 1
 
     @classmethod
-    def of(cls, settings: ImaginationSettings, policy: PyTree, rounds: int = 1) -> Self:
+    def of(cls, settings: ImaginationSettings, policy: Weights, rounds: int = 1) -> Self:
         """For the game that a policy's "scene" and "actions" describe."""
         scene = policy["scene"]
         game = np.shape(scene["backdrop"]), int(policy["actions"]), bool(scene["erodes"])
@@ -136,7 +136,7 @@ class Imagination:
         s, agent = self.settings, self.agent
         updates = -(-s.round_steps * s.replay_ratio // _MODEL_BATCH)
 
-        def loss(weights: PyTree, rows: jax.Array) -> jax.Array:
+        def loss(weights: Weights, rows: jax.Array) -> jax.Array:
             steps = jax.tree.map(lambda leaf: leaf[rows], recording)
             steps = steps._replace(last=steps.last | (rows == count - 1))
             following = jax.tree.map(lambda leaf: leaf[rows + 1], recording.moment)
@@ -167,7 +167,7 @@ class Imagination:
         return Learning(model, player), {k: Mean(jnp.mean(v)) for k, v in means.items()}
 
     @functools.partial(jax.jit, static_argnums=0)
-    def act(self, weights: PyTree, moment: Moment, seed: PyTree = None) -> jax.Array:
+    def act(self, weights: Weights, moment: Moment, seed: PyTree = None) -> jax.Array:
         """int32 (): the agent's likeliest action, or with a seed, a drawn one."""
         starts: PyTree = None, jax.tree.map(lambda leaf: leaf[None], moment), 0, 1
         seen, params = ImaginedGame(self.model, 1).seen(moment), Params(*starts)
@@ -175,7 +175,7 @@ class Imagination:
             return self.agent.act(weights, seen, params)
         return self.agent.draw(weights, jax.random.key(seed), seen, params)
 
-    def player(self, weights: PyTree) -> Callable[[Moment], jax.Array]:
+    def player(self, weights: Weights) -> Callable[[Moment], jax.Array]:
         """It draws its actions: the likeliest can keep one rally going forever."""
         weights, seeds = jax.device_put(weights), itertools.count()
         return lambda moment: self.act(weights, moment, next(seeds))

@@ -52,7 +52,7 @@ class ModelBased(Agent, ImaginationSettings):
         if not isinstance(self.env, str):
             raise InputError(f"ModelBased takes a Gymnasium id, such as ALE/Pong-v5: {self.env!r}")
 
-    def defaults(self, params: PyTree) -> Json:
+    def defaults(self, params: object) -> Json:
         """A short run has shorter rounds."""
         steps = max(self.total_steps // FEWEST_UPDATES, min(self.total_steps, _ROUNDS[0]))
         return {"round_steps": min(steps, _ROUNDS[1])}
@@ -91,18 +91,18 @@ class ModelBased(Agent, ImaginationSettings):
         with contextlib.closing(self.game(str(self.env), EVALUATION_SEED, limit)) as game:
             return report(self, game, policies[0], episodes or 20, folder)
 
-    def steps_per_update(self, params: PyTree) -> int:
+    def steps_per_update(self, params: object) -> int:
         """Real steps in a round."""
         return self.round_steps
 
-    def act(self, policy: PyTree, observation: Moment, params: PyTree = None) -> jax.Array:
+    def act(self, policy: Weights, observation: Moment, params: object = None) -> jax.Array:
         """int32 (): the likeliest action for a moment."""
         return Imagination.of(self, policy).act(policy["agent"], observation)
 
-    def init(self, key: jax.Array, params: PyTree) -> NoReturn:
+    def init(self, key: jax.Array, params: object) -> NoReturn:
         """It has no pure functions, as the real game is on the host."""
         raise InputError("ModelBased plays a real game on the host, so train it with fit")
 
-    def update(self, state: PyTree, params: PyTree) -> NoReturn:
+    def update(self, state: PyTree, params: object) -> NoReturn:
         """See `init`."""
         self.init(state, params)

@@ -16,7 +16,7 @@ from agents.model_based import moments
 from agents.model_based.moments import Moment
 from agents.model_based.sprites import CELL, Detection
 from agents.networks.dense import Dense
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import PyTree, Weights
 
 _REACHES = np.array([2, 4, 4, 64], np.float32)[:, None]  # in pixels, of each mixture component
 _PLACES = np.array([0.2, 0.5, 0.8], np.float32)[:, None]  # at first, along the picture's diagonal
@@ -99,14 +99,14 @@ class SpriteModel:
     erodes: bool
     width: int
 
-    def init(self, key: jax.Array, moment: Moment) -> PyTree:
+    def init(self, key: jax.Array, moment: Moment) -> Weights:
         """Fresh weights."""
         weights = self._network.init(key, *self._inputs(moment, jnp.zeros((), jnp.int32), True))
         places = jnp.zeros((2, len(moment.hidden), len(_PLACES), 4), jnp.float32)
         return {"params": weights["params"], "places": places}
 
     def forecast(
-        self, weights: PyTree, moment: Moment, action: jax.Array, sees_far: ArrayLike = True
+        self, weights: Weights, moment: Moment, action: jax.Array, sees_far: ArrayLike = True
     ) -> Forecast:
         """What may follow an action. Without `sees_far`, a sprite knows only what is near it."""
         inputs = self._inputs(moment, action, sees_far)
@@ -138,7 +138,7 @@ class SpriteModel:
         )
 
     def loss(
-        self, weights: PyTree, step: Step, following: Moment, sees_far: ArrayLike
+        self, weights: Weights, step: Step, following: Moment, sees_far: ArrayLike
     ) -> jax.Array:
         """float32 (): minus the log-likelihood of a real step."""
         forecast = self.forecast(weights, step.moment, step.action, sees_far)
@@ -164,7 +164,7 @@ class SpriteModel:
         return jnp.where(step.last, 0, picture) + (reward * (ends - forecast.rewards)).sum()
 
     def imagine(
-        self, weights: PyTree, moment: Moment, action: jax.Array, key: jax.Array | None
+        self, weights: Weights, moment: Moment, action: jax.Array, key: jax.Array | None
     ) -> tuple[Moment, jax.Array, jax.Array]:
         """A drawn next moment, reward and end; without a key, the likeliest."""
         forecast, slots = self.forecast(weights, moment, action), len(moment.hidden)

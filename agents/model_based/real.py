@@ -14,7 +14,7 @@ from agents.model_based.moments import Moment
 from agents.model_based.sprites import Scene, Tracker
 from jaxenv.adapters.host import first_value, from_gymnasium_space, make_env
 from jaxenv.core import Discrete, InputError
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import PyTree, Same
 from jaxenv.sequences.backdrops import gray
 
 if TYPE_CHECKING:
@@ -135,7 +135,7 @@ def steps_of(
         yield follower.follow(played, game.picture), played.picture
 
 
-def stacked(rows: list[PyTree]) -> PyTree:
+def stacked(rows: list[Same]) -> Same:
     """One tree of host arrays with a leading axis."""
     return jax.tree.map(lambda *leaves: np.stack(leaves), *rows)
 

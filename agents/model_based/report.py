@@ -12,12 +12,12 @@ from agents.model_based.imagination import Imagination, ImaginationSettings
 from agents.model_based.real import RealGame
 from agents.training.scores import EVALUATION_SEED, Report, Scores, mean_rows
 from agents.world_model.scores import by_horizon, draw_curves
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import Weights
 from jaxenv.io import animation
 
 
 def report(
-    settings: ImaginationSettings, game: RealGame, policy: PyTree, count: int, folder: Path | None
+    settings: ImaginationSettings, game: RealGame, policy: Weights, count: int, folder: Path | None
 ) -> Report:
     """From `count` new games, and as many of random play."""
     programs, key = Imagination.of(settings, policy), jax.random.key(EVALUATION_SEED)

@@ -19,7 +19,7 @@ from agents.model_based.real import Follower, RealGame, stacked, steps_of
 from agents.world_model.scores import f1, moving_f1
 from jaxenv import sequences
 from jaxenv.core import rollout
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import PyTree, Weights
 
 HORIZON = 20
 EPSILON = 0.001  # a game that waits for a button would otherwise never end
@@ -42,7 +42,7 @@ class Games(NamedTuple):
     pictures: np.ndarray
 
 
-def play(programs: Imagination, policy: PyTree, game: RealGame, count: int) -> Games:
+def play(programs: Imagination, policy: Weights, game: RealGame, count: int) -> Games:
     """So many games, from which nothing is learned."""
     scene = sprites.Scene(**policy["scene"])
     choose = programs.player(policy["agent"])
@@ -66,7 +66,7 @@ def totals(rewards: ArrayLike, last: ArrayLike) -> np.ndarray:
     )
 
 
-def prediction_scores(model: SpriteModel, policy: PyTree, games: Games) -> dict[str, PyTree]:
+def prediction_scores(model: SpriteModel, policy: Weights, games: Games) -> dict[str, PyTree]:
     """F1 of the likeliest predictions, given the true actions.
 
     Returns:
@@ -89,7 +89,7 @@ def prediction_scores(model: SpriteModel, policy: PyTree, games: Games) -> dict[
 
 
 def imagined_returns(
-    programs: Imagination, policy: PyTree, games: Games, key: jax.Array
+    programs: Imagination, policy: Weights, games: Games, key: jax.Array
 ) -> np.ndarray:
     """float32 (games,): whole games inside the model, from the real games' first moments.
 
@@ -99,7 +99,7 @@ def imagined_returns(
     firsts = jax.tree.map(lambda leaf: leaf[np.cumsum(lengths) - lengths], games.steps.moment)
     env = ImaginedGame(programs.model, 2 * int(lengths.max()))
 
-    def game(policy: PyTree, firsts: Moment, key: jax.Array, row: jax.Array) -> jax.Array:
+    def game(policy: Weights, firsts: Moment, key: jax.Array, row: jax.Array) -> jax.Array:
         params = Params(policy["model"], firsts, row, row + 1)
         act = functools.partial(programs.agent.draw, policy["agent"], params=params)
         return rollout(env, act, key, params)[1].reward.sum()
@@ -108,7 +108,7 @@ def imagined_returns(
     return np.asarray(jax.jit(jax.vmap(game, (None, None, 0, 0)))(policy, firsts, keys, rows))
 
 
-def side_by_side(model: SpriteModel, policy: PyTree, games: Games) -> np.ndarray:
+def side_by_side(model: SpriteModel, policy: Weights, games: Games) -> np.ndarray:
     """uint8 (steps, height, width): the real game, and the model's from the same actions.
 
     The model is put right after every 20 steps.
@@ -122,7 +122,7 @@ def side_by_side(model: SpriteModel, policy: PyTree, games: Games) -> np.ndarray
 
 @functools.partial(jax.jit, static_argnums=(0, 4))
 def _foreseen(
-    model: SpriteModel, weights: PyTree, steps: Step, starts: jax.Array, horizon: int
+    model: SpriteModel, weights: Weights, steps: Step, starts: jax.Array, horizon: int
 ) -> tuple[sprites.Detection, jax.Array, jax.Array]:
     """The likeliest sights, rewards and ends, with leading axes (starts, horizon)."""
 

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from flax import traverse_util
 
 from jaxenv.core import InputError
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import PyTree, Tree, Weights
 
 NetworkFactory = Callable[..., object]
 """`network(outputs)` gives a Linen or NNX module. One that takes `rngs=` is given it."""
@@ -36,7 +36,7 @@ class OwnNetwork:
     factory: NetworkFactory
     outputs: int
 
-    def init(self, key: jax.Array, *inputs: PyTree) -> PyTree:
+    def init(self, key: jax.Array, *inputs: Tree) -> Weights:
         """Fresh weights as "params", and any running statistics as "running"."""
         params, state = self._variables(key, inputs)
         if not params:
@@ -61,7 +61,7 @@ class OwnNetwork:
         kept = state if isinstance(self._module(key), nn.Module) else {k: state[k] for k in changed}
         return weights | ({"running": _running(kept, calls=0)} if kept else {})
 
-    def apply(self, weights: PyTree, *inputs: PyTree, key: jax.Array | None = None) -> PyTree:
+    def apply(self, weights: Weights, *inputs: Tree, key: jax.Array | None = None) -> PyTree:
         """The module's results. With a key it is training: dropout is on, and statistics move."""
         params, running = traverse_util.flatten_dict(weights["params"]), weights.get("running")
         is_training, key = key is not None, jax.random.key(0) if key is None else key
@@ -76,7 +76,7 @@ class OwnNetwork:
         return _reporting(outputs, running, _running({k: after[k] for k in state}, calls=1))
 
     def expecting(
-        self, shape: tuple[int, ...], weights: PyTree, batch: PyTree, key: jax.Array | None = None
+        self, shape: tuple[int, ...], weights: Weights, batch: Tree, key: jax.Array | None = None
     ) -> jax.Array:
         """`apply` as float32, for a module that must give one array of this shape."""
         outputs = self.apply(weights, batch, key=key)
@@ -136,15 +136,15 @@ class OwnNetwork:
         return module
 
 
-def without_statistics(policy: PyTree) -> PyTree:
+def without_statistics(policy: Weights) -> Weights:
     """What an optimizer trains: a policy, or its gradients, with None for running statistics."""
     return jax.tree.map(lambda x: None if _is_running(x) else x, policy, is_leaf=_is_running)
 
 
-def with_statistics(trained: PyTree, policy: PyTree, gradients: PyTree) -> PyTree:
+def with_statistics(trained: Weights, policy: Weights, gradients: Tree) -> Weights:
     """The inverse, with the mean of the statistics that the passes behind `gradients` reported."""
 
-    def joined(old: PyTree, new: PyTree, reported: PyTree) -> PyTree:
+    def joined(old: PyTree, new: Tree, reported: PyTree) -> PyTree:
         if not _is_running(old):
             return new
         calls, both = reported["calls"], (reported["statistics"], old["statistics"])
@@ -154,7 +154,7 @@ def with_statistics(trained: PyTree, policy: PyTree, gradients: PyTree) -> PyTre
     return jax.tree.map(joined, policy, trained, gradients, is_leaf=_is_running)
 
 
-def _running(state: Flat, calls: int) -> PyTree:
+def _running(state: Flat, calls: int) -> Tree:
     floats = {path: jnp.asarray(value, jnp.float32) for path, value in state.items()}
     return {"statistics": traverse_util.unflatten_dict(floats), "calls": jnp.float32(calls)}
 
@@ -164,7 +164,7 @@ def _is_running(node: object) -> bool:
 
 
 @jax.custom_vjp
-def _reporting(outputs: PyTree, running: PyTree, updated: PyTree) -> PyTree:
+def _reporting(outputs: Tree, running: Tree, updated: Tree) -> Tree:
     """`outputs`, through which `running` gets `updated` as its gradient."""
     return outputs
 

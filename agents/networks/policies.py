@@ -19,7 +19,7 @@ from agents.networks.own import NetworkFactory, OwnNetwork
 from agents.networks.textures import Memo, pooled_textures
 from jaxenv import coding
 from jaxenv.core import Discrete, InputError, spaces
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import PyTree, Spaces, Tree, Weights
 
 _SMALLEST_IMAGE = 32
 _QP_KNOTS = 10
@@ -44,7 +44,7 @@ class Network:
         output_scale: the initial size of the last layer's weights.
     """
 
-    space: PyTree
+    space: Spaces
     outputs: int
     hidden: tuple[int, ...]
     architecture: Architecture
@@ -54,15 +54,15 @@ class Network:
     dueling: bool = False
     output_scale: float = 0.01
 
-    def init(self, key: jax.Array) -> PyTree:
+    def init(self, key: jax.Array) -> Weights:
         """Fresh weights."""
         batch = jax.tree.map(lambda leaf: leaf[None], spaces.zeros(self.space))
         if self.own is None:
-            return _Layers(self).init(key, batch)
+            return dict(_Layers(self).init(key, batch))
         return OwnNetwork(self.own, self.outputs + self.dueling).init(key, batch)
 
     def apply(
-        self, weights: PyTree, observation: PyTree, dropout_key: jax.Array | None = None
+        self, weights: Weights, observation: Tree, dropout_key: jax.Array | None = None
     ) -> jax.Array:
         """With a key it is training: the paper's network, or a user's, then uses its dropout."""
         first, first_space = jax.tree.leaves(observation)[0], jax.tree.leaves(self.space)[0]
@@ -83,7 +83,7 @@ class Network:
                 outputs = value + outputs - mean[:, None]
         return outputs.reshape(*leading, self.outputs)
 
-    def play(self, weights: PyTree, batch: PyTree, bands: int) -> tuple[jax.Array, Memo | None]:
+    def play(self, weights: Weights, batch: Tree, bands: int) -> tuple[jax.Array, Memo | None]:
         """`apply` on one batch, and what lets `replay` convolve one of `bands` bands of a block."""
         is_ours = self.own is None and self.architecture == "small"
         if is_ours and bands > 1 and isinstance(batch, coding.Observation):
@@ -91,7 +91,7 @@ class Network:
         return self.apply(weights, batch), None
 
     def replay(
-        self, weights: PyTree, batch: PyTree, bands: int, memo: Memo | None, key: jax.Array
+        self, weights: Weights, batch: Tree, bands: int, memo: Memo | None, key: jax.Array
     ) -> jax.Array:
         """`apply` in a gradient step, on observations that were played. The key is for dropout."""
         if memo is None:
@@ -153,7 +153,7 @@ class _Layers(nn.Module):
             hidden = nn.relu(nn.LayerNorm()(hidden)) if self.net.layer_norm else nn.tanh(hidden)
         return hidden
 
-    def _embed(self, batch: PyTree) -> jax.Array:
+    def _embed(self, batch: Tree) -> jax.Array:
         parts = []
         for leaf, space in zip(
             jax.tree.leaves(batch), jax.tree.leaves(self.net.space), strict=True

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxenv.core import InputError, TimeStep
 from jaxenv.core.errors import check_fraction, check_positive
 from jaxenv.core.memory import check_memory, device_bytes
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import PyTree, Same, Tree
 
 
 class Steps(NamedTuple):
@@ -34,8 +34,8 @@ class BufferState(NamedTuple):
     of the finished episodes.
     """
 
-    observations: PyTree
-    actions: PyTree
+    observations: Tree
+    actions: Tree
     decisions: jax.Array
     steps: Steps
     sources: jax.Array
@@ -70,12 +70,12 @@ class Batch(NamedTuple):
         valid: bool, all false when there was nothing to sample.
     """
 
-    observation: PyTree
+    observation: Tree
     action: PyTree
     reward: jax.Array
     discount: jax.Array
     terminated: jax.Array
-    successor: PyTree
+    successor: Tree
     decision: jax.Array
     valid: jax.Array
 
@@ -110,11 +110,11 @@ class EpisodeBuffer:
                 f"each of the {self.num_envs} environments"
             )
 
-    def init(self, observation: PyTree, action: PyTree) -> BufferState:
+    def init(self, observation: Tree, action: Tree) -> BufferState:
         """An empty buffer, from one environment's example observation and action."""
 
         def build() -> BufferState:
-            def slots(example: PyTree) -> PyTree:
+            def slots(example: Tree) -> PyTree:
                 shape = (self.num_envs, self._slots)
                 return jax.tree.map(
                     lambda x: jnp.zeros((*shape, *jnp.shape(x)), jnp.result_type(x)), example
@@ -139,7 +139,7 @@ class EpisodeBuffer:
     def add_step(
         self,
         state: BufferState,
-        observation: PyTree,
+        observation: Tree,
         reward: ArrayLike = 0.0,
         terminated: ArrayLike = False,
         truncated: ArrayLike = False,
@@ -178,7 +178,7 @@ class EpisodeBuffer:
         )
 
     def add_action(
-        self, state: BufferState, action: PyTree, decision: ArrayLike = True
+        self, state: BufferState, action: Tree, decision: ArrayLike = True
     ) -> BufferState:
         """Store the action taken from the newest step, and whether it was a real decision."""
         newest = state.counters.start + state.counters.size - 1
@@ -188,7 +188,7 @@ class EpisodeBuffer:
         return state._replace(actions=actions, decisions=decisions)
 
     def add(
-        self, state: BufferState, action: PyTree, timestep: TimeStep, decision: ArrayLike = True
+        self, state: BufferState, action: Tree, timestep: TimeStep, decision: ArrayLike = True
     ) -> BufferState:
         """Store one step of a batched `AutoReset`, after `add_step` with its first observation."""
         state = self.add_action(state, action, decision)
@@ -253,7 +253,7 @@ class EpisodeBuffer:
         """How many consecutive steps one sampled observation needs."""
         return 1
 
-    def _observation(self, state: BufferState, env: jax.Array, slot: jax.Array) -> PyTree:
+    def _observation(self, state: BufferState, env: jax.Array, slot: jax.Array) -> Tree:
         return self._read(state.observations, env, slot)
 
     def _oldest(self, state: BufferState) -> jax.Array:
@@ -289,7 +289,7 @@ class EpisodeBuffer:
         in_progress = jnp.maximum(c.open_size - 1, 0) if self.finished_only else 0
         return skipped, jnp.maximum(c.source_count - skipped - in_progress, 0)
 
-    def _read(self, arrays: PyTree, env: jax.Array, slot: jax.Array) -> PyTree:
+    def _read(self, arrays: Same, env: jax.Array, slot: jax.Array) -> Same:
         slot = slot % self._slots
         return jax.tree.map(
             lambda leaf: leaf.at[env, slot].get(
@@ -298,10 +298,10 @@ class EpisodeBuffer:
             arrays,
         )
 
-    def _write(self, arrays: PyTree, slot: jax.Array, values: PyTree, where: ArrayLike) -> PyTree:
+    def _write(self, arrays: Same, slot: jax.Array, values: object, where: ArrayLike) -> Same:
         slot = jnp.where(where, slot % self._slots, self._slots)
 
-        def write(old: jax.Array, new: PyTree) -> jax.Array:
+        def write(old: jax.Array, new: ArrayLike) -> jax.Array:
             return old.at[jnp.arange(self.num_envs), slot].set(
                 jnp.asarray(new).astype(old.dtype), mode="drop", wrap_negative_indices=False
             )

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from agents.replay.episodes import BufferState, EpisodeBuffer
 from jaxenv.core import InputError
 from jaxenv.core.errors import check_positive
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import Tree
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,14 +26,14 @@ class FrameBuffer(EpisodeBuffer):
         check_positive(history=self.history)
         super().__post_init__()
 
-    def init(self, observation: PyTree, action: PyTree) -> BufferState:
+    def init(self, observation: Tree, action: Tree) -> BufferState:
         """An empty buffer, from one example frame (or pytree of frames) and action."""
         for frame in jax.tree.leaves(observation):
             if jnp.result_type(frame) != jnp.uint8:
                 raise InputError(f"frames must be uint8, not {jnp.result_type(frame)}")
         return super().init(observation, action)
 
-    def current(self, state: BufferState) -> PyTree:
+    def current(self, state: BufferState) -> Tree:
         """The stack at each environment's newest step, to act on."""
         newest = state.counters.start + state.counters.size - 1
         return self._observation(state, jnp.arange(self.num_envs), newest)
@@ -42,7 +42,7 @@ class FrameBuffer(EpisodeBuffer):
     def _history(self) -> int:
         return self.history
 
-    def _observation(self, state: BufferState, env: jax.Array, slot: jax.Array) -> PyTree:
+    def _observation(self, state: BufferState, env: jax.Array, slot: jax.Array) -> Tree:
         back = jnp.arange(self.history - 1, -1, -1, dtype=jnp.int32)
         in_episode = back <= self._read(state.steps.age, env, slot)[:, None]
 

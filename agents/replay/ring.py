@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxenv.core import InputError
 from jaxenv.core.checks import is_traced
 from jaxenv.core.errors import check_positive
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import Tree
 
 __all__ = [
     "Ring",
@@ -36,7 +36,7 @@ class Ring(NamedTuple):
         length: int32 (), how many items it holds.
     """
 
-    items: PyTree
+    items: Tree
     start: jax.Array
     length: jax.Array
 
@@ -46,7 +46,7 @@ class Ring(NamedTuple):
         return jax.tree.leaves(self.items)[0].shape[self.start.ndim]
 
 
-def empty(example: PyTree, capacity: int) -> Ring:
+def empty(example: Tree, capacity: int) -> Ring:
     """A ring for items with the shapes and dtypes of `example`."""
     check_positive(capacity=capacity)
     items = jax.tree.map(
@@ -55,12 +55,12 @@ def empty(example: PyTree, capacity: int) -> Ring:
     return Ring(items, jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32))
 
 
-def push(ring: Ring, item: PyTree) -> Ring:
+def push(ring: Ring, item: Tree) -> Ring:
     """Add one item at the back. A full ring loses its oldest."""
     return extend(ring, jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], item))
 
 
-def extend(ring: Ring, items: PyTree) -> Ring:
+def extend(ring: Ring, items: Tree) -> Ring:
     """Push the items along the leading axis, in order."""
     count = min(len(jax.tree.leaves(items)[0]), ring.capacity)
     slots = _slot(ring, ring.length + jnp.arange(count, dtype=jnp.int32))
@@ -89,7 +89,7 @@ def clear(ring: Ring) -> Ring:
     return drop_front(ring, ring.length)
 
 
-def get(ring: Ring, index: int | jax.Array) -> PyTree:
+def get(ring: Ring, index: int | jax.Array) -> Tree:
     """Items by position, an int or an array: 0 is the oldest, -1 the newest.
 
     Out of range, a concrete position raises `IndexError`; a traced one gives NaN in float leaves.
@@ -102,7 +102,7 @@ def get(ring: Ring, index: int | jax.Array) -> PyTree:
     return jax.tree.map(lambda leaf: leaf.at[slots].get(mode="fill"), ring.items)
 
 
-def ordered(ring: Ring) -> PyTree:
+def ordered(ring: Ring) -> Tree:
     """All items, oldest first, along a leading axis of the ring's length."""
     return get(ring, jnp.arange(int(ring.length)))
 

@@ -23,7 +23,7 @@ from jaxenv.core import EnvParams, InputError
 from jaxenv.core.errors import check_choice, naming, remark
 from jaxenv.core.imports import find
 from jaxenv.core.sources import hash_of
-from jaxenv.core.types import AnyEnv, Json, PyTree
+from jaxenv.core.types import AnyEnv, Json, PyTree, Weights
 from jaxenv.io.files import PathLike
 
 __all__ = ["Report", "Run", "evaluate", "load", "shipped"]
@@ -40,7 +40,7 @@ def load(
     network: NetworkFactory | str | None = None,
     agent: Learner | type[Learner] | str | None = None,
     env: AnyEnv | Callable[[], AnyEnv] | str | None = None,
-    params: PyTree = None,
+    params: object = None,
 ) -> Run:
     """Open a run folder. Its training data need not be at hand.
 
@@ -179,7 +179,7 @@ def _env_of(name: str) -> AnyEnv:
     return first.env
 
 
-def _task(stored: Json, env: PyTree, params: PyTree) -> Task:
+def _task(stored: Json, env: PyTree, params: object) -> Task:
     name = stored["environment"]
     is_own = not is_ours(name) or (params is not None and name.startswith("gymnax:"))
     task = JaxTask.of(name, env, params) if is_own else default_task(name)
@@ -235,7 +235,7 @@ def _with_overlap(report: Report, seen: int, count: int) -> Report:
     )
 
 
-def _in_agents_form(run: Run, task: Task) -> list[PyTree]:
+def _in_agents_form(run: Run, task: Task) -> list[Weights]:
     """Each member's policy. A user's agent may keep it in another tree than a folder's dicts."""
     count = len(run.members)
     each = [jax.tree.map(lambda leaf, i=i: leaf[i], run.policies) for i in range(count)]

@@ -27,7 +27,7 @@ _TASKS = {
 
 
 def default_agent(
-    task: str, params: PyTree, agent: str | None = None, **settings: PyTree
+    task: str, params: object, agent: str | None = None, **settings: PyTree
 ) -> Learner:
     """The learner that `jaxenv train` would use, with a value for every setting.
 

@@ -17,7 +17,7 @@ from agents.training import Learner, config
 from agents.training.scores import Report
 from jaxenv import coding, coloring, sequences
 from jaxenv.core import InputError
-from jaxenv.core.types import AnyEnv, Json, PyTree
+from jaxenv.core.types import AnyEnv, Json, PyTree, Weights
 from jaxenv.io import datafile
 from jaxenv.io.files import absolute
 from jaxenv.io.splits import split_indices
@@ -44,7 +44,7 @@ class Task(ABC):
 
     @abstractmethod
     def evaluate(
-        self, learner: Learner, policies: list[PyTree], folder: Path | None, shown: int = 0
+        self, learner: Learner, policies: list[Weights], folder: Path | None, shown: int = 0
     ) -> Report:
         """Score each seed's policy on unseen data, and leave pictures of one in `folder`.
 
@@ -55,7 +55,7 @@ class Task(ABC):
         """A copy that suits a policy which was trained on the earlier task."""
         return self
 
-    def validation_params(self) -> PyTree:
+    def validation_params(self) -> object:
         """The parameters over the data that chooses the best policy; None if there is none."""
         return None
 
@@ -129,7 +129,7 @@ class DatasetTask(Task):
         """The parameters over the training examples, which are read only when they are needed."""
         return self._params(self._split.train)
 
-    def validation_params(self) -> PyTree:
+    def validation_params(self) -> object:
         """The parameters over the validation examples, if there are any."""
         return self._params(self._split.validation) if len(self._split.validation) else None
 

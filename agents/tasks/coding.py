@@ -23,7 +23,7 @@ from jaxenv.coding.plots import episode_frames
 from jaxenv.coding.settings import Preset
 from jaxenv.core import InputError, sharding
 from jaxenv.core.settings import values_of
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import PyTree, Weights
 from jaxenv.io import animation, datafile, figures
 
 _PICTURES_AT_ONCE = 256
@@ -99,7 +99,7 @@ class CodingTask(DatasetTask, coding.Settings):
         return params
 
     def evaluate(
-        self, learner: Learner, policies: list[PyTree], folder: Path | None, shown: int = 0
+        self, learner: Learner, policies: list[Weights], folder: Path | None, shown: int = 0
     ) -> Report:
         """Mean scores of random play, the best constant QP, the agent and the optimum."""
         assert isinstance(learner, Agent)
@@ -209,29 +209,33 @@ def _draw(dataset: coding.Dataset, maps: dict[str, jax.Array], folder: Path) -> 
 
 
 @jax.jit
-def _optimal(params: coding.Params, episodes: PyTree) -> jax.Array:
+def _optimal(params: coding.Params, episodes: dict[str, jax.Array]) -> jax.Array:
     return jax.vmap(lambda episode: coding.optimal_actions(params, **episode))(episodes)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _play(agent: Agent, policy: PyTree, params: coding.Params, episodes: PyTree) -> jax.Array:
+def _play(
+    agent: Agent, policy: Weights, params: coding.Params, episodes: dict[str, jax.Array]
+) -> jax.Array:
     """int32 (pictures, CTUs): the agent's actions."""
 
-    def episode(options: PyTree) -> jax.Array:
+    def episode(options: dict[str, jax.Array]) -> jax.Array:
         return agent.play(policy, jax.random.key(0), params, **options)[1].action
 
     return jax.vmap(episode)(episodes)
 
 
 @jax.jit
-def _replay(params: coding.Params, episodes: PyTree, actions: jax.Array) -> dict[str, jax.Array]:
+def _replay(
+    params: coding.Params, episodes: dict[str, jax.Array], actions: jax.Array
+) -> dict[str, jax.Array]:
     """The return and final info, each (tries, pictures), of actions (tries, pictures, CTUs)."""
 
     def step(state: coding.State, action: jax.Array) -> tuple[coding.State, PyTree]:
         state, timestep = coding.step(state, action, params)
         return state, (timestep.reward, timestep.info)
 
-    def episode(options: PyTree, actions: jax.Array) -> dict[str, jax.Array]:
+    def episode(options: dict[str, jax.Array], actions: jax.Array) -> dict[str, jax.Array]:
         state, _ = coding.reset(jax.random.key(0), params, **options)
         rewards, info = jax.lax.scan(step, state, actions)[1]
         return {"return": rewards.sum()} | {name: sums[-1] for name, sums in info.items()}

@@ -26,7 +26,7 @@ from jaxenv.coloring.scenes import Index, opened
 from jaxenv.core import InputError
 from jaxenv.core.errors import import_extra, remark
 from jaxenv.core.settings import unresolved, values_of
-from jaxenv.core.types import Json, PyTree
+from jaxenv.core.types import Json, PyTree, Weights
 from jaxenv.io import datafile
 
 _CROPS = {2: 96, 3: 32}
@@ -121,7 +121,7 @@ class ColoringTask(DatasetTask, coloring.Rules, coloring.Weights):
         return coloring.Params(dataset, dataset.shapes.max(0).tolist(), **settings)
 
     def evaluate(
-        self, learner: Learner, policies: list[PyTree], folder: Path | None, shown: int = 0
+        self, learner: Learner, policies: list[Weights], folder: Path | None, shown: int = 0
     ) -> Report:
         """Scores on whole images: Otsu, a watershed, the agent's first step, and its episode."""
         assert isinstance(learner, Agent)

@@ -17,7 +17,7 @@ from agents.training.scores import EVALUATION_SEED, Report, episodes_report
 from jaxenv.adapters.host import is_atari_screen, make_env
 from jaxenv.core import Discrete, rollout, sharding
 from jaxenv.core.errors import check_positive
-from jaxenv.core.types import AnyEnv, HasDefaultParams, PyTree
+from jaxenv.core.types import AnyEnv, HasDefaultParams, Weights
 from jaxenv.io import animation
 
 _EPISODES_AT_ONCE = 25
@@ -38,7 +38,7 @@ class EpisodicTask(Task):
         return self.name.partition(":")[2]
 
     def _score(
-        self, agent: Agent, policies: list[PyTree], params: PyTree, folder: Path | None, shown: int
+        self, agent: Agent, policies: list[Weights], params: object, folder: Path | None, shown: int
     ) -> Report:
         """Play a JAX environment."""
         keys = jax.random.split(jax.random.key(EVALUATION_SEED), self.episodes)
@@ -67,7 +67,7 @@ class JaxTask(EpisodicTask):
     """Any environment of pure functions, with its parameters."""
 
     env: AnyEnv | None = field(default=None, metadata=NOT_STORED)
-    params: PyTree = field(default=None, compare=False, metadata=NOT_STORED)
+    params: object = field(default=None, compare=False, metadata=NOT_STORED)
 
     @classmethod
     def of(cls, name: str, env: AnyEnv, params: object = None) -> Self:
@@ -82,18 +82,18 @@ class JaxTask(EpisodicTask):
         is_discrete = isinstance(env.action_space(params), Discrete)
         return agents_for("jax", env, "pqn" if is_discrete else "ppo")
 
-    def training_params(self) -> PyTree:
+    def training_params(self) -> object:
         """The environment's parameters."""
         return self._made()[1]
 
     def evaluate(
-        self, learner: Learner, policies: list[PyTree], folder: Path | None, shown: int = 0
+        self, learner: Learner, policies: list[Weights], folder: Path | None, shown: int = 0
     ) -> Report:
         """Mean return and length, beside random play's."""
         assert isinstance(learner, Agent)
         return self._score(learner, policies, self.training_params(), folder, shown)
 
-    def _made(self) -> tuple[AnyEnv, PyTree]:
+    def _made(self) -> tuple[AnyEnv, object]:
         assert self.env is not None
         return self.env, self.params
 
@@ -102,7 +102,7 @@ class JaxTask(EpisodicTask):
 class GymnaxTask(JaxTask):
     """A gymnax environment, with its default parameters."""
 
-    def _made(self) -> tuple[AnyEnv, PyTree]:
+    def _made(self) -> tuple[AnyEnv, object]:
         return _gymnax(self._member)
 
 
@@ -127,7 +127,7 @@ class GymTask(EpisodicTask):
         """A Gymnasium environment holds its own."""
 
     def evaluate(
-        self, learner: Learner, policies: list[PyTree], folder: Path | None, shown: int = 0
+        self, learner: Learner, policies: list[Weights], folder: Path | None, shown: int = 0
     ) -> Report:
         """Mean return and length, beside random play's."""
         assert isinstance(learner, HostAgent)
@@ -138,14 +138,14 @@ class GymTask(EpisodicTask):
 
 
 @functools.cache
-def _gymnax(name: str) -> tuple[AnyEnv, PyTree]:
+def _gymnax(name: str) -> tuple[AnyEnv, object]:
     from jaxenv.adapters.gymnax import from_gymnax  # needs the gymnax extra
 
     return from_gymnax(name)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _episodes(agent: Agent, policy: PyTree, keys: jax.Array, params: PyTree) -> jax.Array:
+def _episodes(agent: Agent, policy: Weights, keys: jax.Array, params: object) -> jax.Array:
     """float32 (episodes, 2): returns and lengths; of random play where the policy is None."""
 
     def episode(key: jax.Array) -> jax.Array:

@@ -16,7 +16,7 @@ from jaxenv import coloring
 from jaxenv.coloring.metrics import shared_pixels
 from jaxenv.coloring.rescaling import rescaled, resized_labels
 from jaxenv.core.errors import check_positive, import_extra
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import Weights
 
 _TILES = {2: 512, 3: 128}
 _LARGEST_MARGIN = 48
@@ -32,7 +32,7 @@ class Reader(NamedTuple):
 
     params_for: Callable[[coloring.Dataset], coloring.Params]
     agent: Agent
-    policy: PyTree
+    policy: Weights
     zoom: float = 1.0
 
     def instances(
@@ -115,5 +115,5 @@ def _spans(length: int, tile: int) -> list[tuple[slice, slice]]:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _play(agent: Agent, policy: PyTree, params: coloring.Params) -> jax.Array:
+def _play(agent: Agent, policy: Weights, params: coloring.Params) -> jax.Array:
     return agent.play(policy, jax.random.key(0), params, index=0)[0].colors

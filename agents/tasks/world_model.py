@@ -32,7 +32,7 @@ from jaxenv import sequences
 from jaxenv.core import InputError
 from jaxenv.core.errors import check_not_negative, naming
 from jaxenv.core.settings import filled, unresolved, values_of
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import PyTree, Weights
 from jaxenv.io import animation
 from jaxenv.io.files import absolute, load_npy
 from jaxenv.sequences.episodes import fingerprint, recorded_game
@@ -81,7 +81,7 @@ class WorldModelTask(DatasetTask, sequences.Preparation):
         return super().training_params()
 
     def evaluate(
-        self, learner: Learner, policies: list[PyTree], folder: Path | None, shown: int = 0
+        self, learner: Learner, policies: list[Weights], folder: Path | None, shown: int = 0
     ) -> Report:
         """F1 at several horizons, beside that of repeating the last frame."""
         assert isinstance(learner, WorldModel)
@@ -189,7 +189,7 @@ class LearnedTask(EpisodicTask):
         return LearnedParams(task.training_params(), policy)
 
     def evaluate(
-        self, learner: Learner, policies: list[PyTree], folder: Path | None, shown: int = 0
+        self, learner: Learner, policies: list[Weights], folder: Path | None, shown: int = 0
     ) -> Report:
         """Mean return in the real game and inside the model, beside random play's."""
         assert isinstance(learner, Agent)
@@ -246,7 +246,7 @@ class LearnedTask(EpisodicTask):
 
 
 def _draw_prediction(
-    model: WorldModel, policy: PyTree, episodes: sequences.Episodes, path: Path
+    model: WorldModel, policy: Weights, episodes: sequences.Episodes, path: Path
 ) -> None:
     """The truth on the left, and on the right what the model imagines from the actions alone."""
     context = min(CONTEXT, episodes.steps // 2)

@@ -11,15 +11,15 @@ import jax.numpy as jnp
 
 from agents.training.learner import Mean, Metrics
 from jaxenv.core import AutoReset, Observable, TimeStep, mesh
-from jaxenv.core.types import AnyEnv, PyTree
-from jaxenv.core.wrappers import Wrapper
+from jaxenv.core.types import AnyEnv, PyTree, Same, Tree
+from jaxenv.core.wrappers import AutoResetState, Wrapper
 
 
 class Actors(NamedTuple):
     """The running episodes. `stored` is the observation, or the state that stands for it."""
 
-    env_state: PyTree
-    stored: PyTree
+    env_state: AutoResetState
+    stored: Tree
     episode_return: jax.Array
     episode_length: jax.Array
 
@@ -27,14 +27,14 @@ class Actors(NamedTuple):
 class Experience(NamedTuple):
     """Steps with leading axes (time, episodes). `successor` is from before any reset."""
 
-    stored: PyTree
+    stored: Tree
     action: jax.Array
     extra: PyTree
     reward: jax.Array
     terminated: jax.Array
     truncated: jax.Array
-    successor: PyTree
-    following: PyTree
+    successor: Tree
+    following: Tree
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Collector:
 
     env: AnyEnv
     num_envs: int
-    params: PyTree
+    params: object
 
     @property
     def count(self) -> int:
@@ -56,7 +56,7 @@ class Collector:
         zeros = jnp.zeros(self.count, jnp.float32)
         return Actors(env_state, timestep.observation, zeros, zeros)
 
-    def observations(self, stored: PyTree) -> PyTree:
+    def observations(self, stored: Tree) -> Tree:
         """The observations for a batch of what `Actors` stores."""
         if isinstance(self.env, Observable):
             return jax.vmap(self.env.observe, (0, None))(stored, self.params)
@@ -65,8 +65,8 @@ class Collector:
     def collect(
         self,
         actors: Actors,
-        choose: Callable[[PyTree, PyTree], tuple[jax.Array, PyTree]],
-        noise: PyTree,
+        choose: Callable[[Same, Tree], tuple[jax.Array, Tree]],
+        noise: Same,
         steps: int,
         playable: Callable[[jax.Array], jax.Array] = lambda action: action,
     ) -> tuple[Actors, Experience, Metrics]:
@@ -76,7 +76,7 @@ class Collector:
         `playable` turns an action into what the environment gets.
         """
 
-        def play(actors: Actors, noise: PyTree) -> tuple[Actors, PyTree]:
+        def play(actors: Actors, noise: Same) -> tuple[Actors, PyTree]:
             action, extra = choose(noise, self.observations(actors.stored))
             env_state, timestep = self._batch.step(actors.env_state, playable(action), self.params)
             totals = actors.episode_return + timestep.reward, actors.episode_length + 1
@@ -100,7 +100,7 @@ class Collector:
     def explore(
         self,
         actors: Actors,
-        q_values: Callable[[PyTree], tuple[jax.Array, PyTree]],
+        q_values: Callable[[Tree], tuple[jax.Array, Tree]],
         epsilon: jax.Array,
         key: jax.Array,
         steps: int,
@@ -111,7 +111,7 @@ class Collector:
         Random actions are drawn among those that `allowed(values)` marks; by default all.
         """
 
-        def choose(noise: jax.Array, observations: PyTree) -> tuple[jax.Array, PyTree]:
+        def choose(noise: jax.Array, observations: Tree) -> tuple[jax.Array, Tree]:
             (values, memo), (coin, pick) = q_values(observations), noise
             if allowed is None:
                 random = pick * values.shape[-1]
@@ -150,12 +150,12 @@ def episode_metrics(
 class _StatesAsObservations(Wrapper):
     """Hands out the small state in place of the observation that `env.observe` makes of it."""
 
-    def reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, TimeStep]:
+    def reset(self, key: jax.Array, params: object) -> tuple[object, TimeStep]:
         return self._swap(*self.env.reset(key, params))
 
-    def step(self, state: PyTree, action: PyTree, params: PyTree) -> tuple[PyTree, TimeStep]:
+    def step(self, state: object, action: jax.Array, params: object) -> tuple[object, TimeStep]:
         return self._swap(*self.env.step(state, action, params))
 
     @staticmethod
-    def _swap(state: PyTree, timestep: TimeStep) -> tuple[PyTree, TimeStep]:
+    def _swap(state: PyTree, timestep: TimeStep) -> tuple[object, TimeStep]:
         return state, timestep._replace(observation=state._replace(key=None))

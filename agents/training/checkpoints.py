@@ -13,7 +13,6 @@ from agents.training import arrays
 from agents.training.engine import Engine, Place, Snapshot
 from agents.training.trees import Named, named, nested, within
 from jaxenv.core.errors import naming
-from jaxenv.core.types import PyTree
 from jaxenv.io.files import absolute, reaching, remove
 
 if TYPE_CHECKING:
@@ -114,7 +113,7 @@ def _is_whole(path: Path) -> bool:
 
 
 def _read(path: Path, *parts: str) -> Named:
-    def choose(stored: PyTree) -> PyTree:
+    def choose(stored: Named) -> Named:
         return {part: stored[part] for part in parts if part in stored}
 
     return named(arrays.read(path, "checkpoint", choose))

@@ -25,7 +25,7 @@ from jaxenv.core.errors import InputError, check_choice
 from jaxenv.core.params import as_json
 from jaxenv.core.settings import fallbacks
 from jaxenv.core.sources import hash_of
-from jaxenv.core.types import Json, Named, PyTree, Versioned
+from jaxenv.core.types import Json, Named, Versioned
 from jaxenv.core.wrappers import WithTerm
 from jaxenv.io.files import content_hash
 
@@ -40,7 +40,7 @@ _SIZES = ("total_steps", "num_envs", "batch_size", "capacity", "learning_starts"
 
 
 def describe(
-    learner: Learner, params: PyTree, validation: PyTree, seeds: range, sweep: Sweep
+    learner: Learner, params: object, validation: object, seeds: range, sweep: Sweep
 ) -> Json:
     """Every setting, so that a run outlives any change of defaults. `own` names a user's parts."""
     env = learner.env if isinstance(learner, Agent) else learner
@@ -241,7 +241,7 @@ def _is_plain(value: object) -> bool:
     return isinstance(value, str | int | float | np.generic | None)
 
 
-def _describe_params(params: PyTree) -> Json:
+def _describe_params(params: object) -> Json:
     if not isinstance(params, EnvParams):
         return {"fingerprint": hash_of(params)}
     fingerprint = params.source.fingerprint

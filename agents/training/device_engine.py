@@ -20,8 +20,8 @@ from agents.training.learner import Learner, Metrics
 from agents.training.programs import Programs
 from agents.training.sweeps import Member
 from agents.training.trees import Named, check_fits, named, with_named, within
-from jaxenv.core import InputError, mesh, platform
-from jaxenv.core.types import PyTree, Weights
+from jaxenv.core import EnvParams, InputError, mesh, platform
+from jaxenv.core.types import PyTree, Same, Weights
 
 
 class DeviceEngine(Engine):
@@ -30,9 +30,9 @@ class DeviceEngine(Engine):
     def __init__(
         self,
         learner: Learner,
-        params: PyTree,
+        params: object,
         members: Sequence[Member],
-        validation: PyTree = None,
+        validation: object = None,
         gigabytes: float | None = None,
     ) -> None:
         self._learner, self._members = learner, members
@@ -40,8 +40,9 @@ class DeviceEngine(Engine):
         if isinstance(learner, best.HasTaskScore):
             self.score_noise = best.TASK_SCORE_NOISE
             # The validation data's own settings may suit other images.
-            held_out = None if validation is None else params.with_source(validation.source)
-            self._scored, validation = (params, held_out), None
+            if isinstance(params, EnvParams) and isinstance(validation, EnvParams):
+                validation = params.with_source(validation.source)
+            self._scored, validation = (params, validation), None
         self._feed = Feed(params, gigabytes, members[0].seed)
         self._updates = learner.num_updates(params)
         self._batch = learner.steps_per_update(params)
@@ -101,7 +102,7 @@ class DeviceEngine(Engine):
             {k: v.update(sharding=self._split) for k, v in raw.items()},
         )
 
-    def start(self, policy: PyTree) -> None:
+    def start(self, policy: Weights | None) -> None:
         """Begin with fresh weights if `policy` is None, or else give it to every member."""
         self._state = self._fresh(0)
         if policy is None:
@@ -156,7 +157,7 @@ class DeviceEngine(Engine):
         learned, running = self._parted(self._state)
         return Snapshot(self._to_host(learned), jax.tree.map(_raw, running))
 
-    def policies(self) -> PyTree:
+    def policies(self) -> Weights:
         """The policy on the host, with a leading axis of members."""
         return self._to_host(self._state.policy)
 
@@ -212,7 +213,7 @@ class DeviceEngine(Engine):
             raise InputError(f"the state of {type(self._learner).__name__} needs a policy field")
         return learned, {name: leaf for name, leaf in leaves.items() if name not in learned}
 
-    def _to_host(self, tree: PyTree) -> PyTree:
+    def _to_host(self, tree: Same) -> Same:
         if not self._learner.is_population:
             return mesh.first_device(tree)
         return jax.tree.map(self._joined, multihost_utils.process_allgather(tree, tiled=True))

@@ -49,7 +49,7 @@ class Feed:
         rounds = min(-(-examples // pace.episodes), updates // self.parts // pace.updates)
         return max(rounds, 1) * pace.updates
 
-    def part(self, number: int, read_ahead: bool = False) -> PyTree:
+    def part(self, number: int, read_ahead: bool = False) -> object:
         """The parameters with this part of the data. The caller must have let go of the last."""
         pending = self._ahead.pop(number, None)
         placed = pending.result() if pending else self._read(number)

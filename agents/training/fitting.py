@@ -28,20 +28,20 @@ from jaxenv.core import EnvParams, InputError
 from jaxenv.core.errors import check_positive, check_seed, import_extra
 from jaxenv.core.settings import filled
 from jaxenv.core.sources import hash_of
-from jaxenv.core.types import Json, PyTree, Weights
+from jaxenv.core.types import Json, Weights
 from jaxenv.io import figures
 from jaxenv.io.files import PathLike
 
 
 def fit(
     learner: sweeps.Kind,
-    params: PyTree,
+    params: object,
     *,
     seed: int = 0,
     seeds: int = 1,
     sweep: sweeps.Sweep | None = None,
-    validation: PyTree = None,
-    init: Run | PathLike | PyTree = None,
+    validation: object = None,
+    init: Run | PathLike | Weights | None = None,
     folder: PathLike | None = None,
     callback: Callable[[Row], object] | None = None,
     data_memory: float | None = None,
@@ -168,7 +168,7 @@ def fit(
 
 
 def _check_arguments(
-    learner: Learner, params: PyTree, validation: PyTree, seed: int, seeds: int
+    learner: Learner, params: object, validation: object, seed: int, seeds: int
 ) -> None:
     if not isinstance(learner, Learner):
         raise InputError(f"fit needs a learner, such as PPO(env), not {learner!r}")
@@ -205,7 +205,7 @@ def _started_from(
     return learner, init.policy
 
 
-def _hashes(*each: PyTree) -> np.ndarray | None:
+def _hashes(*each: object) -> np.ndarray | None:
     sources = [params.source for params in each if isinstance(params, EnvParams)]
     hashes = [source.hashes() for source in sources if source.hashes]
     return np.unique(np.concatenate(hashes)) if hashes else None
@@ -213,9 +213,9 @@ def _hashes(*each: PyTree) -> np.ndarray | None:
 
 def _engine(
     learner: Learner,
-    params: PyTree,
+    params: object,
     members: list[sweeps.Member],
-    validation: PyTree,
+    validation: object,
     gigabytes: float | None,
 ) -> Engine:
     if not (isinstance(learner, HostAgent) and isinstance(getattr(learner, "env", None), str)):

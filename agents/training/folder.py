@@ -21,7 +21,7 @@ from agents.training.migrations import upgraded
 from agents.training.trees import named, nested
 from jaxenv.core import InputError, sharding
 from jaxenv.core.errors import check_fields, first_line, import_extra, naming
-from jaxenv.core.types import Json, PyTree
+from jaxenv.core.types import Json, Weights
 from jaxenv.io.files import (
     PathLike,
     as_path,
@@ -124,7 +124,7 @@ class RunFolder:
                 return True
             return path.is_dir() and self.config()["format_version"] == 1
 
-    def policies(self) -> PyTree:
+    def policies(self) -> Weights:
         """The trained policy as host arrays, with a leading axis of members."""
         if not self.has_policies():
             stored = self.config()
@@ -134,7 +134,7 @@ class RunFolder:
         stored = arrays.read(self.path / "policy", "policy")
         return stored.get(_WRAPPED, stored) if isinstance(stored, dict) else stored
 
-    def write_policies(self, policies: PyTree) -> None:
+    def write_policies(self, policies: Weights) -> None:
         """Every process must call it."""
         by_name = nested(named(policies))
         if len({jax.tree.structure(tree) for tree in (by_name, policies)}) > 1:

@@ -15,7 +15,7 @@ from agents.networks.own import with_statistics, without_statistics
 from agents.training.optimizers import Optimizer, at_rate, is_made
 from jaxenv.core import InputError, mesh, platform
 from jaxenv.core.errors import check_choice, check_not_negative, check_positive
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import PyTree, Same, Tree, Weights
 
 Aux = TypeVar("Aux")
 _DROPOUT_STREAM = 2**20
@@ -32,7 +32,7 @@ class TrainState(NamedTuple):
         experience: the learner's own part, such as running episodes or a replay buffer.
     """
 
-    policy: PyTree
+    policy: Weights
     optimizer: optax.OptState
     key: jax.Array
     updates: jax.Array
@@ -79,8 +79,8 @@ class GradientSettings:
 def start(
     settings: GradientSettings,
     key: jax.Array,
-    policy: Callable[[jax.Array], PyTree],
-    experience: Callable[[jax.Array], PyTree],
+    policy: Callable[[jax.Array], Weights],
+    experience: Callable[[jax.Array], object],
 ) -> TrainState:
     """The first state, from functions that each take a key."""
     shared, own = jax.random.split(key)
@@ -99,9 +99,9 @@ def with_fresh_optimizer(settings: GradientSettings, state: TrainState) -> Train
 def step(
     settings: GradientSettings,
     state: TrainState,
-    loss: Callable[[PyTree], tuple[jax.Array, Aux]],
+    loss: Callable[[Weights], tuple[jax.Array, Aux]],
     share_done: jax.Array,
-    params: PyTree,
+    params: object,
 ) -> tuple[TrainState, jax.Array, Aux]:
     """One optimizer step on `loss(policy) -> (value, more)`, averaged over the devices.
 
@@ -112,7 +112,7 @@ def step(
     mean, gradients = mesh.mean((value, gradients), params)
     weights, trained = without_statistics(state.policy), without_statistics(gradients)
 
-    def value_of(weights: PyTree) -> jax.Array:
+    def value_of(weights: Weights) -> jax.Array:
         """For line searches. Averaging the weights makes its gradient the devices' mean too."""
         policy = with_statistics(mesh.mean(weights), state.policy, state.policy)
         return mesh.mean(loss(policy)[0], params)
@@ -128,11 +128,11 @@ def step(
 def minibatch_steps(
     settings: GradientSettings,
     state: TrainState,
-    loss: Callable[[PyTree, PyTree, jax.Array], jax.Array],
-    samples: PyTree,
+    loss: Callable[[Weights, Same, jax.Array], jax.Array],
+    samples: Same,
     orders: jax.Array,
     share_done: jax.Array,
-    params: PyTree,
+    params: object,
 ) -> tuple[TrainState, jax.Array]:
     """A step on `loss(policy, minibatch, dropout key)` for each row of `orders`, and the mean loss.
 
@@ -140,7 +140,7 @@ def minibatch_steps(
     """
     samples = merge_time(samples)
 
-    def one(state: TrainState, drawn: PyTree) -> tuple[TrainState, jax.Array]:
+    def one(state: TrainState, drawn: tuple[jax.Array, jax.Array]) -> tuple[TrainState, jax.Array]:
         minibatch, key = jax.tree.map(lambda leaf: leaf[drawn[0]], samples), drawn[1]
         state, value, _ = step(
             settings, state, lambda policy: (loss(policy, minibatch, key), None), share_done, params
@@ -171,12 +171,12 @@ def shuffled(key: jax.Array, count: int, epochs: int, minibatches: int) -> jax.A
     return orders.reshape(-1, count // minibatches)
 
 
-def finish_update(state: TrainState, key: jax.Array, experience: PyTree) -> TrainState:
+def finish_update(state: TrainState, key: jax.Array, experience: object) -> TrainState:
     """Count the update and store what the next one starts from."""
     return state._replace(key=key, updates=state.updates + 1, experience=experience)
 
 
-def merge_time(tree: PyTree) -> PyTree:
+def merge_time(tree: Same) -> Same:
     """Leading axes (time, episodes) as one."""
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), tree)
 
@@ -194,7 +194,9 @@ def _optimizer(
         )
     )
 
-    def update(gradients: PyTree, state: PyTree, weights: PyTree = None, **_: object) -> PyTree:
+    def update(
+        gradients: Tree, state: PyTree, weights: Weights | None = None, **_: object
+    ) -> PyTree:
         steps, state = directions.update(gradients, state, weights)
         return jax.tree.map(lambda step: -rate * step, steps), state
 

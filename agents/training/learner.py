@@ -8,7 +8,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple, Self, TypeVar
+from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +18,11 @@ from agents.training.trees import named, with_named
 from jaxenv.core import EnvParams, InputError, platform, rollout
 from jaxenv.core.errors import check_positive
 from jaxenv.core.settings import auto, fallbacks, filled, unresolved
-from jaxenv.core.types import AnyEnv, Json, PyTree, traits_of
+from jaxenv.core.types import AnyEnv, Json, PyTree, Weights, traits_of
 
 Kind = TypeVar("Kind")
+Params = TypeVar("Params")
+State = TypeVar("State")
 BATCH_SIZES = ("num_envs", "batch_size", "population")
 FEWEST_UPDATES = 50
 _MOST_REPEATS = 4  # more episodes of one example, side by side, add little to a gradient
@@ -44,7 +46,7 @@ class Pace(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Learner(ABC):
+class Learner(ABC, Generic[Params, State]):
     """Anything that the outer loop can train. Its state is a pytree with a `policy` attribute.
 
     Only `init`, `update` and `steps_per_update` are needed; the rest have defaults.
@@ -74,11 +76,11 @@ class Learner(ABC):
     def __post_init__(self) -> None:
         check_positive(total_steps=self.total_steps)
 
-    def defaults(self, params: PyTree) -> Json:
+    def defaults(self, params: Params) -> Json:
         """The best values on a CPU, for `auto` settings whose fallback is not the best here."""
         return {}
 
-    def resolved(self, params: PyTree, devices: int | None = None) -> Self:
+    def resolved(self, params: Params, devices: int | None = None) -> Self:
         """A copy with a value for every setting, which suits the task, the data and the hardware.
 
         An accelerator gets a batch that fills each device, as far as the data can. The length then
@@ -111,26 +113,26 @@ class Learner(ABC):
         return dataclasses.replace(learner, total_steps=steps)
 
     @abstractmethod
-    def init(self, key: jax.Array, params: PyTree) -> PyTree:
+    def init(self, key: jax.Array, params: Params) -> State:
         """The state before any learning."""
 
     @abstractmethod
-    def update(self, state: PyTree, params: PyTree) -> tuple[PyTree, Metrics]:
+    def update(self, state: State, params: Params) -> tuple[State, Metrics]:
         """Gather `steps_per_update` steps and learn from them."""
 
     @abstractmethod
-    def steps_per_update(self, params: PyTree) -> int:
+    def steps_per_update(self, params: Params) -> int:
         """Environment steps in one update, over all devices."""
 
-    def num_updates(self, params: PyTree) -> int:
+    def num_updates(self, params: Params) -> int:
         """The fewest updates that reach `total_steps`."""
         return -(-self.total_steps // self.steps_per_update(params))
 
-    def share_done(self, updates: jax.Array, params: PyTree) -> jax.Array:
+    def share_done(self, updates: jax.Array, params: Params) -> jax.Array:
         """float32 (): how much of training is done after so many updates, for schedules."""
         return jnp.minimum(updates.astype(jnp.float32) / self.num_updates(params), 1)
 
-    def train(self, key: jax.Array, params: PyTree) -> tuple[PyTree, dict[str, jax.Array]]:
+    def train(self, key: jax.Array, params: Params) -> tuple[State, dict[str, jax.Array]]:
         """All of training as one pure function, for `jit` and `vmap`.
 
         Returns:
@@ -138,17 +140,17 @@ class Learner(ABC):
             an update in which no episode ended.
         """
 
-        def advance(state: PyTree, _: None) -> tuple[PyTree, dict[str, jax.Array]]:
+        def advance(state: State, _: None) -> tuple[State, dict[str, jax.Array]]:
             state, metrics = self.update(state, params)
             return state, {name: jnp.float32(m.total) / m.count for name, m in metrics.items()}
 
         return jax.lax.scan(advance, self.init(key, params), length=self.num_updates(params))
 
-    def validation_score(self, policy: PyTree, key: jax.Array, params: PyTree) -> jax.Array:
+    def validation_score(self, policy: Weights, key: jax.Array, params: Params) -> jax.Array:
         """float32 (): how well a policy does on one drawn example. Higher is better."""
         raise InputError(f"{type(self).__name__} has no validation_score, so give no validation")
 
-    def with_policy(self, state: PyTree, policy: PyTree) -> PyTree:
+    def with_policy(self, state: State, policy: Weights) -> State:
         """A fresh state that starts from other weights."""
         return with_named(state, named({"policy": policy}))
 
@@ -157,7 +159,7 @@ class Learner(ABC):
         sizes = {name: size for name in BATCH_SIZES if (size := getattr(self, name, None))}
         return dataclasses.replace(self, **{k: v + -v % devices for k, v in sizes.items()})
 
-    def episode_pace(self, params: PyTree) -> Pace:
+    def episode_pace(self, params: Params) -> Pace:
         """How fast it goes through examples, which sets how long a part of the data stays."""
         return Pace(1, 1)
 
@@ -186,21 +188,21 @@ _resolve_before_calls(Learner)
 
 
 @dataclass(frozen=True)
-class Agent(Learner):
+class Agent(Learner[Params, State]):
     """A learner that acts in an environment, which is its one positional argument."""
 
     env: AnyEnv = field(repr=False, metadata={"setting": False})
 
-    def defaults(self, params: PyTree) -> Json:
+    def defaults(self, params: Params) -> Json:
         """A run in a slow environment is short."""
         return {"total_steps": 100_000} if traits_of(self.env, params).simulated else {}
 
     @abstractmethod
-    def act(self, policy: PyTree, observation: PyTree, params: PyTree) -> PyTree:
+    def act(self, policy: Weights, observation: PyTree, params: Params) -> jax.Array:
         """The trained policy's action, without exploration."""
 
     def play(
-        self, policy: PyTree, key: jax.Array, params: PyTree, **options: PyTree
+        self, policy: Weights, key: jax.Array, params: Params, **options: PyTree
     ) -> tuple[PyTree, PyTree]:
         """One episode with a trained policy. Options and results are those of `core.rollout`."""
         policy = jax.tree.map(jnp.asarray, policy)  # a host array takes no traced index
@@ -208,12 +210,12 @@ class Agent(Learner):
             self.env, lambda _, seen: self.act(policy, seen, params), key, params, **options
         )
 
-    def validation_score(self, policy: PyTree, key: jax.Array, params: PyTree) -> jax.Array:
+    def validation_score(self, policy: Weights, key: jax.Array, params: Params) -> jax.Array:
         """The return of one episode. A reward map counts by its mean."""
         rewards = self.play(policy, key, params)[1].reward
         return rewards.reshape(len(rewards), -1).mean(1).sum()
 
-    def _action_space(self, params: PyTree, *kinds: type[Kind]) -> Kind:
+    def _action_space(self, params: Params, *kinds: type[Kind]) -> Kind:
         """The action space, or an error if this agent cannot handle its kind."""
         space = self.env.action_space(params)
         if not isinstance(space, kinds):

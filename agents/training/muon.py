@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from agents.training.gradients import GradientSettings
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import PyTree, Tree, Weights
 
 
 def muon(settings: GradientSettings, rate: float | jax.Array) -> optax.GradientTransformation:
@@ -27,14 +27,14 @@ def muon(settings: GradientSettings, rate: float | jax.Array) -> optax.GradientT
     )
     inner = optax.chain(optax.clip_by_global_norm(settings.max_gradient_norm), orthogonal)
 
-    def update(gradients: PyTree, state: optax.OptState, weights: PyTree = None) -> PyTree:
+    def update(gradients: Tree, state: optax.OptState, weights: Weights | None = None) -> PyTree:
         stacks, state = inner.update(_stacked(gradients), state, _stacked(weights))
         return jax.linear_transpose(_stacked, gradients)(stacks)[0], state
 
     return optax.GradientTransformation(lambda weights: inner.init(_stacked(weights)), update)
 
 
-def _stacked(tree: PyTree) -> list[jax.Array]:
+def _stacked(tree: Tree) -> list[jax.Array]:
     """Kernels as (count, inputs, outputs), a stack for each size; and the rest as one vector."""
     groups: dict[tuple[int, ...], list[jax.Array]] = {}
     for leaf in jax.tree.leaves(tree):

@@ -9,7 +9,7 @@ import jax
 import optax
 
 from jaxenv.core import InputError
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import PyTree, Tree, Weights
 from jaxenv.io.logs import quiet
 
 Transformation: TypeAlias = optax.GradientTransformation | optax.MultiSteps
@@ -19,7 +19,7 @@ _INJECTED = (optax.InjectStatefulHyperparamsState, optax.InjectHyperparamsState)
 
 class _Lookahead(NamedTuple):
     inner: optax.OptState
-    slow: PyTree
+    slow: Tree
 
 
 def is_made(optimizer: object) -> bool:
@@ -39,12 +39,12 @@ def at_rate(optimizer: Optimizer, rate: float | jax.Array) -> optax.GradientTran
         made = optax.GradientTransformationExtraArgs(made.init, made.update)  # type: ignore[arg-type]
     inner = optax.with_extra_args_support(made)  # type: ignore[arg-type]
 
-    def init(weights: PyTree) -> optax.OptState:
+    def init(weights: Weights) -> optax.OptState:
         with quiet("absl"):  # lookahead warns that it got no pair of weights
             state = inner.init(weights)
         return _Lookahead(state, weights) if _holds(state, optax.LookaheadState) else state
 
-    def update(gradients: PyTree, state: PyTree, weights: PyTree = None, **loss: PyTree) -> PyTree:
+    def update(gradients: Tree, state: PyTree, weights: PyTree = None, **loss: PyTree) -> PyTree:
         # Each kind of method refuses the arguments of the others.
         extra = loss | {"grad": gradients}
         if _holds(state, optax.contrib.SAMState):

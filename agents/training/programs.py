@@ -43,7 +43,7 @@ class Programs:
         """(state, params, values, updates) to (state, summed metrics). It uses up the state."""
 
         def chunk(
-            learner: Learner, state: PyTree, params: PyTree, updates: jax.Array
+            learner: Learner, state: PyTree, params: object, updates: jax.Array
         ) -> tuple[PyTree, Metrics]:
             @jax.jit  # so that finding the metrics' shapes does not trace it a second time
             def update(state: PyTree) -> tuple[PyTree, Metrics]:
@@ -90,7 +90,7 @@ class Programs:
     def _mapped(
         self, function: Callable[..., PyTree], donate_argnums: int | None = None
     ) -> jax.stages.Wrapped:
-        def over_members(state: PyTree, params: PyTree, values: PyTree, *shared: PyTree) -> PyTree:
+        def over_members(state: PyTree, params: object, values: PyTree, *shared: PyTree) -> PyTree:
             def one(state: PyTree, values: PyTree) -> PyTree:
                 learner, own_params = sweeps.applied(self.learner, params, values)
                 return function(learner, state, own_params, *shared)

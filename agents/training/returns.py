@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from agents.training.actors import Experience
 from agents.training.gradients import merge_time
 from jaxenv.core.checks import is_traced
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import Tree
 
 
 def lambda_returns(
@@ -41,7 +41,7 @@ def lambda_returns(
 def targets_of(
     steps: Experience,
     values: jax.Array,
-    value_of: Callable[[PyTree], jax.Array],
+    value_of: Callable[[Tree], jax.Array],
     discount: float,
     td_lambda: float,
 ) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The settings that PQN, PPO, DQN and AllActions share, and their best values."""
+"""What PQN, PPO, DQN and AllActions share: their settings, and the best values of those."""
 
 from __future__ import annotations
 
@@ -6,20 +6,24 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Self, get_args
 
+import jax
+import jax.numpy as jnp
+
 from agents.networks.architectures import Architecture
-from agents.training.gradients import GradientSettings
+from agents.networks.policies import Network
+from agents.training.gradients import GradientSettings, TrainState
 from agents.training.learner import Agent, Pace
-from jaxenv.core import EnvParams, platform
-from jaxenv.core.errors import check_choice, check_positive
+from jaxenv.core import Discrete, EnvParams, platform
+from jaxenv.core.errors import check_choice, check_fraction, check_positive
 from jaxenv.core.settings import auto
-from jaxenv.core.types import Json, PyTree, traits_of
+from jaxenv.core.types import Json, Tree, Weights, traits_of
 
 _FEW_EXAMPLES = 32
 _MOST_MINIBATCHES = 9
 
 
 @dataclass(frozen=True, kw_only=True)
-class RolloutAgent(Agent, GradientSettings):
+class RolloutAgent(Agent[object, TrainState], GradientSettings):
     """An agent that plays a batch of episodes with a network, a few steps in each update."""
 
     num_envs: int = auto(32)
@@ -40,7 +44,7 @@ class RolloutAgent(Agent, GradientSettings):
         check_choice("architecture", self.architecture, get_args(Architecture))
         check_positive(num_envs=self.num_envs, rollout_steps=self.rollout_steps)
 
-    def defaults(self, params: PyTree) -> Json:
+    def defaults(self, params: object) -> Json:
         """A network can memorize a tabulated dataset, so it is small and its weights decay."""
         traits = traits_of(self.env, params)
         if not traits.tabulated:
@@ -48,15 +52,15 @@ class RolloutAgent(Agent, GradientSettings):
         best = {"hidden": (64, 64), "weight_decay": 0.1, "discount": float(traits.linked)}
         return best | self._batch(params, 128, 400_000)
 
-    def steps_per_update(self, params: PyTree) -> int:
+    def steps_per_update(self, params: object) -> int:
         """Environment steps in one update, over all devices."""
         return self.num_envs * self.rollout_steps
 
-    def episode_pace(self, params: PyTree) -> Pace:
+    def episode_pace(self, params: object) -> Pace:
         """The episodes run side by side."""
         return Pace(self.num_envs, -(-self.env.max_steps(params) // self.rollout_steps))
 
-    def _batch(self, params: PyTree, num_envs: int, total_steps: int) -> Json:
+    def _batch(self, params: object, num_envs: int, total_steps: int) -> Json:
         """A few examples are soon memorized, so their run is smaller."""
         if isinstance(params, EnvParams) and len(params) < _FEW_EXAMPLES:
             num_envs, total_steps = num_envs // 2, total_steps // 4
@@ -80,7 +84,7 @@ class OnPolicyAgent(RolloutAgent):
         check_positive(epochs=self.epochs, minibatches=self.minibatches)
         check_positive(pixel_bands=self.pixel_bands)
 
-    def defaults(self, params: PyTree) -> Json:
+    def defaults(self, params: object) -> Json:
         """Tabulated steps are cheap, so each is used once. Without pixels, more are played."""
         best, traits = super().defaults(params), traits_of(self.env, params)
         if not traits.tabulated:
@@ -98,3 +102,39 @@ class OnPolicyAgent(RolloutAgent):
         while is_even and each * self.rollout_steps % self.minibatches:
             each += 1
         return dataclasses.replace(self, num_envs=each * devices)
+
+
+@dataclass(frozen=True, kw_only=True)
+class QAgent(RolloutAgent):
+    """An agent that learns the values of discrete actions, and explores epsilon-greedily."""
+
+    dueling: bool = auto(False)
+    """Learn a state's value apart from its actions' advantages."""
+    discount: float = auto(0.99)
+    """Gamma: the worth of a reward one step later."""
+    final_epsilon: float = auto(0.05)
+    """The chance of a random action once exploration has wound down from 1."""
+    exploration_fraction: float = 0.3
+    """The share of training over which exploration winds down."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_positive(exploration_fraction=self.exploration_fraction)
+        check_fraction(discount=self.discount, final_epsilon=self.final_epsilon)
+
+    def defaults(self, params: object) -> Json:
+        """Tabulated actions are many and nearly alike, so all of them keep being tried."""
+        is_tabulated = traits_of(self.env, params).tabulated
+        # Dueling would shift a user's outputs by one, and with them any mask of actions.
+        best = {"dueling": self.network is None, "final_epsilon": 0.3} if is_tabulated else {}
+        return super().defaults(params) | best
+
+    def act(self, policy: Weights, observation: Tree, params: object) -> jax.Array:
+        """The action of highest value, int32 with the observation's leading axes."""
+        return self.q_network(params).apply(policy, observation).argmax(-1).astype(jnp.int32)
+
+    def q_network(self, params: object) -> Network:
+        """Its `apply(policy, observation)` gives float32 (..., actions) values."""
+        space, actions = self.env.observation_space(params), self._action_space(params, Discrete).n
+        layers = self.hidden, self.architecture, self.dtype, self.network
+        return Network(space, actions, *layers, dueling=self.dueling)

@@ -20,7 +20,7 @@ from agents.training.sweeps import Kind, Member
 from jaxenv.core import InputError
 from jaxenv.core.errors import check_choice
 from jaxenv.core.sources import hash_of
-from jaxenv.core.types import Json, PyTree
+from jaxenv.core.types import Json, Weights
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 class Outcome(NamedTuple):
     """What training produced. See the properties of `Run`."""
 
-    policies: PyTree
+    policies: Weights
     metrics: list[Row]
     scores: list[float]
     seen: np.ndarray | None
@@ -51,17 +51,17 @@ class Run(Generic[Kind]):
     agent: Kind
     config: Json
     folder: Path | None
-    params: PyTree = None
+    params: object = None
     outcome: Outcome | None = None  # None where it is read from the folder
 
     @functools.cached_property
-    def policy(self) -> PyTree:
+    def policy(self) -> Weights:
         """The policy of `best_member`, for `agent.act`."""
         i = self.members.index(self.best_member)
         return jax.tree.map(lambda leaf: leaf[i], self.policies)
 
     @functools.cached_property
-    def policies(self) -> PyTree:
+    def policies(self) -> Weights:
         """Host arrays with a leading axis of members. With validation data, each one's best."""
         return self.outcome.policies if self.outcome else self._store.policies()
 

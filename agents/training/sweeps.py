@@ -46,7 +46,7 @@ def members_of(seeds: range, sweep: Sweep) -> list[Member]:
     return [Member(seed, dict(zip(sweep, each, strict=True))) for each in grid for seed in seeds]
 
 
-def checked(sweep: Sweep, learner: Learner, params: PyTree) -> dict[str, list[float]]:
+def checked(sweep: Sweep, learner: Learner, params: object) -> dict[str, list[float]]:
     """The sweep in plain numbers, once every name and value is known to be good."""
     if not isinstance(sweep, Mapping):
         raise InputError(
@@ -88,14 +88,14 @@ def checked(sweep: Sweep, learner: Learner, params: PyTree) -> dict[str, list[fl
     return plain
 
 
-def applied(learner: Kind, params: PyTree, values: Mapping[str, PyTree]) -> tuple[Kind, PyTree]:
+def applied(learner: Kind, params: object, values: Mapping[str, PyTree]) -> tuple[Kind, PyTree]:
     """The learner and the parameters with one member's values, which may be traced."""
     own = {name: value for name, value in values.items() if hasattr(learner, name)}
     weights = {name: value for name, value in values.items() if name not in own}
     if "learning_rate" in own and _has_fixed_optimizer(learner):
         factor = own["learning_rate"] / learner.learning_rate
         own["optimizer"] = optax.chain(learner.optimizer, optax.scale(factor))  # type: ignore[arg-type]
-    if weights and params is not None:
+    if weights and isinstance(params, EnvParams):
         params = params.replace(**weights)
     return dataclasses.replace(learner, **own) if own else learner, params
 

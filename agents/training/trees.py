@@ -8,12 +8,12 @@ import jax
 import numpy as np
 
 from jaxenv.core import InputError
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import PyTree, Same
 
 Named = dict[str, PyTree]
 
 
-def named(tree: PyTree) -> Named:
+def named(tree: object) -> Named:
     """Each leaf by its path, in the tree's own order."""
     return {
         jax.tree_util.keystr(path, simple=True, separator="/"): leaf
@@ -21,13 +21,13 @@ def named(tree: PyTree) -> Named:
     }
 
 
-def with_named(tree: PyTree, leaves: Mapping[str, PyTree]) -> PyTree:
+def with_named(tree: Same, leaves: Mapping[str, object]) -> Same:
     """A copy in which the named leaves are replaced."""
     merged = [leaves.get(name, leaf) for name, leaf in named(tree).items()]
     return jax.tree.unflatten(jax.tree.structure(tree), merged)
 
 
-def nested(leaves: Mapping[str, PyTree]) -> PyTree:
+def nested(leaves: Mapping[str, object]) -> Named:
     """Dicts within dicts, of which `named` gives these leaves back."""
     tree: Named = {}
     for name, leaf in leaves.items():
@@ -39,15 +39,13 @@ def nested(leaves: Mapping[str, PyTree]) -> PyTree:
     return tree
 
 
-def within(leaves: Mapping[str, PyTree], *parts: str) -> Named:
+def within(leaves: Named, *parts: str) -> Named:
     """The leaves that lie under any of the named parts."""
     prefixes = tuple(f"{part}/" for part in parts)
     return {name: leaf for name, leaf in leaves.items() if f"{name}/".startswith(prefixes)}
 
 
-def check_fits(
-    what: str, given: Mapping[str, PyTree], shapes: Mapping[str, tuple[int, ...]]
-) -> None:
+def check_fits(what: str, given: Named, shapes: Mapping[str, tuple[int, ...]]) -> None:
     """Refuse leaves that are not these, in these shapes."""
     for name in {**shapes, **given}:
         ours, theirs = shapes.get(name), np.shape(given[name]) if name in given else None

@@ -9,9 +9,10 @@ import jax
 import numpy as np
 
 from agents.training import sweeps
+from agents.training.learner import Learner
 from agents.training.trees import Named, named, with_named
 from jaxenv.core import sharding
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import PyTree, Weights
 
 TASK_SCORE_NOISE = 0.01  # about what one merged object changes on a few validation images
 
@@ -20,12 +21,12 @@ TASK_SCORE_NOISE = 0.01  # about what one merged object changes on a few validat
 class HasTaskScore(Protocol):
     """A learner whose policies are chosen by its task's own score, and not by their return."""
 
-    def task_score(self, policy: PyTree, params: PyTree) -> float:
+    def task_score(self, policy: Weights, params: object) -> float:
         """Computed on the host. From 0 to 1, whatever the reward's weights; higher is better."""
 
 
 def task_scores(
-    learner: PyTree, members: Sequence[sweeps.Member], params: PyTree, policies: PyTree
+    learner: Learner, members: Sequence[sweeps.Member], params: object, policies: Weights
 ) -> np.ndarray:
     """float (members,): each one's `task_score`; NaN where its weights are not finite."""
     scores = np.full(len(members), np.nan, np.float32)
@@ -33,12 +34,13 @@ def task_scores(
         policy = jax.tree.map(lambda leaf, i=i: leaf[i], policies)
         if all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(policy)):
             own = sweeps.applied(learner, None, member.settings)[0]
+            assert isinstance(own, HasTaskScore)
             scores[i] = own.task_score(jax.device_put(policy), params)
     return sharding.gathered(scores).mean(0)  # each process may hold other data
 
 
 def updated(
-    best: Named, policies: PyTree, scores: np.ndarray, steps: int, margin: float = 0
+    best: Named, policies: Weights, scores: np.ndarray, steps: int, margin: float = 0
 ) -> Named:
     """The best so far by name, each with a leading axis of members. A tie goes to the later.
 
@@ -57,6 +59,6 @@ def updated(
     }
 
 
-def policies_in(best: Named, latest: PyTree) -> PyTree:
+def policies_in(best: Named, latest: PyTree) -> Weights:
     """The best policies in the structure of the latest, which stand in where none was scored."""
     return with_named({"best": {"policy": latest}}, best)["best"]["policy"]

@@ -14,7 +14,7 @@ from agents.world_model.learner import Belief, WorldModel
 from jaxenv.core import Box, Discrete, EnvParams, InputError, TimeStep, Traits
 from jaxenv.core.checks import checked_integers
 from jaxenv.core.errors import check_positive
-from jaxenv.core.types import PyTree, select
+from jaxenv.core.types import PyTree, Weights, select
 from jaxenv.sequences import Episodes
 
 
@@ -22,9 +22,9 @@ class LearnedParams(Episodes):
     """The model's weights, and the recorded episodes that its own start from."""
 
     weight_names = ("policy",)
-    policy: PyTree
+    policy: Weights
 
-    def __init__(self, episodes: Episodes, policy: PyTree) -> None:
+    def __init__(self, episodes: Episodes, policy: Weights) -> None:
         EnvParams.__init__(self, **vars(episodes) | {"policy": jax.device_put(policy)})
 
     def _checked(self, name: str, value: PyTree) -> PyTree:

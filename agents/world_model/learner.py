@@ -17,7 +17,7 @@ from jaxenv import sequences
 from jaxenv.core import mesh
 from jaxenv.core.errors import check_fraction, check_positive
 from jaxenv.core.settings import auto
-from jaxenv.core.types import PyTree, select
+from jaxenv.core.types import PyTree, Weights, select
 
 _KEEP_FREE_RUNNING = 0.8  # so teacher forcing stays off for five steps on average
 _FRAME_WEIGHT = 64  # few pixels move, so their mean loss is small beside the reward's
@@ -56,7 +56,7 @@ class _Reading(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorldModel(Learner, GradientSettings):
+class WorldModel(Learner[sequences.Episodes, TrainState], GradientSettings):
     """Predicts the next frame and reward. Its parameters are `sequences.Episodes`.
 
     Your own `network(width)` gives a module with the arguments and results of `Predictor`.
@@ -121,7 +121,7 @@ class WorldModel(Learner, GradientSettings):
         return gradients.finish_update(state, key, reading), {"loss": Mean(loss)}
 
     def validation_score(
-        self, policy: PyTree, key: jax.Array, params: sequences.Episodes
+        self, policy: Weights, key: jax.Array, params: sequences.Episodes
     ) -> jax.Array:
         """Minus the loss over one episode, leaving teacher forcing as at the end of training."""
         episode_key, noise_key = jax.random.split(key)
@@ -140,7 +140,7 @@ class WorldModel(Learner, GradientSettings):
 
     def _unrolled(
         self,
-        policy: PyTree,
+        policy: Weights,
         carry: PyTree,
         batch: sequences.Window,
         noise: jax.Array,
@@ -170,7 +170,7 @@ class WorldModel(Learner, GradientSettings):
         return Belief(memory, jnp.zeros((count, *params.size), jnp.uint8))
 
     def predict(
-        self, policy: PyTree, belief: Belief, action: jax.Array, frame: jax.Array | None = None
+        self, policy: Weights, belief: Belief, action: jax.Array, frame: jax.Array | None = None
     ) -> tuple[Belief, jax.Array]:
         """The belief after one-hot actions, and float32 (episodes,) rewards.
 
@@ -183,7 +183,7 @@ class WorldModel(Learner, GradientSettings):
         return belief, reward
 
     def advance(
-        self, policy: PyTree, *inputs: jax.Array, key: jax.Array | None = None
+        self, policy: Weights, *inputs: jax.Array, key: jax.Array | None = None
     ) -> tuple[Belief, jax.Array, jax.Array]:
         """The belief, the frame's logits and the reward, from the arguments of `Predictor`."""
         training = {} if self.network is None else {"key": key}

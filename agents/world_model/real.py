@@ -12,10 +12,10 @@ from agents.training.host import Player
 from agents.world_model.env import LearnedParams
 from jaxenv import sequences
 from jaxenv.adapters.host import first_value, make_env
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import Weights
 
 
-def player(agent: Agent, weights: PyTree, params: LearnedParams) -> Player:
+def player(agent: Agent, weights: Weights, params: LearnedParams) -> Player:
     """`(picture, whether it is a game's first) -> action`."""
     act, weights = jax.jit(agent.act), jax.device_put(weights)
     frames: list[np.ndarray] = []

@@ -11,7 +11,7 @@ import numpy as np
 
 from agents.world_model.learner import Belief, WorldModel
 from jaxenv.core import InputError
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import Weights
 from jaxenv.io import figures
 from jaxenv.sequences import Episodes
 from jaxenv.sequences.windows import window_of
@@ -23,7 +23,7 @@ _MOST_STARTS = 16
 
 
 def f1_by_horizon(
-    model: WorldModel, policy: PyTree, episodes: Episodes, horizon: int = 20
+    model: WorldModel, policy: Weights, episodes: Episodes, horizon: int = 20
 ) -> dict[str, np.ndarray]:
     """F1 of the lit pixels, 1 to `horizon` steps ahead, given the true actions.
 
@@ -61,7 +61,7 @@ def f1(guess: np.ndarray, truth: np.ndarray) -> float | None:
     return float(2 * np.count_nonzero(truth[guess == truth]) / count) if count else None
 
 
-def reward_f1(model: WorldModel, policy: PyTree, episodes: Episodes) -> float | None:
+def reward_f1(model: WorldModel, policy: Weights, episodes: Episodes) -> float | None:
     """`f1` of the rewards' signs, one step ahead, in up to 32 episodes.
 
     A prediction counts from half of the smallest real reward.
@@ -88,7 +88,7 @@ def draw_curves(curves: dict[str, np.ndarray], path: Path) -> None:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _rewards(model: WorldModel, policy: PyTree, episodes: Episodes) -> tuple[jax.Array, jax.Array]:
+def _rewards(model: WorldModel, policy: Weights, episodes: Episodes) -> tuple[jax.Array, jax.Array]:
     """Predicted and real, float32 (steps, episodes), with 0 for padding."""
     rows = jnp.arange(min(len(episodes), MOST_EPISODES))
 
@@ -105,7 +105,7 @@ def _rewards(model: WorldModel, policy: PyTree, episodes: Episodes) -> tuple[jax
 @functools.partial(jax.jit, static_argnums=(0, 5, 6))
 def imagine(
     model: WorldModel,
-    policy: PyTree,
+    policy: Weights,
     episodes: Episodes,
     rows: jax.Array,
     start: int | jax.Array,

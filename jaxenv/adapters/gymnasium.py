@@ -15,12 +15,13 @@ from typing import TYPE_CHECKING, Self
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxenv.adapters.observations import as_dict, as_vector, vector_space
 from jaxenv.core import Box, Discrete, InputError, MultiBinary
 from jaxenv.core.checks import checked_integers
 from jaxenv.core.errors import check_choice, check_positive, import_extra
-from jaxenv.core.types import AnyEnv, Json, PyTree, select
+from jaxenv.core.types import AnyEnv, Json, PyTree, Tree, select
 
 if TYPE_CHECKING:
     import gymnasium
@@ -52,7 +53,7 @@ class GymnasiumEnv(_Copyable, gymnasium.Env):
         flatten: give observations as one float32 vector; otherwise a structured one is a dict.
     """
 
-    def __init__(self, env: AnyEnv, params: PyTree, flatten: bool = False) -> None:
+    def __init__(self, env: AnyEnv, params: object, flatten: bool = False) -> None:
         self._env, self._params = env, params
         self._view, self.observation_space, self.action_space = _interface(env, params, flatten)
         self._step = jax.jit(functools.partial(_step, env, self._view))
@@ -66,7 +67,7 @@ class GymnasiumEnv(_Copyable, gymnasium.Env):
         )
         return _to_host((self._view(timestep.observation), timestep.info))
 
-    def step(self, action: PyTree) -> tuple[PyTree, float, bool, bool, Json]:
+    def step(self, action: ArrayLike) -> tuple[PyTree, float, bool, bool, Json]:
         """Play one action. A reward map is averaged, and kept whole in `info["reward_map"]`."""
         action = _checked_action(self._env, self._params, self._state, action, ())
         self._state, results = self._step(self._state, action, self._params)
@@ -88,7 +89,7 @@ class GymnasiumVectorEnv(_Copyable, gymnasium.vector.VectorEnv):
     def __init__(
         self,
         env: AnyEnv,
-        params: PyTree,
+        params: object,
         num_envs: int,
         flatten: bool = False,
         autoreset_mode: gymnasium.vector.AutoresetMode | str = _MODES.NEXT_STEP,
@@ -138,7 +139,7 @@ class GymnasiumVectorEnv(_Copyable, gymnasium.vector.VectorEnv):
         info = self._restart(mask, key, following)
         return _to_host(self._state[1]), _masked(info, mask)
 
-    def step(self, actions: PyTree) -> tuple[PyTree, np.ndarray, np.ndarray, np.ndarray, Json]:
+    def step(self, actions: ArrayLike) -> tuple[PyTree, np.ndarray, np.ndarray, np.ndarray, Json]:
         """Play one action in each episode."""
         actions = _checked_action(self._env, self._params, self._state, actions, (self.num_envs,))
         episodes, (seen, *results) = self._step(self._state[0], actions, self._params)
@@ -174,11 +175,11 @@ class GymnasiumVectorEnv(_Copyable, gymnasium.vector.VectorEnv):
 def _reset_some(
     env: AnyEnv,
     view: View,
-    old: PyTree,
+    old: Tree,
     mask: jax.Array,
     key: jax.Array,
     seeds: jax.Array,
-    params: PyTree,
+    params: object,
 ) -> tuple[PyTree, Json]:
     keys = select(seeds < 0, jax.random.split(key, len(mask)), jax.vmap(jax.random.key)(seeds))
     episodes, timestep = jax.vmap(env.reset, (0, None))(keys, params)
@@ -187,7 +188,7 @@ def _reset_some(
 
 
 def _step(
-    env: AnyEnv, view: View, state: PyTree, action: PyTree, params: PyTree
+    env: AnyEnv, view: View, state: object, action: jax.Array, params: object
 ) -> tuple[PyTree, PyTree]:
     state, (observation, reward, terminated, truncated, info) = env.step(state, action, params)
     if reward.ndim:
@@ -196,7 +197,7 @@ def _step(
 
 
 def _interface(
-    env: AnyEnv, params: PyTree, flatten: bool
+    env: AnyEnv, params: object, flatten: bool
 ) -> tuple[View, gymnasium.Space, gymnasium.Space]:
     """The function that presents an observation, then the observation and action spaces."""
     observations = env.observation_space(params)
@@ -217,7 +218,7 @@ def _convert(space: PyTree) -> gymnasium.Space:
 
 
 def _checked_action(
-    env: AnyEnv, params: PyTree, state: PyTree, action: PyTree, batch: tuple[int, ...]
+    env: AnyEnv, params: object, state: object, action: ArrayLike, batch: tuple[int, ...]
 ) -> np.ndarray | jax.Array:
     """The compiled step cannot raise, so a bad action is caught here."""
     if state is None:

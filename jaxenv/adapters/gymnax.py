@@ -17,7 +17,7 @@ from jaxenv.core import Box, Discrete, InputError, MultiBinary, TimeStep, threef
 from jaxenv.core.checks import checked_integers, is_traced
 from jaxenv.core.errors import check_choice, import_extra
 from jaxenv.core.spaces import Space
-from jaxenv.core.types import AnyEnv, PyTree, select
+from jaxenv.core.types import AnyEnv, PyTree, Spaces, Tree, select
 
 if TYPE_CHECKING:
     import gymnax
@@ -28,7 +28,7 @@ else:
 __all__ = ["from_gymnax", "to_gymnax", "with_one_done_flag"]
 
 
-def from_gymnax(env: Environment | str, params: PyTree = None) -> tuple[AnyEnv, PyTree]:
+def from_gymnax(env: Environment | str, params: PyTree = None) -> tuple[AnyEnv, object]:
     """A gymnax environment, or its name, as one of ours and its parameters."""
     if isinstance(env, str):
         check_choice("gymnax environment", env, gymnax.registered_envs)
@@ -41,7 +41,7 @@ def from_gymnax(env: Environment | str, params: PyTree = None) -> tuple[AnyEnv, 
     ), params
 
 
-def to_gymnax(env: AnyEnv, params: PyTree) -> tuple[Environment, PyTree]:
+def to_gymnax(env: AnyEnv, params: object) -> tuple[Environment, PyTree]:
     """One of our environments as a gymnax environment and its parameters.
 
     gymnax's learners expect one array and one reward, so a structured observation becomes a
@@ -68,15 +68,17 @@ class _OneDoneFlag:
             raise AttributeError(name)
         return getattr(self._env, name)
 
-    def step(self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree = None) -> PyTree:
+    def step(
+        self, key: jax.Array, state: object, action: jax.Array, params: object = None
+    ) -> PyTree:
         *results, terminated, truncated, info = self._env.step(key, state, action, params)
         return *results, terminated | truncated, info
 
 
 class _State(NamedTuple):
     key: jax.Array
-    inner: PyTree
-    observation: PyTree
+    inner: object
+    observation: Tree
     terminated: jax.Array
     truncated: jax.Array
 
@@ -94,14 +96,14 @@ class _FromGymnax:
     def version(self) -> str:
         return f"gymnax {importlib.metadata.version('gymnax').rpartition('.')[0]}"
 
-    def reset(self, key: jax.Array, params: PyTree) -> tuple[_State, TimeStep]:
+    def reset(self, key: jax.Array, params: object) -> tuple[_State, TimeStep]:
         key, reset_key = jax.random.split(key)
         observation, inner = self.env.reset_env(reset_key, params)
         no = jnp.zeros((), bool)
         state = _State(key, _strong(inner), self._cast(observation), no, no)
         return state, TimeStep(state.observation, jnp.zeros((), jnp.float32), no, no, {})
 
-    def step(self, state: _State, action: PyTree, params: PyTree) -> tuple[_State, TimeStep]:
+    def step(self, state: _State, action: jax.Array, params: object) -> tuple[_State, TimeStep]:
         poison: jax.Array | int = 0
         if isinstance(self.actions, Discrete):
             action = checked_integers("action", action, self.actions.n)
@@ -118,16 +120,16 @@ class _FromGymnax:
         reward = jnp.where(over, 0, jnp.reshape(reward, ()) + poison).astype(jnp.float32)
         return state, TimeStep(state.observation, reward, state.terminated, state.truncated, {})
 
-    def observation_space(self, params: PyTree) -> PyTree:
+    def observation_space(self, params: object) -> Spaces:
         return self.observations
 
-    def action_space(self, params: PyTree) -> Space:
+    def action_space(self, params: object) -> Space:
         return self.actions
 
-    def max_steps(self, params: PyTree) -> int:
+    def max_steps(self, params: object) -> int:
         return self.length
 
-    def _cast(self, observation: PyTree) -> PyTree:
+    def _cast(self, observation: Tree) -> Tree:
         return jax.tree.map(
             lambda space, leaf: jnp.reshape(leaf, space.shape).astype(space.dtype),
             self.observations,
@@ -144,13 +146,13 @@ class _Registered(_FromGymnax):
 
 @struct.dataclass
 class _ToGymnaxParams:
-    inner: PyTree
+    inner: object
     max_steps_in_episode: int = struct.field(pytree_node=False)
 
 
 @struct.dataclass
 class _ToGymnaxState:
-    inner: PyTree
+    inner: object
     time: jax.Array
     terminated: jax.Array
     truncated: jax.Array
@@ -166,7 +168,7 @@ class _ToGymnax(gymnax.environments.environment.Environment):
         return self  # it never changes, and a module cannot be copied
 
     @property
-    def default_params(self) -> PyTree:
+    def default_params(self) -> object:
         return self._params
 
     @property
@@ -174,10 +176,16 @@ class _ToGymnax(gymnax.environments.environment.Environment):
         space = self._env.action_space(self._params.inner)
         return space.n if isinstance(space, Discrete) else int(np.prod(space.shape))
 
-    def reset(self, key: jax.Array, params: PyTree = None) -> PyTree:
+    def reset(self, key: jax.Array, params: _ToGymnaxParams | None = None) -> PyTree:
         return super().reset(key, self._or_default(params, key))
 
-    def step(self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree = None) -> PyTree:
+    def step(
+        self,
+        key: jax.Array,
+        state: _ToGymnaxState,
+        action: jax.Array,
+        params: _ToGymnaxParams | None = None,
+    ) -> PyTree:
         return super().step(key, state, action, self._or_default(params, key, state, action))
 
     def _or_default(self, params: _ToGymnaxParams | None, *others: PyTree) -> _ToGymnaxParams:
@@ -191,12 +199,16 @@ class _ToGymnax(gymnax.environments.environment.Environment):
         with jax.ensure_compile_time_eval():
             return jax.tree.map(jax.new_ref, self._params)
 
-    def reset_env(self, key: jax.Array, params: PyTree) -> tuple[jax.Array, PyTree]:
+    def reset_env(
+        self, key: jax.Array, params: _ToGymnaxParams
+    ) -> tuple[jax.Array, _ToGymnaxState]:
         # gymnax selects between states with lax.select, which takes no typed keys.
         inner, timestep = self._env.reset(jax.random.key_data(key), params.inner)
         return self._present(inner, timestep, jnp.zeros((), jnp.int32))
 
-    def step_env(self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree) -> PyTree:
+    def step_env(
+        self, key: jax.Array, state: _ToGymnaxState, action: jax.Array, params: _ToGymnaxParams
+    ) -> PyTree:
         inner, timestep = self._env.step(state.inner, action, params.inner)
         observation, state = self._present(inner, timestep, state.time + 1)
         info = timestep.info | {"discount": jnp.float32(~timestep.terminated)}
@@ -204,28 +216,30 @@ class _ToGymnax(gymnax.environments.environment.Environment):
             info["reward_map"] = timestep.reward
         return observation, state, timestep.reward.mean(), timestep.terminated, info
 
-    def is_terminated(self, state: PyTree, params: PyTree) -> jax.Array:
+    def is_terminated(self, state: _ToGymnaxState, params: _ToGymnaxParams) -> jax.Array:
         return state.terminated
 
-    def is_truncated(self, state: PyTree, params: PyTree) -> jax.Array:
+    def is_truncated(self, state: _ToGymnaxState, params: _ToGymnaxParams) -> jax.Array:
         return state.truncated
 
-    def observation_space(self, params: PyTree = None) -> PyTree:
-        space = self._env.observation_space((params or self._params).inner)
+    def observation_space(
+        self, params: _ToGymnaxParams | None = None
+    ) -> gymnax.environments.spaces.Space:
+        space: PyTree = self._env.observation_space((params or self._params).inner)
         return _to_space(vector_space(space) if self._is_structured else space)
 
-    def action_space(self, params: PyTree = None) -> PyTree:
+    def action_space(self, params: _ToGymnaxParams | None = None) -> PyTree:
         return _to_space(self._env.action_space((params or self._params).inner))
 
     def _present(
-        self, inner: PyTree, timestep: TimeStep, time: jax.Array
-    ) -> tuple[jax.Array, PyTree]:
+        self, inner: object, timestep: TimeStep, time: jax.Array
+    ) -> tuple[jax.Array, _ToGymnaxState]:
         observation = timestep.observation
         state = _ToGymnaxState(inner, time, timestep.terminated, timestep.truncated)
         return as_vector(observation) if self._is_structured else observation, state
 
 
-def _strong(tree: PyTree) -> PyTree:
+def _strong(tree: Tree) -> Tree:
     """Arrays with fixed dtypes in place of Python numbers, so that a step never retraces."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), tree)
 

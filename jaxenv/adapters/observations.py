@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxenv.core import Box, Discrete
 from jaxenv.core.spaces import Space
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import PyTree, Spaces, Tree
 
 
 @runtime_checkable
@@ -26,13 +26,13 @@ def as_dict(tree: PyTree) -> PyTree:
     return {name: as_dict(value) for name, value in tree._asdict().items() if value is not None}
 
 
-def as_vector(observation: PyTree) -> jax.Array:
+def as_vector(observation: Tree) -> jax.Array:
     """One observation's leaves, in order, as one float32 vector of unchanged values."""
     leaves = jax.tree.leaves(observation)
     return jnp.concatenate([jnp.ravel(leaf).astype(jnp.float32) for leaf in leaves])
 
 
-def vector_space(space: PyTree) -> Box:
+def vector_space(space: Spaces) -> Box:
     """The space of `as_vector`'s results."""
     bounds = [
         np.broadcast_to(bound, leaf.shape).ravel()

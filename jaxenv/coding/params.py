@@ -149,7 +149,7 @@ class Params(EnvParams):
             **{name: self._checked(name, getattr(chosen, name)) for name in self.weight_names},
         )
 
-    def replace(self, **weights: PyTree) -> Self:
+    def replace(self, **weights: object) -> Self:
         """A copy with other weights, sharing the data. Nothing recompiles, and `vmap` works.
 
         Where episodes draw their weight, `distortion_weight` narrows the range to that one.

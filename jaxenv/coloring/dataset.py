@@ -358,7 +358,7 @@ def _frame_names(sources: Sequence[str]) -> tuple[str, ...]:
 
 
 def _assemble(
-    arrays: PyTree, names: Sequence[str], sources: Sequence[str], provenance: Json
+    arrays: Json, names: Sequence[str], sources: Sequence[str], provenance: Json
 ) -> Dataset:
     held = arrays["images"], arrays["shapes"], arrays.get("labels"), arrays.get("ids")
     return Dataset(*held, tuple(names), provenance, tuple(sources))

@@ -20,7 +20,7 @@ from jaxenv.core.errors import InputError, check_choice
 from jaxenv.core.params import EnvParams, as_json
 from jaxenv.core.settings import fallbacks
 from jaxenv.core.sources import Source
-from jaxenv.core.types import Json, PyTree
+from jaxenv.core.types import Json
 from jaxenv.io import datafile
 from jaxenv.io.files import PathLike
 
@@ -67,7 +67,7 @@ class Params(EnvParams):
         *,
         preset: str | None = None,
         indices: datafile.Indices = None,
-        **settings: PyTree,
+        **settings: object,
     ) -> None:
         source, index = opened(dataset, indices)
         if preset is None:

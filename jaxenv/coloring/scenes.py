@@ -115,7 +115,7 @@ def _source(index: Index, digest: Callable[[], str], hashes: Callable[[], np.nda
             arrays[2:] = numbers, held.ids[places].astype(np.uint32)
         return Scenes(*arrays, starts[places].astype(np.int32))  # type: ignore[call-arg]
 
-    def resized(row: PyTree, rows: int) -> PyTree:
+    def resized(row: PyTree, rows: int) -> Scenes:
         return row._replace(
             **{
                 name: jax.ShapeDtypeStruct((length(rows), *leaf.shape[1:]), leaf.dtype)

@@ -11,12 +11,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxenv.core.errors import InputError
-from jaxenv.core.types import PyTree
 
 Numbers: TypeAlias = ArrayLike | Sequence[ArrayLike]
 
 
-def is_traced(value: PyTree) -> bool:
+def is_traced(value: object) -> bool:
     """Whether any part of a value is unknown until the compiled program runs."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 

@@ -39,7 +39,7 @@ def own_key(key: jax.Array) -> jax.Array:
     return jax.random.fold_in(key, jax.lax.axis_index(AXIS) if _is_inside() else 0)
 
 
-def mean(tree: Values, params: PyTree = None) -> Values:
+def mean(tree: Values, params: object = None) -> Values:
     """Average a pytree over the devices. With `params`, each counts by its share of the data."""
     if not _is_inside():
         return tree
@@ -69,11 +69,11 @@ def on_devices(
     Every leaf of the state, going in and coming out, has a leading axis of devices.
     """
 
-    def local(state: PyTree, params: PyTree, shared: tuple[PyTree, ...]) -> PyTree:
+    def local(state: object, params: object, shared: tuple[PyTree, ...]) -> PyTree:
         result = function(jax.tree.map(lambda leaf: leaf[0], state), params, *shared)
         return jax.tree.map(lambda leaf: jax.numpy.asarray(leaf)[None], result)
 
-    def mapped(state: PyTree, params: PyTree, *shared: PyTree) -> PyTree:
+    def mapped(state: object, params: object, *shared: PyTree) -> PyTree:
         split = PartitionSpec(AXIS)
         return jax.shard_map(
             local,
@@ -91,7 +91,7 @@ def first_device(tree: Values) -> Values:
     return jax.tree.map(lambda leaf: np.array(leaf.addressable_data(0))[0], tree)
 
 
-def specs(params: PyTree) -> PyTree:
+def specs(params: object) -> PyTree:
     """How each leaf of the parameters lies on the mesh: the data split, and the rest copied."""
     copied = jax.tree.map(lambda _: PartitionSpec(), params)
     if not isinstance(params, EnvParams):

@@ -106,7 +106,7 @@ class EnvParams:
         first = jnp.full(1, row, jnp.int32)
         return self._with(shard=Shard(first, jnp.ones_like(first), jnp.ones(1, jnp.float32)))
 
-    def replace(self, **weights: PyTree) -> Self:
+    def replace(self, **weights: object) -> Self:
         """A copy with other weights, sharing the data. Nothing recompiles, and `vmap` works."""
         for name in weights:
             if name in ("data", *vars(self)) and name not in self.weight_names:

@@ -158,10 +158,10 @@ def on_host(function: Callable[..., PyTree], like: PyTree, *values: jax.Array) -
     and waits forever where that pool has no other. So there the buffers are read where they lie.
     """
 
-    def copied(*given: PyTree) -> PyTree:
+    def copied(*given: object) -> PyTree:
         return function(*map(np.asarray, given))
 
-    def in_place(_: object, results: PyTree, *given: PyTree) -> None:
+    def in_place(_: object, results: PyTree, *given: object) -> None:
         for result, value in zip(*map(jax.tree.leaves, (results, copied(*given))), strict=True):
             np.asarray(result)[...] = value
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+from jax.typing import ArrayLike
 
 from jaxenv.core.types import AnyEnv, PyTree, TimeStep
 
@@ -13,26 +14,26 @@ from jaxenv.core.types import AnyEnv, PyTree, TimeStep
 class Trajectory(NamedTuple):
     """What `rollout` keeps by default, with a leading axis of steps. It holds no observation."""
 
-    action: PyTree
+    action: jax.Array
     reward: jax.Array
     terminated: jax.Array
     truncated: jax.Array
 
 
-def summarize(action: PyTree, timestep: TimeStep) -> Trajectory:
+def summarize(action: jax.Array, timestep: TimeStep) -> Trajectory:
     """What `rollout` records by default."""
     return Trajectory(action, timestep.reward, timestep.terminated, timestep.truncated)
 
 
 def rollout(
     env: AnyEnv,
-    policy: Callable[[jax.Array, PyTree], PyTree],
+    policy: Callable[[jax.Array, PyTree], ArrayLike],
     key: jax.Array,
-    params: PyTree,
+    params: object,
     num_steps: int | None = None,
     *,
     record: Callable[[PyTree, TimeStep], PyTree] = summarize,
-    **reset_options: PyTree,
+    **reset_options: object,
 ) -> tuple[PyTree, PyTree]:
     """Reset, then play. Works under `jit` and `vmap`.
 

@@ -78,7 +78,7 @@ def place(params: EnvParams, shares: Shares) -> EnvParams:
     )
 
 
-def layout(params: PyTree, shares: Shares | None, devices: Mesh) -> PyTree:
+def layout(params: object, shares: Shares | None, devices: Mesh) -> PyTree:
     """The shapes, dtypes and shardings that `place` gives, without reading the data."""
     if isinstance(params, EnvParams) and shares is not None:
         length = int(shares.counts.max())
@@ -128,7 +128,7 @@ def _shard(shares: Shares) -> PyTree:
     return Shard(0 * counts, counts, weights)
 
 
-def _copied(leaf: PyTree) -> jax.Array:
+def _copied(leaf: object) -> jax.Array:
     sharding = NamedSharding(mesh.all_devices(), PartitionSpec())
     array = jax.numpy.asarray(leaf, jax.numpy.asarray(leaf).dtype)
     if jax.process_count() == 1:

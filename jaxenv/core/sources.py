@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import PyTree, Tree
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class Source:
     @classmethod
     def of(
         cls,
-        arrays: PyTree,
+        arrays: object,
         digest: Callable[[], str] | None = None,
         hashes: Callable[[], np.ndarray] | None = None,
     ) -> Source:
@@ -57,12 +57,12 @@ class Source:
         return self.digest()
 
     @functools.cached_property
-    def row(self) -> PyTree:
+    def row(self) -> Tree:
         """The shape and dtype of one example's part of each array."""
         first = self.read(np.arange(1))
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), first)
 
-    def row_among(self, count: int) -> PyTree:
+    def row_among(self, count: int) -> Tree:
         """The same, where so many are read together."""
         return self.row if self.resized is None else self.resized(self.row, count)
 
@@ -77,13 +77,13 @@ class Source:
         return count * sum(math.prod(x.shape) * x.dtype.itemsize for x in leaves)
 
     @functools.cached_property
-    def placed(self) -> PyTree:
+    def placed(self) -> Tree:
         """Every row, on the default device."""
         with jax.ensure_compile_time_eval():  # the first use may be within a traced function
             return jax.device_put(self.read(np.arange(self.count)), may_alias=True)
 
 
-def hash_of(tree: PyTree) -> str:
+def hash_of(tree: object) -> str:
     """A short hash of a pytree's arrays."""
     digest = hashlib.sha256()
     for leaf in jax.tree.leaves(tree):
@@ -96,6 +96,6 @@ def hash_of(tree: PyTree) -> str:
     return digest.hexdigest()[:16]
 
 
-def hashes_of(examples: Iterable[PyTree]) -> np.ndarray:
+def hashes_of(examples: Iterable[Tree]) -> np.ndarray:
     """uint64 (examples,): `hash_of` each."""
     return np.array([int(hash_of(example), 16) for example in examples], np.uint64)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import jax
@@ -11,11 +12,18 @@ from jax.typing import ArrayLike
 from jaxenv.core.spaces import Space
 
 PyTree: TypeAlias = Any
-"""Any nesting of arrays. Python's types cannot say that."""
-Weights: TypeAlias = Any
+"""A nesting of arrays that the code takes apart in a way that Python's types cannot follow."""
+Tree: TypeAlias = "ArrayLike | Sequence[Tree] | Mapping[str, Tree] | None"
+"""Arrays in tuples, lists and dicts, such as an observation."""
+Spaces: TypeAlias = "Space | Sequence[Spaces] | Mapping[str, Spaces] | None"
+"""The same of spaces."""
+Weights: TypeAlias = dict[str, PyTree]
+"""A policy or a network: arrays by name, in nested dicts. A user's agent may keep any pytree."""
 Json: TypeAlias = dict[str, Any]
 """What `json.loads` gives for an object."""
 
+Same = TypeVar("Same")
+"""A pytree that comes back in the structure that it was given in."""
 State = TypeVar("State")
 Params = TypeVar("Params", contravariant=True)
 Action = TypeVar("Action", contravariant=True)
@@ -58,7 +66,7 @@ class Env(Protocol[State, Action, Observation, Params]):
     ) -> tuple[State, TimeStep[Observation]]:
         """Play one action. Never resets: after the end it changes nothing and pays 0."""
 
-    def observation_space(self, params: Params) -> PyTree:
+    def observation_space(self, params: Params) -> Spaces:
         """A space, or a pytree of spaces shaped like the observation."""
 
     def action_space(self, params: Params) -> Space:
@@ -120,7 +128,7 @@ def traits_of(env: object, params: object) -> Traits:
 class HasDefaultParams(Protocol):
     """An environment that `jaxenv train module:Name` can get its parameters from."""
 
-    def default_params(self) -> PyTree:
+    def default_params(self) -> object:
         """The parameters to train and score with."""
 
 

@@ -17,8 +17,10 @@ from jaxenv.core.types import (
     HasActionRewards,
     Observable,
     PyTree,
+    Spaces,
     TimeStep,
     Traits,
+    Tree,
     select,
     traits_of,
 )
@@ -32,25 +34,25 @@ class Wrapper:
 
     env: AnyEnv
 
-    def observation_space(self, params: PyTree) -> PyTree:
+    def observation_space(self, params: object) -> Spaces:
         """The space of one episode's observation."""
         return self.env.observation_space(params)
 
-    def action_space(self, params: PyTree) -> Space:
+    def action_space(self, params: object) -> Space:
         """The space of one episode's action."""
         return self.env.action_space(params)
 
-    def max_steps(self, params: PyTree) -> int:
+    def max_steps(self, params: object) -> int:
         """The most steps that an episode can last."""
         return self.env.max_steps(params)
 
-    def traits(self, params: PyTree) -> Traits:
+    def traits(self, params: object) -> Traits:
         """What kind of environment it is."""
         return traits_of(self.env, params)
 
 
 class AutoResetState(NamedTuple):
-    inner: PyTree
+    inner: object
     key: jax.Array
 
 
@@ -69,7 +71,7 @@ class AutoReset(Wrapper):
 
     num_envs: int | None = None
 
-    def reset(self, key: jax.Array, params: PyTree) -> tuple[AutoResetState, TimeStep]:
+    def reset(self, key: jax.Array, params: object) -> tuple[AutoResetState, TimeStep]:
         """Start the first episodes."""
         key, first = jax.random.split(key)
         inner, timestep = self._reset(first, params)
@@ -77,7 +79,7 @@ class AutoReset(Wrapper):
         return AutoResetState(inner, key), timestep._replace(info=info)
 
     def step(
-        self, state: AutoResetState, action: PyTree, params: PyTree
+        self, state: AutoResetState, action: jax.Array, params: object
     ) -> tuple[AutoResetState, TimeStep]:
         """Play one action in each episode, and restart those that end."""
         inner, timestep = self._batched(lambda s, a: self.env.step(s, a, params))(
@@ -100,14 +102,14 @@ class AutoReset(Wrapper):
         return state, timestep._replace(observation=observation, info=info)
 
     def _restart(
-        self, state: AutoResetState, observation: PyTree, done: jax.Array, params: PyTree
+        self, state: AutoResetState, observation: Tree, done: jax.Array, params: object
     ) -> tuple[AutoResetState, PyTree]:
         key, next_key = jax.random.split(state.key)
         fresh, first = self._reset(key, params)
         inner = select(done, fresh, state.inner)
         return AutoResetState(inner, next_key), select(done, first.observation, observation)
 
-    def _reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, TimeStep]:
+    def _reset(self, key: jax.Array, params: object) -> tuple[object, TimeStep]:
         keys = key if self.num_envs is None else jax.random.split(key, self.num_envs)
         return self._batched(lambda key: self.env.reset(key, params))(keys)
 
@@ -132,11 +134,11 @@ class WithTerm(Wrapper):
 
     term: RewardTerm
 
-    def reset(self, key: jax.Array, params: PyTree, **options: PyTree) -> tuple[PyTree, TimeStep]:
+    def reset(self, key: jax.Array, params: object, **options: object) -> tuple[object, TimeStep]:
         """Start an episode."""
         return self.env.reset(key, params, **options)
 
-    def step(self, state: PyTree, action: PyTree, params: PyTree) -> tuple[PyTree, TimeStep]:
+    def step(self, state: object, action: jax.Array, params: object) -> tuple[object, TimeStep]:
         """Play one action."""
         following, timestep = self.env.step(state, action, params)
         extra = jnp.asarray(self.term(state, action, timestep, params), jnp.float32)
@@ -153,13 +155,13 @@ class WithTerm(Wrapper):
 
 
 class _ObservableTerm(WithTerm):
-    def observe(self, state: PyTree, params: PyTree) -> PyTree:
+    def observe(self, state: object, params: object) -> Tree:
         assert isinstance(self.env, Observable)
         return self.env.observe(state, params)
 
 
 class _PricedTerm(_ObservableTerm):
-    def action_rewards(self, state: PyTree, params: PyTree) -> jax.Array:
+    def action_rewards(self, state: object, params: object) -> jax.Array:
         space = self.action_space(params)
         assert isinstance(space, Discrete)
         actions = jnp.arange(space.n, dtype=jnp.int32)

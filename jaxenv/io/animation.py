@@ -9,7 +9,7 @@ import numpy as np
 from etils import epy
 
 from jaxenv.core.spaces import Discrete
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import Spaces, Tree
 from jaxenv.io.files import PathLike, atomic
 
 with epy.lazy_imports():  # stepping and training need no image library
@@ -28,7 +28,7 @@ def save_gif(frames: Iterable[np.ndarray], path: PathLike, milliseconds: int = 5
         first.save(temporary, save_all=True, append_images=rest, duration=milliseconds, loop=0)
 
 
-def picture_of(observation: PyTree, space: PyTree) -> np.ndarray:
+def picture_of(observation: Tree, space: Spaces) -> np.ndarray:
     """An observation's first part as a uint8 frame: an image as it is, and numbers as bars."""
     values, space = np.asarray(jax.tree.leaves(observation)[0], float), jax.tree.leaves(space)[0]
     low, high = (0, space.n - 1) if isinstance(space, Discrete) else (space.low, space.high)

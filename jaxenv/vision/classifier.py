@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from jaxenv.core.errors import InputError, first_line
-from jaxenv.core.types import Json
+from jaxenv.core.types import Json, Weights
 from jaxenv.io.files import PathLike
 from jaxenv.io.images import resize
 from jaxenv.vision import resnet
@@ -138,22 +138,22 @@ def _check_arguments(config: Json) -> None:
             raise ValueError(f"its model_args set {name} to {value!r}, which only PyTorch runs")
 
 
-def _probed(weights: resnet.Weights, pictures: jax.Array) -> jax.Array:
+def _probed(weights: Weights, pictures: jax.Array) -> jax.Array:
     images = (pictures.astype(jnp.float32) / 255 - weights["mean"]) / weights["std"]
     return resnet.stages(weights, resnet.stem(weights, images), stop=_PROBED_STAGE)
 
 
-def _head(weights: resnet.Weights, features: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _head(weights: Weights, features: jax.Array) -> tuple[jax.Array, jax.Array]:
     last = resnet.stages(weights, features, start=_PROBED_STAGE)
     return resnet.logits(weights, last)[0], last[0]
 
 
-def _cam(weights: resnet.Weights, last: jax.Array, label: jax.Array) -> jax.Array:
+def _cam(weights: Weights, last: jax.Array, label: jax.Array) -> jax.Array:
     return jax.nn.relu((last * weights["classes"][:, label]).sum(-1))
 
 
 @jax.jit
-def _logits(weights: resnet.Weights, pictures: jax.Array) -> jax.Array:
+def _logits(weights: Weights, pictures: jax.Array) -> jax.Array:
     return _head(weights, _probed(weights, pictures))[0]
 
 
@@ -169,14 +169,14 @@ def _fisher_probes(logits: jax.Array, count: int) -> jax.Array:
 
 
 @jax.jit
-def _sensitivity(weights: resnet.Weights, pictures: jax.Array) -> jax.Array:
+def _sensitivity(weights: Weights, pictures: jax.Array) -> jax.Array:
     logits, pull_back = jax.vjp(lambda x: _logits(weights, x), pictures.astype(jnp.float32))
     (gradients,) = jax.vmap(pull_back)(_fisher_probes(logits, _PIXEL_PROBES))
     return (gradients**2).sum((1, -1)).mean(0) / 2
 
 
 @jax.jit
-def _read(weights: resnet.Weights, pictures: jax.Array) -> Reading:
+def _read(weights: Weights, pictures: jax.Array) -> Reading:
     features = _probed(weights, pictures)
     logits, pull_back, last = jax.vjp(lambda f: _head(weights, f), features, has_aux=True)
     (gradients,) = jax.vmap(pull_back)(_fisher_probes(logits, _PROBES))
@@ -189,9 +189,7 @@ def _read(weights: resnet.Weights, pictures: jax.Array) -> Reading:
 
 
 @jax.jit
-def _compare(
-    weights: resnet.Weights, pictures: jax.Array, reading: Reading
-) -> tuple[jax.Array, ...]:
+def _compare(weights: Weights, pictures: jax.Array, reading: Reading) -> tuple[jax.Array, ...]:
     features = _probed(weights, pictures)
     error = ((features[0] - reading.features) ** 2).mean(-1) * reading.importance
     logits, last = _head(weights, features)

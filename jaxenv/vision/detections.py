@@ -57,7 +57,9 @@ def objects_lost(found: Detections, original: Detections) -> float:
     return float(((1 - kept.max(0, initial=0)) / alike).sum())
 
 
-def mean_average_precision(pairs: Sequence[PyTree], weights: np.ndarray) -> np.ndarray:
+def mean_average_precision(
+    pairs: Sequence[tuple[Detections, Detections]], weights: np.ndarray
+) -> np.ndarray:
     """COCO's AP at IoUs of 0.5 to 0.95, float (samples,). pycocotools matches the boxes.
 
     Args:
@@ -92,7 +94,7 @@ def _average_precision(counted: np.ndarray, hit: np.ndarray, true: np.ndarray) -
     return (best * np.diff(reached, prepend=0)).sum(1) / 101
 
 
-def _matches(pairs: Sequence[PyTree]) -> list[Json]:
+def _matches(pairs: Sequence[tuple[Detections, Detections]]) -> list[Json]:
     """pycocotools' record for each class and photo, by class."""
     coco, cocoeval = (import_extra(f"pycocotools.{name}", "build") for name in ("coco", "cocoeval"))
     classes = sorted({int(kind) for _, true in pairs for kind in true.classes})

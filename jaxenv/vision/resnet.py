@@ -11,9 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxenv.core.platform import computed_once
-from jaxenv.core.types import PyTree
+from jaxenv.core.types import Weights
 
-Weights = dict[str, PyTree]
 STAGES = 4
 _convolved = functools.partial(
     jax.lax.conv_general_dilated, dimension_numbers=("NHWC", "HWIO", "NHWC"), precision="highest"
@@ -115,7 +114,9 @@ def _max_pool(features: jax.Array) -> jax.Array:
 
 
 @_max_pool.defjvp
-def _first_maximum(primals: PyTree, tangents: PyTree) -> tuple[jax.Array, jax.Array]:
+def _first_maximum(
+    primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     """JAX's own rule, with masks in place of a scatter."""
     pooled = _max_pool(*primals)
     rows, columns = pooled.shape[1:3]

@@ -12,7 +12,7 @@ from jaxenv.core.types import PyTree
 __all__ = ["AGREEMENT", "FEATURE_DISTANCE", "KL", "MIOU", "TOP1", "Score"]
 
 
-def weighted_mean(records: Sequence[PyTree], weights: np.ndarray) -> np.ndarray:
+def weighted_mean(records: Sequence[float], weights: np.ndarray) -> np.ndarray:
     """float (samples,), from a number for each photo and weights (samples, photos)."""
     return weights @ np.asarray(records, float) / weights.sum(1)
 
@@ -58,7 +58,7 @@ def _class_areas(classes: np.ndarray, original: np.ndarray) -> tuple[np.ndarray,
     return shared, ours + theirs - shared
 
 
-def _mean_iou(records: Sequence[PyTree], weights: np.ndarray) -> np.ndarray:
+def _mean_iou(records: Sequence[tuple[np.ndarray, np.ndarray]], weights: np.ndarray) -> np.ndarray:
     count = max(len(union) for _, union in records)
     areas = np.array([np.pad(pair, ((0, 0), (0, count - len(pair[0])))) for pair in records])
     shared, union = weights @ areas[:, 0], weights @ areas[:, 1]

@@ -75,7 +75,7 @@ class TorchModel:
     def __repr__(self) -> str:
         return f"TorchModel({self.name!r}, {self.kind})"
 
-    def predict(self, picture: np.ndarray) -> PyTree:
+    def predict(self, picture: np.ndarray) -> object:
         """Logits (classes,), `Detections`, int (h, w) classes, or features."""
         with self._torch.no_grad():
             return self._head.output(self._forward(self._input(picture)))
@@ -95,7 +95,7 @@ class TorchModel:
                 squares.append(np.square(gradients[0].permute(1, 2, 0).cpu().numpy() / self._std))
         return np.mean(squares, 0).sum(-1)
 
-    def distortion(self, output: PyTree, original: PyTree) -> float:
+    def distortion(self, output: object, original: object) -> float:
         """How far one result of `predict` is from another."""
         return self._head.distortion(output, original)
 

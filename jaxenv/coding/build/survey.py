@@ -15,7 +15,6 @@ from jaxenv.coding import bitstream
 from jaxenv.coding.build.rates import rate_maps
 from jaxenv.coding.grid import block_means, scale_between, scaled
 from jaxenv.core.errors import InputError
-from jaxenv.core.types import PyTree
 from jaxenv.io.images import resize
 from jaxenv.vision.task_model import TaskModel
 
@@ -55,7 +54,7 @@ class Survey:
         self.sensitivity = functools.cache(self._sensitivity)
         self.trial = functools.cache(self._trial)
 
-    def distortion(self, output: PyTree) -> float:
+    def distortion(self, output: object) -> float:
         """The model's distortion of its output on a coded copy."""
         distortion = float(self._model.distortion(output, self.original()))
         if not np.isfinite(distortion):
