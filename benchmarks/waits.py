@@ -20,6 +20,7 @@ import jax
 import numpy as np
 import timing
 import tyro
+from PIL import Image
 
 from agents.cli.common import Output
 from agents.hevc import Encoder
@@ -93,19 +94,25 @@ def building(run: Callable[..., str], scratch: Path, photos: list[Path]) -> Json
         for photo in photos[:count]:
             shutil.copy(photo, scratch / name)
         before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-        run(
-            "-m",
-            "agents.cli",
-            "build",
-            "coding",
-            name,
-            "--preset",
-            "paper",
-            "-o",
-            f"{name}.safetensors",
-        )
+        run("-m", "agents.cli", "build", "coding", name, "--preset", "paper", "-o", f"{name}.data")
         spent.append(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before)
     return {"build coding, core-s a photo": (spent[2] - spent[1]) / len(photos[1 : _BUILT + 1])}
+
+
+def coding_a_folder(run: Callable[..., str], scratch: Path, photos: list[Path]) -> Json:
+    """Photos of 576x576 a second through `jaxenv encode`, once its programs are in the cache."""
+    (scratch / "photos").mkdir()
+    for i, photo in enumerate(photos):
+        Image.fromarray(images.resize(images.read_rgb(photo), (576, 576))).save(
+            scratch / "photos" / f"{i}.png"
+        )
+    spent = []
+    for output, given in enumerate(("photos/0.png", "photos/0.png", "photos")):
+        start = time.perf_counter()
+        run("-m", "agents.cli", "encode", given, "-o", f"coded{output}")
+        spent.append(time.perf_counter() - start)
+    later = (len(photos) - 1) / (spent[2] - spent[1])
+    return {"encode, photos/s": len(photos) / spent[2], "the same after the first": later}
 
 
 def encoding(photos: list[Path], enlargement: int) -> Json:
@@ -144,14 +151,15 @@ def main(
     """Time the commands, and report the median of several rounds.
 
     Args:
-        photos: A folder with 30 or so JPEG photos of mixed sizes.
+        photos: A folder with 40 or so JPEG photos of mixed sizes.
         parts: What to measure.
         rounds: How often each command is run.
         output: The folder to write to.
     """
-    found = sorted(p for p in photos.iterdir() if p.suffix.lower() in (".jpg", ".jpeg"))[:30]
+    found = sorted(p for p in photos.iterdir() if p.suffix.lower() in (".jpg", ".jpeg"))[:40]
     jobs: Json = {"training": training, "compiling": compiling}
     jobs["building"] = functools.partial(building, photos=found)
+    jobs["encoding"] = functools.partial(coding_a_folder, photos=found)
     seen: dict[str, list[float]] = {}
     chosen = [job for name, job in jobs.items() if name in parts]
     for job, _ in itertools.product(chosen, range(rounds)):

@@ -48,7 +48,7 @@ def main(output: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         write_crops(Path(scratch))
         file = Path(scratch) / "sample.safetensors"
-        build_dataset(scratch, group_by_folder=True).save(file)
+        build_dataset(scratch, preset="paper", group_by_folder=True).save(file)
         filters = [
             {"id": lzma.FILTER_DELTA, "dist": 2},
             {"id": lzma.FILTER_LZMA2, "preset": 6 | lzma.PRESET_EXTREME, "lc": 3, "lp": 1, "pb": 1},

@@ -7,6 +7,7 @@ import shlex
 import sys
 import types
 from pathlib import Path
+from types import SimpleNamespace
 
 import nbformat
 import pytest
@@ -16,7 +17,7 @@ import tyro
 from nbclient import NotebookClient
 
 from agents import cli
-from agents.cli import flags
+from agents.cli import common, flags
 from jaxenv import coloring
 
 ROOT = Path(__file__).parents[1]
@@ -53,11 +54,14 @@ def test_every_command_shown_has_valid_flags(tmp_path, monkeypatch):
     lines = re.findall(r"(?:^|&& |srun )jaxenv (.*)", text, re.MULTILINE)
     commands = [shlex.split(line, comments=True) for line in lines if "--help" not in line]
     assert len(commands) > 20
-    parse = tyro.cli
+
+    def parse_only(function, **options):
+        tyro.cli(idle(function), **options)
+
     for arguments in commands:
         if arguments[0] != "train":
             with monkeypatch.context() as patch:  # parse the flags, but leave the work undone
-                patch.setattr(tyro, "cli", lambda f, **options: parse(idle(f), **options))
+                patch.setattr(common, "tyro", SimpleNamespace(cli=parse_only, conf=tyro.conf))
                 assert cli.main(arguments) == 0, arguments
         elif not re.search(
             "model:|gymnax:|mine:|--config|gs://|--init-from runs", " ".join(arguments)

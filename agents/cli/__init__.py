@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
 import importlib
 import io
@@ -13,11 +12,9 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import FrameType
-
-import tyro
 
 import jaxenv
 
@@ -89,16 +86,17 @@ def _main(arguments: list[str], is_ours: bool) -> int:
 
 def _chosen(arguments: list[str]) -> str:
     """The command's name. Its flags are parsed later, as they need its module."""
+    import tyro  # the benchmarks use this package's tables without it
+
+    def itself(name: str) -> Callable[[], str]:
+        return lambda: name
+
     app = tyro.extras.SubcommandApp()
     for name, (_, summary) in _COMMANDS.items():
-        app.command(name=name, help=summary)(functools.partial(_itself, name))
+        app.command(name=name, help=summary)(itself(name))
     typed = " ".join(arguments[: 2 if arguments[:1] in (["build"], ["import"]) else 1])
     is_help = typed not in _COMMANDS and (not arguments or {"-h", "--help"} & set(arguments))
     return app.cli(prog="jaxenv", description=_DESCRIPTION, args=["--help" if is_help else typed])
-
-
-def _itself(name: tyro.conf.Suppress[str]) -> str:
-    return name
 
 
 def _run(name: str, arguments: list[str], is_ours: bool) -> int:

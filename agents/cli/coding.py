@@ -47,8 +47,8 @@ def build(
         output: The dataset file to write.
         model: resnet18, resnet50, a timm or transformers hub name or folder, or module:Name.
         masks: A folder with an importance mask for each photo, used instead of the model.
-        preset: The defaults of the next four. default is the model's input size, blocks of 32,
-            QPs 18 to 51 in steps of 3, and 4 views. paper is 576x576, 64, 22 to 51, and 1.
+        preset: The defaults of the next four. default is about the model's input size, blocks of
+            32, QPs 18 to 51 by 3, and 4 views. paper is 576x576, 64, 22 to 51, and 1.
         size: Height and width to resize to, in multiples of the block.
         block: The side of the blocks that get a QP each: 64, 32 or 16.
         qps: The rising QPs to choose from, from 0 to 51.
@@ -58,7 +58,7 @@ def build(
         part: Build only part I of N, counted from 1, to join later with `jaxenv merge`.
         workers: Photos to work on at once; by default one for each core.
         overwrite: Replace the output if it exists.
-        every_qp: With the paper's blocks and QPs, code all 30 in place of interpolating from seven.
+        every_qp: With a preset's blocks and QPs, code at each QP in place of interpolating.
     """
     check_output(output, overwrite)
     cache = output.with_name(f"{output.name}.parts")

@@ -92,6 +92,7 @@ def compare(
         )
     summary: Json = {"format_version": 1, "photos": result.photos, "judges": {}}
     summary["bpp"] = {method: sizes.mean(0).tolist() for method, sizes in result.bpp.items()}
+    summary["psnr"] = {method: each.mean(0).tolist() for method, each in result.psnr.items()}
     summary["settings"] = result.settings
     for method, settings in result.settings.items():
         if tune_on and settings:
@@ -132,6 +133,11 @@ def _report(result: hevc.Comparison, judge: str) -> Json:
             rows.setdefault(f"{_AGENT} against {rival}", {})[score] = cell(
                 score, _AGENT, rival, lead
             )
+    first = next(iter(stored))
+    for method, kept in stored[first].items():
+        if "bd_rate" in kept:
+            own, theirs = kept["psnr"] = result.psnr_at_equal(judge, first, method)
+            rows[method][f"PSNR at equal {first}"] = f"{own:.1f} dB ({own - theirs:+.1f})"
     title = f"BD-rate against one QP, its 95% interval, and the sizes it covers; judge {judge}"
     print_table(title, rows)
     return stored

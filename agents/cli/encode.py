@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 from PIL import Image
 from tyro.conf import Positional
 
 from agents import hevc, runs
 from agents.cli.common import Output, command, print_outcomes, warn
+from agents.hevc import totals
 from agents.hevc.encoder import DEFAULT_QUALITY, check_target
 from agents.hevc.sizes import check_size, default_scale
+from agents.training.progress import progress_bar
 from jaxenv.codec import heic, x265
 from jaxenv.coding import bitstream
 from jaxenv.coding.build.photos import find_masks, read_mask
 from jaxenv.coding.grid import CTU, check_block
+from jaxenv.core import InputError
 from jaxenv.core.types import Json
 from jaxenv.io import images, manifest
 from jaxenv.io.batches import Batch
-from jaxenv.io.files import as_path, reaching
+from jaxenv.io.files import as_path, content_hash, reaching
 from jaxenv.vision.loading import fingerprint_of
 
 _TOLERANCE = 0.1
@@ -36,6 +41,7 @@ def encode(
     run: Path | None = None,
     quality: float | None = None,
     bpp: float | None = None,
+    total_size: str | None = None,
     scale: Literal["auto"] | float | None = None,
     max_side: int | None = None,
     block: int | None = None,
@@ -60,7 +66,8 @@ def encode(
         run: A run folder of `jaxenv train coding`; by default the shipped policy.
         quality: From 0 to 100; by default 50.
         bpp: Aim for this many bits for each pixel of the original instead.
-        scale: auto picks the size from the model and the target; or a factor, where 1 keeps the
+        total_size: Or fit all the files into this size, such as 800kB or 2MB, at one price.
+        scale: auto picks the size that suits each photo's QPs; or a factor, where 1 keeps the
             size. By default auto, but 1 with --max-side or --masks.
         max_side: Shrink a photo until no side is longer.
         block: The side of the blocks that get a QP each: 64, 32 or 16. By default 32, or 64
@@ -77,7 +84,7 @@ def encode(
         network: module:Name of your own network, if the run used one.
         agent: The same for your own agent.
     """
-    check_target(quality, bpp)
+    check_target(quality, bpp, total_size)
     check_size(scale, max_side)
     check_block(block or CTU)
     images.check_bit_depth(bit_depth)
@@ -86,10 +93,27 @@ def encode(
     scale = default_scale(scale, max_side, masks is not None)
     sizes: Json = {"scale": scale, "max_side": max_side, "block": block}
 
-    def code(path: Path, endings: Sequence[str]) -> tuple[list[bytes], str]:
+    def read(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
         picture = images.read_rgb(path, bit_depth=bit_depth, whites=whites)
-        mask = read_mask(mask_of[path], picture.shape[:2]) if masks else None
-        encoded = encoder.encode(picture, quality, bpp=bpp, mask=mask, format=format, **sizes)
+        return picture, read_mask(mask_of[path], picture.shape[:2]) if masks else None
+
+    @functools.cache
+    def fitted(total: int) -> dict[Path, hevc.Encoded | InputError]:
+        def coder(path: Path) -> totals.Coder:
+            return encoder.rereading(lambda: encoder.guided(*read(path)), format=format, **sizes)
+
+        with progress_bar("fitting") as report:
+            files = totals.within([*map(coder, found.values())], total, workers, report)
+        return dict(zip(found.values(), files, strict=True))
+
+    def code(path: Path, endings: Sequence[str]) -> tuple[list[bytes], str]:
+        if total_size is None:
+            picture, mask = read(path)
+            encoded = encoder.encode(picture, quality, bpp=bpp, mask=mask, format=format, **sizes)
+        elif isinstance(file := fitted(settings["total_size"])[path], InputError):
+            raise file
+        else:
+            encoded = file
         if bpp and abs(encoded.bpp / bpp - 1) > _TOLERANCE:
             warn(f"{path}: its QPs come no nearer to {bpp} bpp than {encoded.bpp:.4f}")
         qps = "".join(f"{qp}\n" for qp in encoded.qps.flat).encode()
@@ -98,7 +122,7 @@ def encode(
 
     def inputs(path: Path) -> Json:
         mask: Json = {"mask": mask_of[path]} if masks else {}
-        return mask | ({"whites": whites} if whites and images.is_deep(path) else {})
+        return mask | together | ({"whites": whites} if whites and images.is_deep(path) else {})
 
     with manifest.writing(as_path(output), photos) as results:
         trained = run and runs.load(run, network=network, agent=agent)
@@ -116,6 +140,10 @@ def encode(
             "policy": "rule" if rule else encoder.run.fingerprint,
             "model": "masks" if masks else fingerprint_of(encoder.model),
         }
+        together: Json = {}
+        if total_size is not None:  # each file then depends on every photo
+            settings |= {"quality": None, "total_size": totals.in_bytes(total_size)}
+            together["photos"] = _hash_of_all([*found.values(), *mask_of.values()])
         if scale == "auto" and not masks:
             height, width = encoder.model.input_size
             warn(
@@ -127,6 +155,7 @@ def encode(
             endings=(f".{format}", _QP_MAP)[: 1 + qp_maps],
             settings=settings,
             inputs=inputs,
+            prepare=functools.partial(fitted, settings["total_size"]) if total_size else None,
             overwrite=overwrite,
             workers=workers,
         )
@@ -170,6 +199,15 @@ def decode(
     )
     with manifest.writing(as_path(output), files) as results:
         print_outcomes(batch.run(found, results))
+
+
+def _hash_of_all(paths: Sequence[Path]) -> str:
+    """One that cannot be read counts as missing; it is named when its turn comes."""
+    hashes = []
+    for path in paths:
+        with contextlib.suppress(InputError):
+            hashes.append(content_hash(path))
+    return content_hash(" ".join(hashes).encode())
 
 
 def _is_our_heic(path: Path) -> bool:

@@ -8,6 +8,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from jaxenv import coding
 from jaxenv.coding.build import LABELED_MAP, Classifier, Score, TaskModel, load_model
 from jaxenv.coding.build.measure import luma_of
 from jaxenv.coding.build.photos import find_masks, find_photos, read_mask
-from jaxenv.coding.build.survey import Survey
+from jaxenv.coding.build.survey import squared_error
 from jaxenv.coding.grid import CTU, PAPER_SIZE, to_tiles
 from jaxenv.core import InputError
 from jaxenv.core.errors import check_choice, check_positive
@@ -31,10 +32,16 @@ from jaxenv.io import images
 from jaxenv.io.files import PathLike
 from jaxenv.io.workers import Progress, in_parallel
 from jaxenv.vision.scores import weighted_mean
-from jaxenv.vision.task_model import as_model
 
 Photos = Sequence[PathLike] | PathLike
 _Curves = Mapping[str, tuple[str, Json]]  # by label: a method's name and its settings
+_ROUNDING_ERROR = 1 / 12  # so that an exact copy has a finite PSNR
+
+
+class _Point(NamedTuple):
+    bpp: float
+    psnr: float
+    records: dict[tuple[str, str], object]  # by judge and score
 
 
 def compare(
@@ -101,7 +108,7 @@ def compare(
         guide = read_mask(mask_paths[name], size) if masks else encoder.model
         trained = luma_of(images.resize(photo, encoder.task.picture_size))
         mark = int(hashes_of(to_tiles(trained, encoder.task.block)[None])[0])
-        return Photo(name, picture, guide, Survey(picture, as_model(guide)), encoder, built), mark
+        return Photo(name, picture, guide, encoder.survey(picture, guide), encoder, built), mark
 
     used = set() if known is None else set(known.tolist())
     if others:
@@ -153,13 +160,13 @@ def _truth(
 def _measured(
     photo: Photo, curves: _Curves, judges: Mapping[str, TaskModel], truths: Mapping[str, PyTree]
 ) -> Json:
-    """By label, at each point of that curve: the size, and the records by judge and score."""
+    """By label, each `_Point` of that curve."""
     originals = {
-        name: photo.survey.original() if judge is photo.guide else judge.predict(photo.picture)
+        name: photo.survey.original if judge is photo.guide else judge.predict(photo.picture)
         for name, judge in judges.items()
     }
 
-    def point(count: int, decoded: np.ndarray) -> tuple[float, dict[tuple[str, str], PyTree]]:
+    def point(count: int, decoded: np.ndarray) -> _Point:
         records = {}
         for name, judge in judges.items():
             output = judge.predict(decoded)
@@ -167,7 +174,9 @@ def _measured(
                 if name in truths or not score.needs_labels:
                     wanted = truths[name] if score.needs_labels else originals[name]
                     records[name, score.name] = score.record(output, wanted)
-        return 8 * count / (photo.picture.size // 3), records
+        error = squared_error(images.resize(decoded, photo.picture.shape[:2]), photo.picture).mean()
+        psnr = 10 * math.log10(255**2 / max(error, _ROUNDING_ERROR))
+        return _Point(8 * count / (photo.picture.size // 3), psnr, records)
 
     return {
         label: [point(*file) for file in METHODS[method].code(photo, **settings)]
@@ -183,15 +192,17 @@ def _gathered(
 ) -> Comparison:
     kinds: dict[str, Score] = {s.name: s for judge in judges.values() for s in judge.scores}
     bpp: dict[str, np.ndarray] = {}
+    psnr: dict[str, np.ndarray] = {}
     scores: Json = {name: {} for name in judges}
     for label, first in next(iter(results.values())).items():
         points = [point for result in results.values() for point in result[label]]
-        bpp[label] = np.reshape([size for size, _ in points], (len(results), -1))
-        for judge, score in first[0][1]:
+        bpp[label] = np.reshape([point.bpp for point in points], (len(results), -1))
+        psnr[label] = np.reshape([point.psnr for point in points], (len(results), -1))
+        for judge, score in first[0].records:
             kind = float if kinds[score].total is weighted_mean else object
-            records = np.fromiter((records[judge, score] for _, records in points), kind)
+            records = np.fromiter((point.records[judge, score] for point in points), kind)
             scores[judge].setdefault(score, {})[label] = records.reshape(bpp[label].shape)
-    return Comparison(tuple(results), bpp, scores, bpp_range, kinds, settings)
+    return Comparison(tuple(results), bpp, scores, bpp_range, kinds, settings, psnr)
 
 
 def _tuned(

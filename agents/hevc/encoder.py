@@ -5,16 +5,16 @@ from __future__ import annotations
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
 from agents import runs
-from agents.hevc import sizes
+from agents.hevc import sizes, totals
 from agents.hevc.rules import Rule
+from agents.hevc.totals import HIGHEST_LEVEL, LOWEST_LEVEL, Coder, Encoded
 from agents.tasks.coding import CodingTask
 from agents.training import Agent
 from jaxenv import coding
@@ -24,7 +24,7 @@ from jaxenv.coding.build import TaskModel, load_model
 from jaxenv.coding.build.measure import estimate, estimate_cues
 from jaxenv.coding.build.photos import as_mask
 from jaxenv.coding.build.rates import rate_table
-from jaxenv.coding.build.survey import Survey
+from jaxenv.coding.build.survey import WINDOW, Survey, ThreeTrialSurvey
 from jaxenv.coding.grid import CTU, MAX_QP, MIN_QP, check_block, scale_between
 from jaxenv.coding.params import Padded
 from jaxenv.core import InputError, platform
@@ -45,23 +45,6 @@ _CLOSE_ENOUGH = 0.02
 
 Planner = Callable[[float], np.ndarray]
 """QPs (rows, columns) by level: 0 to 1 spans the policy's range, and -1 to 2 all sizes."""
-
-
-class Encoded(NamedTuple):
-    """A coded picture.
-
-    Attributes:
-        stream: the bytes of a standard `.hevc` or `.heic` file.
-        qps: int (rows, columns), each block's QP.
-        bpp: the file's real size, in bits for each pixel of the original.
-    """
-
-    stream: bytes
-    qps: np.ndarray
-    bpp: float
-
-    def __repr__(self) -> str:
-        return f"Encoded({len(self.stream):,} bytes, {self.bpp:.4f} bpp, {self.qps.size} blocks)"
 
 
 class Encoder:
@@ -89,6 +72,8 @@ class Encoder:
         task = runs.task_of(self.run)
         assert isinstance(task, CodingTask)
         self.task, self.rule = task, rule
+        cues = (self.run.config["params"] or {}).get("num_cues")
+        self._survey = ThreeTrialSurvey if cues == ThreeTrialSurvey.num_cues else Survey
         self._named, self._loading = model, threading.Lock()
         self._model: TaskModel | None = None
         self._policy = jax.device_put(self.run.policy)
@@ -116,7 +101,7 @@ class Encoder:
                 `budget_range`; a run with neither has its QPs shifted, and 50 leaves them alone.
             bpp: aim for this size instead, by a search over real encodes. The nearest is returned.
             mask: an importance mask (height, width) to use in place of the model.
-            scale: "auto" picks the size from the model and the target; or a factor, where 1 keeps
+            scale: "auto" picks the size that suits the photo's QPs; or a factor, where 1 keeps
                 the size. By default "auto", but 1 with `max_side` or a mask. The file stores the
                 original size, for `bitstream.decode`.
             max_side: shrink it until no side is longer.
@@ -125,15 +110,60 @@ class Encoder:
             format: "hevc" for a raw stream, or "heic", which viewers open.
         """
         check_target(quality, bpp)
-        check_choice("format", format, bitstream.FORMATS)
-        picture = photo if isinstance(photo, np.ndarray) else images.read_rgb(photo)
-        if picture.dtype != np.uint8 or picture.shape[2:] != (3,) or not picture.size:
-            raise InputError(f"a photo must be uint8 (height, width, 3), not {picture.shape}")
-        guide = self.model if mask is None else as_mask("mask", mask, picture.shape[:2])
+        picture, guide = self.guided(photo, mask)
         at = self.coder(picture, guide, scale=scale, max_side=max_side, block=block, format=format)
         if bpp is None:
             return at((DEFAULT_QUALITY if quality is None else quality) / 100)
         return _search(at, bpp)
+
+    def encode_all(
+        self,
+        photos: Sequence[np.ndarray | PathLike],
+        total_size: int | str,
+        *,
+        workers: int | None = None,
+        **options: PyTree,
+    ) -> list[Encoded]:
+        """Code a set of photos at the one price at which their files just fit.
+
+        Args:
+            photos: paths, or arrays as for `encode`.
+            total_size: bytes, or a text such as "2MB". The files come within 2%, and never over.
+            workers: how many photos to work on at once; by default one for each core.
+            **options: `scale`, `max_side`, `block` or `format`, as for `encode`.
+        """
+        coders = [self.rereading(functools.partial(self.guided, p), **options) for p in photos]
+        files = totals.within(coders, totals.in_bytes(total_size), workers)
+        for error in (file for file in files if isinstance(file, InputError)):
+            raise error
+        return [file for file in files if isinstance(file, Encoded)]
+
+    def guided(
+        self, photo: np.ndarray | PathLike, mask: ArrayLike | None = None
+    ) -> tuple[np.ndarray, Guide]:
+        """A photo's uint8 (height, width, 3) pixels, and the model or mask that guides them."""
+        picture = photo if isinstance(photo, np.ndarray) else images.read_rgb(photo)
+        if picture.dtype != np.uint8 or picture.shape[2:] != (3,) or not picture.size:
+            raise InputError(f"a photo must be uint8 (height, width, 3), not {picture.shape}")
+        return picture, self.model if mask is None else as_mask("mask", mask, picture.shape[:2])
+
+    def survey(self, picture: np.ndarray, guide: Guide) -> Survey:
+        """What measures the cues that this run reads."""
+        return self._survey(picture, as_model(guide))
+
+    def rereading(self, read: Callable[[], tuple[np.ndarray, Guide]], **options: PyTree) -> Coder:
+        """`coder` for one photo of many. It holds no pixels between calls, so it reads it again."""
+        survey = None
+
+        def at(level: float) -> Encoded:
+            nonlocal survey
+            picture, guide = read()
+            seen = survey or self.survey(picture, guide)
+            encoded = self.coder(picture, guide, seen, **options)(level)
+            (survey := seen).forget_pixels()
+            return encoded
+
+        return at
 
     @property
     def model(self) -> TaskModel:
@@ -153,7 +183,7 @@ class Encoder:
         max_side: int | None = None,
         block: int | None = None,
         format: bitstream.Format = "hevc",
-    ) -> Callable[[float], Encoded]:
+    ) -> Coder:
         """A picture's files by level, which is quality / 100. The model reads it only once.
 
         Args:
@@ -166,23 +196,35 @@ class Encoder:
             format: likewise.
         """
         sizes.check_size(scale, max_side)
+        check_choice("format", format, bitstream.FORMATS)
         scale = sizes.default_scale(scale, max_side, isinstance(guide, np.ndarray))
-        shape, model = picture.shape[:2], as_model(guide)
+        shape, read, task = picture.shape[:2], as_model(guide).input_size, self.task
         side = self.block_for(block, is_scaled=scale != 1 or max_side is not None)
-        seen = survey or Survey(picture, model)
-        if isinstance(guide, np.ndarray) and self.task.observe_sensitivity:
+        seen = survey or self.survey(picture, guide)
+        if isinstance(guide, np.ndarray) and task.observe_sensitivity:
             raise InputError(f"{self.run.label} needs a classifier; train on masks to give masks")
+        on_view = functools.cache(lambda: self._on_cues(seen, seen.shape, WINDOW, None))
+
+        def size_at(level: float) -> tuple[int, int]:
+            if scale != "auto":
+                return sizes.shrunk(shape, scale, max_side)
+            if self.rule or (task.cues_only and not task.budget_range):
+                best = sizes.for_bytes(shape, read, seen.bytes_at(on_view()(level)), level)
+                return sizes.shrunk(best, 1, max_side)
+            trained = scale_between(task.guide_input or USUAL_INPUT, task.picture_size)
+            return sizes.shrunk(shape, sizes.auto_scale(shape, read, level) * trained, max_side)
 
         @functools.cache
         def planned(size: tuple[int, int]) -> tuple[np.ndarray, Planner]:
             small = images.resize(picture, size)
-            return small, self._planner(small, guide, seen, side)
+            if self.rule or task.cues_only:
+                finest = MIN_QP if side == CTU else _FINEST_QP
+                return small, _whole(self._on_cues(seen, size, side, small), finest, MAX_QP)
+            played = self._played(estimate(small, guide, side, task.qps))
+            return small, _whole(played, task.qps[0], task.qps[-1])
 
         def at(level: float) -> Encoded:
-            factor = scale
-            if factor == "auto":
-                factor = sizes.auto_scale(shape, model.input_size, level) * self._trained_scale()
-            small, qps_at = planned(sizes.shrunk(shape, factor, max_side))
+            small, qps_at = planned(size_at(level))
             qps = qps_at(level)
             stream = bitstream.encode(small, qps, side, original=shape, format=format)
             return Encoded(stream, qps, 8 * len(stream) / (shape[0] * shape[1]))
@@ -201,22 +243,22 @@ class Encoder:
         # Data that names no input size was made at the config's `input_size`.
         return load_model(stored, self.task.guide_input or "trained")
 
-    def _planner(self, picture: np.ndarray, guide: Guide, survey: Survey, block: int) -> Planner:
-        shape, task = picture.shape[:2], self.task
-        if not (self.rule or task.cues_only):
-            planned = self._played(estimate(picture, guide, block, task.qps))
-            return _whole(planned, 0, task.qps[0], task.qps[-1])
-        scale = scale_between(survey.view.shape[:2], shape)
+    def _on_cues(
+        self, survey: Survey, shape: tuple[int, int], block: int, pixels: np.ndarray | None
+    ) -> Planner:
+        """Float QPs for a copy of that shape. Only a policy with a budget needs its pixels."""
+        task, scale = self.task, scale_between(survey.shape, shape)
         if self.rule:
             planned = self.rule.planner(survey, shape, block)
         else:
             seen = estimate_cues(survey, shape, block, task.qps)
-            if task.budget_range:  # its features count the bits that are spent
-                seen = dataclasses.replace(seen, bpp=rate_table(picture, task.qps, block)[None])
+            if task.budget_range and pixels is not None:  # its features count the bits spent
+                seen = dataclasses.replace(seen, bpp=rate_table(pixels, task.qps, block)[None])
             planned = self._played(seen)
-            scale /= self._trained_scale()
+            trained_view = survey.view_size(task.guide_input or USUAL_INPUT)
+            scale /= scale_between(trained_view, task.picture_size)
         # Twice the side makes the same detail's coefficients twice as large, which is 6 QPs.
-        return _whole(planned, 6 * np.log2(scale), MIN_QP if block == CTU else _FINEST_QP, MAX_QP)
+        return lambda level: planned(level) + 6 * np.log2(scale)
 
     def _played(self, picture: coding.Dataset) -> Planner:
         task = self.task
@@ -247,25 +289,23 @@ class Encoder:
             raise InputError(f"{self.run.label} knows only blocks of {self.task.block}")
         return self.task.block
 
-    def _trained_scale(self) -> float:
-        """The side of the training pictures, over that of their model's input."""
-        trained = self.task.picture_size
-        return 1.0 if self.rule else scale_between(self.task.guide_input or USUAL_INPUT, trained)
 
-
-def check_target(quality: float | None, bpp: float | None) -> None:
-    """Refuse a bad quality or size, or both together."""
-    if quality is not None and bpp is not None:
-        raise InputError("give a quality or a bpp, not both")
+def check_target(quality: float | None, bpp: float | None, total_size: str | None = None) -> None:
+    """Refuse a bad quality or size, or two of them together."""
+    given = {"quality": quality, "bpp": bpp, "total_size": total_size}
+    if len(names := [name for name, value in given.items() if value is not None]) > 1:
+        raise InputError(f"give a {names[0]} or a {names[1]}, not both")
+    if total_size is not None:
+        totals.in_bytes(total_size)
     if quality is not None and not 0 <= quality <= 100:
         raise InputError(f"quality must be from 0 to 100, not {quality}")
     if bpp is not None:
         check_positive(bpp=bpp)
 
 
-def _whole(planned: Planner, offset: float, lowest: int, highest: int) -> Planner:
+def _whole(planned: Planner, lowest: int, highest: int) -> Planner:
     def qps(level: float) -> np.ndarray:
-        wanted = planned(level) + offset
+        wanted = planned(level)
         # Rounding only some blocks up lets the size change smoothly.
         dither = np.arange(wanted.size).reshape(wanted.shape) * (5**0.5 - 1) / 2 % 1
         return np.clip(np.floor(wanted + dither), lowest, highest).astype(int)
@@ -273,14 +313,16 @@ def _whole(planned: Planner, offset: float, lowest: int, highest: int) -> Planne
     return qps
 
 
-def _search(at: Callable[[float], Encoded], bpp: float) -> Encoded:
-    low, high, tries = -1.0, 2.0, []
+def _search(at: Coder, bpp: float) -> Encoded:
+    low, high, tries = LOWEST_LEVEL, HIGHEST_LEVEL, []
     for _ in range(_MOST_TRIES):
         level = (low + high) / 2
         tries.append(at(level))
         error = tries[-1].bpp / bpp - 1
         is_stuck = len(tries) > 1 and tries[-1].stream == tries[-2].stream and not 0 < level < 1
-        if abs(error) <= _CLOSE_ENOUGH or (is_stuck and (low == -1 or high == 2)):
+        if abs(error) <= _CLOSE_ENOUGH or (
+            is_stuck and (low == LOWEST_LEVEL or high == HIGHEST_LEVEL)
+        ):
             break
         low, high = (low, level) if error > 0 else (level, high)
     return min(tries, key=lambda encoded: (abs(encoded.bpp - bpp), -encoded.qps.mean()))

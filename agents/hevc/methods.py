@@ -11,8 +11,9 @@ import numpy as np
 from PIL import Image
 
 from agents.hevc import sizes
-from agents.hevc.encoder import FINE_BLOCK, Encoded, Encoder
+from agents.hevc.encoder import FINE_BLOCK, Encoder
 from agents.hevc.rules import Rule
+from agents.hevc.totals import Coder
 from jaxenv import coding
 from jaxenv.coding import bitstream
 from jaxenv.coding.build.measure import luma_of, mask_of, measure
@@ -66,7 +67,7 @@ class Method(NamedTuple):
     learns: bool = False
 
     def defaults(self) -> Json:
-        """As they were tuned for ResNet-18, on the shipped policy's training photos."""
+        """As they were tuned for ResNet-18, on ImageNet photos."""
         return {name: values[0] for name, values in self.choices.items()}
 
 
@@ -103,7 +104,7 @@ def _avif(photo: Photo, side: float, tune: str, chroma: str) -> Files:
         yield len(file.getvalue().partition(b"mdat")[2]), np.asarray(Image.open(file))
 
 
-def _curve(at: Callable[[float], Encoded]) -> Files:
+def _curve(at: Coder) -> Files:
     return (_file(at(level).stream) for level in (_BELOW, *_LEVELS))
 
 
@@ -172,7 +173,7 @@ METHODS = {
         _PLANNED | {"slope": (3.0, 2.2, 3.8), "picture_slope": (0.7, 0.3, 1.2)},
     ),
     "trial rule": Method(
-        _rule, _PLANNED | {"slope": (2.8, 2.0, 3.5), "picture_slope": (1.2, 0.6, 1.8)}
+        _rule, _PLANNED | {"slope": (2.8, 2.0, 3.5), "picture_slope": (None, 1.2, 1.8, 2.4, 3.0)}
     ),
     "agent": Method(_agent, {}, learns=True),
     "scaled agent": Method(_scaled_agent, _PLANNED, learns=True),

@@ -76,13 +76,12 @@ def bd_delta(
 
 
 def matching_sizes(
-    anchor: Sequence[ArrayLike], other: Sequence[ArrayLike], sizes: tuple[float, float]
-) -> tuple[float, float]:
+    anchor: Sequence[ArrayLike], other: Sequence[ArrayLike], sizes: ArrayLike
+) -> np.ndarray:
     """The sizes at which another curve has the losses that the anchor has at these."""
     anchor_loss, anchor_size = _frontier(*anchor)
     losses = np.interp(np.log(sizes), anchor_size[::-1], anchor_loss[::-1])
-    low, high = np.exp(np.interp(losses, *_frontier(*other)))
-    return float(low), float(high)
+    return np.exp(np.interp(losses, *_frontier(*other)))
 
 
 def _frontier(sizes: ArrayLike, losses: ArrayLike) -> tuple[np.ndarray, np.ndarray]:

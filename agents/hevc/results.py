@@ -38,6 +38,7 @@ class Comparison:
         bpp_range: the sizes, at one QP everywhere, that BD-rates cover.
         kinds: each `Score` by its name.
         settings: those that each method used.
+        psnr: like `bpp`; in decibels, over RGB, with each picture enlarged to the original's size.
     """
 
     photos: tuple[str, ...]
@@ -48,6 +49,7 @@ class Comparison:
         default_factory=lambda: {kind.name: kind for kind in (KL, AGREEMENT, TOP1)}
     )
     settings: Mapping[str, Json] = field(default_factory=dict)
+    psnr: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"Comparison({len(self.photos)} photos, judged by {', '.join(self.scores)})"
@@ -75,6 +77,20 @@ class Comparison:
                 rates.append(self._delta(judge, score, method, anchor, sample).rate)
         low, high = np.percentile(rates, (2.5, 97.5))
         return rates[0], float(low), float(high)
+
+    def psnr_at_equal(self, judge: str, score: str, method: str) -> tuple[float, float]:
+        """The mean PSNR of a method and of one QP, over the qualities that its BD-rate covers."""
+
+        def mean(name: str, sizes: np.ndarray) -> float:
+            logs = np.log(self.bpp[name].mean(0))
+            order = np.argsort(logs)
+            return float(
+                np.interp(np.log(sizes), logs[order], self.psnr[name].mean(0)[order]).mean()
+            )
+
+        theirs = np.geomspace(*self.delta(judge, score, method).covered, 20)
+        anchor, own = (self._losses(judge, score, name, 0) for name in (ANCHOR, method))
+        return mean(method, matching_sizes(anchor, own, theirs)), mean(ANCHOR, theirs)
 
     def strongest(self, judge: str, score: str) -> str:
         """Of the methods that learn nothing, the one that needs the fewest bits."""
@@ -127,13 +143,16 @@ class Comparison:
             self._known[judge, score, method] = sizes, totals
         return self._known[judge, score, method]
 
-    def _delta(self, judge: str, score: str, method: str, anchor: str, sample: int) -> Delta:
-        def curve(name: str) -> tuple[np.ndarray, np.ndarray]:
-            sizes, totals = (values[sample] for values in self._resampled(judge, score, name))
-            is_loss = self.kinds[score].is_loss
-            return sizes, np.log(np.maximum(totals, 0) + 1e-12) if is_loss else -totals
+    def _losses(
+        self, judge: str, score: str, method: str, sample: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        sizes, totals = (values[sample] for values in self._resampled(judge, score, method))
+        is_loss = self.kinds[score].is_loss
+        return sizes, np.log(np.maximum(totals, 0) + 1e-12) if is_loss else -totals
 
+    def _delta(self, judge: str, score: str, method: str, anchor: str, sample: int) -> Delta:
+        curve = functools.partial(self._losses, judge, score, sample=sample)
         covered = self.bpp_range
         if anchor != ANCHOR:
-            covered = matching_sizes(curve(ANCHOR), curve(anchor), covered)
+            covered = tuple(matching_sizes(curve(ANCHOR), curve(anchor), covered).tolist())
         return bd_delta(curve(anchor), curve(method), covered)

@@ -14,6 +14,10 @@ from jaxenv.vision.task_model import USUAL_INPUT
 Scale = float | Literal["auto"] | None
 # By level, the side as a share of the model's input. Only `--bpp` goes beyond 0 and 1.
 _LEVELS, _SHARES = (-1, 0, 0.2, 1, 1.3, 2), (0.3, 0.85, 1, 1, 1.3, 3)
+# A file of 1,500 bytes is best 0.96 times as wide as the usual input, for ResNet-18 and for DETR.
+_USUAL_BYTES, _USUAL_SHARE, _GROWTH = 1500, 0.96, 0.38
+_LARGEST_SHARE = 1.3  # of the model's input
+_UNIT = 8
 
 
 def check_size(scale: Scale, max_side: int | None) -> None:
@@ -30,10 +34,29 @@ def default_scale(scale: Scale, max_side: int | None, has_mask: bool) -> float |
 
 
 def auto_scale(shape: tuple[int, int], model_input: tuple[int, int], level: float) -> float:
-    """The factor for a picture's sides that suits a model and a level of quality."""
+    """The factor for a picture's sides that suits a model, where no QPs are known yet."""
     # At low quality a large input has more pixels than the bytes can fill.
     fewer = min(scale_between(model_input, USUAL_INPUT), 1) ** np.clip(1 - level, 0, 1)
     return scale_between(shape, model_input) * float(fewer * np.interp(level, _LEVELS, _SHARES))
+
+
+def for_bytes(
+    shape: tuple[int, int], model_input: tuple[int, int], size: float, level: float
+) -> tuple[int, int]:
+    """The (height, width) that makes the most of `size` bytes, and never a larger one."""
+    read = scale_between(USUAL_INPUT, model_input)
+    small = min(read, 1)
+    side = small * _USUAL_SHARE * (size / small**2 / _USUAL_BYTES) ** _GROWTH
+    most = read * max(_LARGEST_SHARE, np.interp(level, _LEVELS, _SHARES))
+    factor = scale_between(shape, USUAL_INPUT) * min(side, most)
+    if factor >= 1:
+        return shape
+    # HEVC pads a picture to whole coding units, and codes that too.
+    height, width = (
+        min(_UNIT * round(side / _UNIT) if side > 12 * _UNIT else side, whole)
+        for side, whole in zip(scaled(shape, factor), shape, strict=True)
+    )
+    return height, width
 
 
 def shrunk(shape: tuple[int, int], factor: float, max_side: int | None = None) -> tuple[int, int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -41,6 +42,7 @@ class Batch:
         endings: of the files that each picture gets. The first names the result.
         settings: all that decides the results besides their inputs, in JSON's types.
         inputs: for a picture, what else it is made from: files, or choices made for its folder.
+        prepare: work on the whole set, done first if any result is not up to date.
         overwrite: also replace our results of other settings or other pictures.
         workers: how many pictures to work on at once; by default one for each core.
     """
@@ -49,6 +51,7 @@ class Batch:
     endings: Sequence[str]
     settings: Json = field(default_factory=dict)
     inputs: Callable[[Path], Mapping[str, object]] = lambda _: {}
+    prepare: Callable[[], object] | None = None
     overwrite: bool = False
     workers: int | None = None
 
@@ -62,7 +65,9 @@ class Batch:
         if not self.overwrite:
             for job in jobs:
                 _check_same_work(job, settings, manifest.folder)
-        else:
+        if self.prepare and (self.overwrite or not self._are_current(jobs, settings, manifest)):
+            self.prepare()
+        if self.overwrite:
             is_resumed = any(record.settings is None for record in earlier)
             old = [r for r in earlier if r.settings and not (is_resumed and r.settings == settings)]
             manifest.withdraw(old)
@@ -101,17 +106,20 @@ class Batch:
             check_output(parent / ".result", overwrite=True)
         return jobs
 
+    def _inputs(self, job: _Job) -> Json:
+        given = {"picture": job.picture, **self.inputs(job.picture)}
+        return {k: content_hash(v) if isinstance(v, Path) else v for k, v in given.items()}
+
+    def _are_current(self, jobs: list[_Job], settings: Json, manifest: Manifest) -> bool:
+        with contextlib.suppress(InputError):
+            return all(_is_current(job, self._inputs(job), settings, manifest) for job in jobs)
+        return False
+
     def _updated(
         self, job: _Job, settings: Json, manifest: Manifest
     ) -> tuple[Outcome, Json, dict[str, bytes]]:
-        given = {"picture": job.picture, **self.inputs(job.picture)}
-        inputs = {k: content_hash(v) if isinstance(v, Path) else v for k, v in given.items()}
-        files = [job.stem + ending for ending in job.endings]
-
-        def is_current(record: Record | None) -> bool:
-            return record is not None and (record.inputs, record.settings) == (inputs, settings)
-
-        if all(is_current(manifest.writer_of(file)) for file in files):
+        inputs, files = self._inputs(job), [job.stem + ending for ending in job.endings]
+        if _is_current(job, inputs, settings, manifest):
             return Outcome("kept", str(manifest.folder / files[0])), inputs, {}
         for file in filter(manifest.is_foreign, files):
             known = manifest.newest(file)
@@ -138,6 +146,11 @@ def output_stems(names: Sequence[str]) -> dict[str, str]:
         if longer == stems:
             return stems
         stems = longer
+
+
+def _is_current(job: _Job, inputs: Json, settings: Json, manifest: Manifest) -> bool:
+    records = (manifest.writer_of(job.stem + ending) for ending in job.endings)
+    return all(r is not None and (r.inputs, r.settings) == (inputs, settings) for r in records)
 
 
 def _source(picture: Path, folder: Path) -> str:

@@ -97,7 +97,11 @@ class Classifier:
 
     def sensitivity(self, picture: np.ndarray) -> np.ndarray:
         """float32 `input_size`: the KL divergence for each unit of squared error at each pixel."""
-        return np.asarray(_sensitivity(self._weights, self._input(picture)))
+        return self.analyze(picture)[1]
+
+    def analyze(self, picture: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`predict` and `sensitivity` at once."""
+        return jax.device_get(_analyze(self._weights, self._input(picture)))
 
     def distortion(self, output: np.ndarray, original: np.ndarray) -> float:
         """The KL divergence between two results of `predict`."""
@@ -169,10 +173,10 @@ def _fisher_probes(logits: jax.Array, count: int) -> jax.Array:
 
 
 @jax.jit
-def _sensitivity(weights: Weights, pictures: jax.Array) -> jax.Array:
+def _analyze(weights: Weights, pictures: jax.Array) -> tuple[jax.Array, jax.Array]:
     logits, pull_back = jax.vjp(lambda x: _logits(weights, x), pictures.astype(jnp.float32))
     (gradients,) = jax.vmap(pull_back)(_fisher_probes(logits, _PIXEL_PROBES))
-    return (gradients**2).sum((1, -1)).mean(0) / 2
+    return logits, (gradients**2).sum((1, -1)).mean(0) / 2
 
 
 @jax.jit

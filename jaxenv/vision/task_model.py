@@ -41,6 +41,13 @@ class TaskModel(Protocol):
         """How far a coded picture's output is from the original's: 0 or more, 1 if half is lost."""
 
 
+def analyzed(model: TaskModel, picture: np.ndarray) -> tuple[object, np.ndarray]:
+    """A picture's output and its sensitivity. Our own models get both from one pass."""
+    if "analyze" in vars(type(model)):  # a subclass may have changed either
+        return model.analyze(picture)  # type: ignore[attr-defined]
+    return model.predict(picture), model.sensitivity(picture)
+
+
 class MaskModel:
     """Stands in for a model where a uint8 (height, width) mask says what matters."""
 

@@ -40,7 +40,7 @@ class Head(NamedTuple):
 
 
 def _array(batch: Tensor) -> np.ndarray:
-    return batch[0].float().cpu().numpy()
+    return batch[0].detach().float().cpu().numpy()
 
 
 def _class_terms(logits: Tensor) -> Tensor:

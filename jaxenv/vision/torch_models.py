@@ -82,18 +82,19 @@ class TorchModel:
 
     def sensitivity(self, picture: np.ndarray) -> np.ndarray:
         """float32 `input_size`, from the gradients of a few random sums of the outputs."""
-        pixels, random, squares = (
-            self._input(picture).requires_grad_(),
-            np.random.RandomState(0),
-            [],
-        )
+        return self.analyze(picture)[1]
+
+    def analyze(self, picture: np.ndarray) -> tuple[object, np.ndarray]:
+        """`predict` and `sensitivity` at once."""
+        pixels = self._input(picture).requires_grad_()
+        random, squares = np.random.RandomState(0), []
         with self._torch.enable_grad():
-            terms = self._head.terms(self._forward(pixels))
+            terms = self._head.terms(batch := self._forward(pixels))
             for _ in range(_PROBES):
                 signs = terms.new_tensor(random.choice([-1, 1], tuple(terms.shape)))
                 (gradients,) = self._torch.autograd.grad(terms, pixels, signs, retain_graph=True)
                 squares.append(np.square(gradients[0].permute(1, 2, 0).cpu().numpy() / self._std))
-        return np.mean(squares, 0).sum(-1)
+        return self._head.output(batch), np.mean(squares, 0).sum(-1)
 
     def distortion(self, output: object, original: object) -> float:
         """How far one result of `predict` is from another."""

@@ -1,6 +1,7 @@
 """The obvious call from Python and the bare command train the same way."""
 
 import dataclasses
+import shutil
 from pathlib import Path
 
 import jax
@@ -20,7 +21,7 @@ from agents.model_based import ModelBased
 from agents.pixel_a2c import PixelA2C
 from agents.ppo import PPO
 from agents.pqn import PQN
-from agents.tasks import base
+from agents.tasks import base, default_task
 from agents.tasks.learners import built_in
 from agents.training import config, fit
 from agents.world_model import WorldModel
@@ -79,6 +80,14 @@ def test_on_a_recording(tmp_path, monkeypatch):
     check_same("world-model", ("--data", "data", *NO_SPLIT), [WorldModel()], sequences.load("data"))
 
 
+def test_inside_a_world_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "formats/v1", tmp_path / "v1"))
+    task = default_task("model:runs/world_model")
+    env, params = task.learners()["ppo"].env, task.training_params()
+    learners = [kind(env) for kind in (PPO, PQN, DQN, Hierarchy)]
+    check_same("model:runs/world_model", (), learners, params)
+
+
 @pytest.mark.parametrize(
     ("name", "kinds"), [("CartPole-v1", (PQN, PPO)), ("Pendulum-v1", (PPO, PQN))]
 )
@@ -101,10 +110,10 @@ def test_a_default_build_and_its_params_are_the_shipped_policys_recipe(recipe):
     shipped, params = runs.shipped(), coding.Params(recipe)
     task, described = runs.task_of(shipped), params.describe()
     assert (recipe.block, recipe.qps, recipe.grid, len(recipe)) == (32, task.qps, (2, 2), 8)
-    for name in ("distortion", "cues_only", "weight_range"):
-        assert described[name] == shipped.config["task"][name]
+    for name in ("distortion", "cues_only", "num_cues", "weight_range"):
+        assert described[name] == shipped.config["params"][name]
     many = params.with_source(dataclasses.replace(params.source, count=700))
-    ours = dataclasses.replace(AllActions(coding).resolved(many), pixel_bands=1)
+    ours = AllActions(coding).resolved(many)
     assert dataclasses.replace(ours, precision=shipped.agent.precision) == shipped.agent
 
 

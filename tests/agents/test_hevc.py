@@ -1,21 +1,28 @@
 import json
 import sys
+from pathlib import Path
 
 import bjontegaard
 import numpy as np
 import pytest
 import skimage.data
 import toys
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import Image
 from scipy.special import softmax
 from scipy.stats import entropy
+from skimage.metrics import peak_signal_noise_ratio
 
 from agents import hevc, runs
+from agents.hevc import totals
 from agents.hevc.methods import METHODS
 from jaxenv.coding import bitstream
-from jaxenv.coding.build import Classifier
+from jaxenv.coding.build import Classifier, load_model
+from jaxenv.coding.build.survey import Survey
 from jaxenv.core import InputError, InputWarning
 from jaxenv.io import images
+from jaxenv.vision.detections import Detections, objects_lost
 
 
 def test_bd_rate_on_worked_examples():
@@ -56,6 +63,18 @@ def test_the_lead_over_the_strongest_rival_covers_the_anchors_quality():
     assert (lead.rate, *lead.covered) == pytest.approx((-0.2, 0.015, 0.075))
 
 
+def test_psnr_is_compared_at_equal_quality_for_the_model():
+    """The agent needs half the bytes, and has 1 dB less at any size. A doubling gives 3 dB."""
+    sizes = np.geomspace(0.01, 0.5, 6)[None]
+    bpp = {"one QP": sizes, "agent": sizes / 2}
+    psnr = {"one QP": 40 + 3 * np.log2(sizes), "agent": 39 + 3 * np.log2(sizes / 2)}
+    scores = {"judge": {"kl": dict.fromkeys(bpp, 1 / sizes)}}
+    ours, theirs = hevc.Comparison(("a",), bpp, scores, psnr=psnr).psnr_at_equal(
+        "judge", "kl", "agent"
+    )
+    assert (theirs, ours - theirs) == pytest.approx((40 + 1.5 * np.log2(0.03 * 0.15), -4))
+
+
 def test_the_interval_covers_the_true_rate_95_times_in_100(monkeypatch):
     """Each photo saves a random share of its bits at every size, 30% on average."""
     monkeypatch.setattr(hevc.results, "_RESAMPLES", 150)
@@ -83,6 +102,7 @@ def test_a_size_is_met(tiny_model):
     for target in (0.15, 0.6):
         assert encoder.encode(picture, bpp=target, scale=1).bpp == pytest.approx(target, rel=0.1)
     assert (encoder.encode(picture, bpp=1e-4, scale=1).qps == 51).all()
+    assert "CC BY-SA 4.0" in (runs.shipped().folder / "CREDITS.md").read_text(encoding="utf-8")
     assert sum(path.stat().st_size for path in runs.shipped().folder.rglob("*")) < 2e6
 
 
@@ -115,6 +135,8 @@ def test_compare_measures_real_files(tmp_path, cli, tiny_model):
     before, after = ([softmax(judge.predict(x)) for x in each] for each in (originals, coded))
     assert curve[-1] == pytest.approx(entropy(before, after, axis=1).mean(), rel=0.02)
     assert 0 < curve[0] < curve[-1]
+    psnr = np.mean([*map(peak_signal_noise_ratio, originals, coded)])
+    assert summary["psnr"]["one QP"][-1] == pytest.approx(psnr, abs=0.01)
     assert "do not overlap" in printed  # this judge gives every photo one class at every size
     assert (tmp_path / "curves.png").exists()
 
@@ -166,7 +188,8 @@ def test_a_large_photo_costs_what_its_small_copy_does(own_model):
     coded, small = (encoder.encode(x) for x in (large, images.resize(large, (90, 120))))
     assert len(coded.stream) < 1.3 * len(small.stream)
     assert bitstream.decode(coded.stream).shape == large.shape
-    assert bitstream.decode(coded.stream, restore=False).shape == (56, 74, 3)
+    height, width, _ = bitstream.decode(coded.stream, restore=False).shape
+    assert width / height == pytest.approx(4 / 3, rel=0.03) and 40 < height <= 1.3 * 56
     limited = encoder.encode(large, max_side=101, format="heic").stream
     assert bitstream.decode(limited, restore=False).shape == (74, 100, 3)
     assert encoder.encode(large, bpp=0.02, scale="auto").bpp == pytest.approx(0.02, rel=0.1)
@@ -177,6 +200,108 @@ def test_a_large_photo_costs_what_its_small_copy_does(own_model):
 def test_a_tiny_or_thin_photo_is_never_enlarged(own_model, shape):
     stream = hevc.Encoder(model=own_model).encode(toys.photo(*shape), scale="auto").stream
     assert bitstream.decode(stream, restore=False).shape == (*shape, 3)
+
+
+def test_a_run_on_the_cues_of_format_2_chooses_the_qps_that_it_did(own_model):
+    encoder = hevc.Encoder(Path(__file__).parents[1] / "formats/v2/runs/cues", own_model)
+    picture = skimage.data.astronaut()[:128, :128]
+    qps = encoder.encode(picture, 30, block=32, scale=1).qps
+    assert np.mean(qps == [[42, 42, 42, 51]] * 2 + [[42, 42, 51, 51]] * 2) > 0.85
+    # That release placed chroma half a pixel away, which moves the errors a little.
+    cues = [0.703, 0.756, 0.762, 0.975, 1.427, 0.336, -0.558, 0.225, 0.959, 0.567, 0.138]
+    assert encoder.survey(picture, encoder.model).cues((128, 128), 32)[0] == pytest.approx(
+        cues, abs=0.05
+    )
+    assert bitstream.decode(encoder.encode(picture).stream).shape == picture.shape
+
+
+def test_the_cues_take_one_trial_and_one_reading_of_the_original(own_model):
+    model, read = load_model(own_model), []
+    predict = model.predict
+    model.predict = lambda picture: read.append(picture.shape) or predict(picture)
+    hevc.Encoder(model=model).encode(skimage.data.astronaut(), bpp=0.02)
+    assert sorted(read) == [(64, 64, 3), (512, 512, 3)]
+
+
+def test_a_detectors_cues_count_its_classes_and_what_the_trial_made_up():
+    class Finder:
+        name, input_size, scores = "finder", (576, 576), ()
+        distortion = staticmethod(objects_lost)
+
+        def predict(self, picture):
+            classes = np.array([3, 3, 5] if len(picture) == 512 else [3, 3, 7, 8])
+            return Detections(np.ones((len(classes), 4)), classes, np.ones(len(classes)))
+
+        def sensitivity(self, picture):
+            return np.array([[9.0, 1.0]])
+
+    survey = Survey(skimage.data.astronaut(), Finder())
+    cues = np.exp(survey.cues((64, 64), 32)) - 0.02
+    assert survey.shape == (360, 360)
+    assert cues[0, 0] / cues[1, 0] == pytest.approx(3, rel=0.1)
+    assert cues[0, [4, 5, 8, 9]] == pytest.approx([1, 2, np.e, 3], rel=1e-4)
+
+
+def test_a_photo_that_gets_more_bytes_is_coded_larger(own_model):
+    encoder, busy = hevc.Encoder(model=own_model), skimage.data.astronaut()
+    plain = images.resize(images.resize(busy, (3, 3)), busy.shape[:2])
+    sides = [
+        len(bitstream.decode(encoder.encode(picture, quality).stream, restore=False))
+        for picture, quality in ((plain, 20), (busy, 20), (busy, 100))
+    ]
+    assert sides[0] < sides[1] <= sides[2] <= 1.3 * 64 + 1
+
+
+@given(st.integers(0, 99), st.integers(8, 300), st.floats(0.05, 0.95))
+@settings(max_examples=40)
+def test_a_total_size_is_nearly_filled_and_never_passed(seed, count, share):
+    """Each file grows in steps of 3%, at its own pace."""
+    random = np.random.RandomState(seed)
+
+    def coder(size, growth):
+        def at(level):
+            octets = int(size * 1.03 ** np.floor(growth * level / 0.03))
+            return hevc.Encoded(bytes(octets), np.array(level), 0)
+
+        return at
+
+    coders = [coder(random.uniform(300, 900), random.uniform(1, 3)) for _ in range(count)]
+    least, most = (sum(len(at(level).stream) for at in coders) for level in (-1, 2))
+    total = int(least * (most / least) ** share)
+    files = totals.within(coders, total, workers=1)
+    assert 0.98 * total <= sum(len(file.stream) for file in files) <= total
+    assert np.ptp([file.qps for file in files]) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("text", "count"), [("2MB", 2_000_000), ("1.5 kib", 1536), ("800k", 800_000), (".1GB", 10**8)]
+)
+def test_a_total_size_is_read_as_people_write_it(text, count):
+    assert totals.in_bytes(text) == totals.in_bytes(count) == count
+
+
+def test_a_folder_fits_a_total_size_also_after_it_changes(own_model, tmp_path, cli, refused):
+    (photos := tmp_path / "photos").mkdir()
+    names = ("astronaut", "coffee", "chelsea", "rocket", "camera")
+    for name in names[:4]:
+        Image.fromarray(getattr(skimage.data, name)()).save(photos / f"{name}.jpg")
+    command = ("encode", photos, "-o", "coded", "--model", own_model, "--total-size")
+
+    def total():
+        return sum(path.stat().st_size for path in Path("coded").glob("*.hevc"))
+
+    assert "take at least" in refused(*command, 100) and not total()
+    assert "must be like" in refused(*command, "big")
+    assert "not both" in refused(*command, "3kB", "--quality", 1)
+    cli(*command, "3kB")
+    assert 2940 <= total() <= 3000
+    files = hevc.Encoder(model=own_model).encode_all(sorted(photos.iterdir()), 3000)
+    assert files[0].stream == Path("coded/astronaut.hevc").read_bytes()
+    assert "Kept the results of 4" in cli(*command, 3000)
+    Image.fromarray(skimage.data.camera()).save(photos / "camera.jpg")
+    (photos / "broken.jpg").write_text("no")
+    assert "skipped 1 of 6" in refused(*command, "3kB")
+    assert 2940 <= total() <= 3000 and len([*Path("coded").glob("*.hevc")]) == 5
 
 
 def test_heic_results_among_the_photos_are_not_coded_again(own_model, tmp_path, cli, refused):

@@ -20,7 +20,7 @@ from agents.dqn import DQN
 from agents.pixel_a2c import PixelA2C
 from agents.ppo import PPO
 from agents.pqn import PQN
-from agents.training.engine import DeviceEngine
+from agents.training.device_engine import DeviceEngine
 from agents.training.sweeps import Member
 from agents.world_model import WorldModel
 from jaxenv import coding, coloring, sequences

@@ -74,7 +74,6 @@ def test_a_toml_file_stands_for_flags_and_seeds_train_together(tmp_path, cli, re
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (("trian",), "did you mean 'train'"),
         (("train", "codeing"), "did you mean 'coding'"),
         (("train", "coding", "--total-step", 1), "did you mean '--total-steps'"),
         (("train", "coding", "--total-steps", 0), "total_steps must be above 0"),
@@ -186,6 +185,11 @@ def test_the_hierarchy_trains_saves_and_records(tmp_path, cli, data, env, option
 @pytest.mark.parametrize("command", _COMMANDS)
 def test_each_commands_help_has_an_example(cli, command):
     assert f"Example: jaxenv {command}" in " ".join(cli(*command.split(), "--help").split())
+
+
+def test_a_mistyped_command_is_named_beside_the_real_ones(cli):
+    printed = cli("trian", "coding", status=2)
+    assert "trian" in printed and "train, evaluate" in printed
 
 
 def test_the_first_help_imports_nothing_heavy():

@@ -136,7 +136,7 @@ def test_small_blocks_own_qps_and_views_build_and_merge(tmp_path, cli, refused, 
         )
     cli("merge", tmp_path / "1", tmp_path / "2", "-o", tmp_path / "all")
     dataset = coding.load(tmp_path / "all")
-    assert (dataset.block, dataset.qps, dataset.cues.shape) == (16, (12, 30, 45), (4, 24, 11))
+    assert (dataset.block, dataset.qps, dataset.cues.shape) == (16, (12, 30, 45), (4, 24, 10))
     assert dataset.sources == ("0.png", "0.png", "1.png", "1.png") and len({*dataset.hashes()}) == 4
     picture = images.resize(toys.photo(), (64, 96))
     assert dataset.bpp[0, 1].sum() * 16**2 / 8 == pytest.approx(

@@ -15,10 +15,11 @@ import numpy as np
 
 import jaxenv
 from jaxenv.codec import x265
-from jaxenv.coding.build.measure import QUICK_QPS, measure
+from jaxenv.coding.build.measure import QUICK_QPS, RECIPE_QPS, measure
 from jaxenv.coding.build.photos import find_masks, find_photos, read_mask
+from jaxenv.coding.build.survey import Survey
 from jaxenv.coding.dataset import Dataset, concatenate, load
-from jaxenv.coding.grid import CTU, PAPER_QPS, PAPER_SIZE, check_block, checked_qps, grid_of
+from jaxenv.coding.grid import CTU, PAPER_QPS, PAPER_SIZE, check_block, checked_qps
 from jaxenv.core.errors import InputError, check_choice, check_positive
 from jaxenv.core.memory import check_memory
 from jaxenv.core.types import Json
@@ -31,7 +32,7 @@ from jaxenv.vision.task_model import USUAL_INPUT, Guide, TaskModel
 
 Preset = Literal["default", "paper"]
 MAX_SIDE = 4096
-_PRESETS = {"default": (32, tuple(range(18, 52, 3)), 4), "paper": (CTU, PAPER_QPS, 1)}
+_PRESETS = {"default": (32, RECIPE_QPS, 4), "paper": (CTU, PAPER_QPS, 1)}
 _SMALLEST_CROP = 0.6
 _CACHED = re.compile(r"(photo-[0-9a-f]{32}|\.partial-[0-9a-f]{12})\.safetensors(\.lock)?")
 
@@ -62,12 +63,12 @@ def build_dataset(
         model: what will read the pictures, as for `load_model`.
         masks: a folder with an importance mask for each photo, used instead of the model.
         preset: what gives the next settings their defaults. "default" is the shipped policy's
-            recipe: the model's input size, blocks of 32, QPs 18 to 51 in steps of 3, and 4 views.
-            "paper" is 576x576, blocks of 64, QPs 22 to 51, and one view.
+            recipe: about the model's input size, blocks of 32, QPs 18 to 51 in steps of 3, and
+            4 views. "paper" is 576x576, blocks of 64, QPs 22 to 51, and one view.
         size: (height, width), multiples of the block.
         block: the side of the blocks that get a QP each: 64, 32 or 16.
         qps: the rising QPs to choose from, from 0 to 51.
-        every_qp: with the paper's blocks and QPs, code all 30 in place of interpolating from seven.
+        every_qp: with a preset's blocks and QPs, code at each QP in place of interpolating.
         views: pictures to make of each photo: itself, then random crops, every other one mirrored.
         bit_depth: how many bits of a 16-bit photo are in use; by default its folder decides.
         group_by_folder: photos in one subfolder share a source, so `split` keeps them together.
@@ -85,8 +86,9 @@ def build_dataset(
     paths = find_photos([photos])
     reader = None if masks else load_model(model)
     if size is None:
-        read = reader.input_size if reader else USUAL_INPUT
-        rows, columns = grid_of(*((PAPER_SIZE,) * 2 if preset == "paper" else read), block)
+        seen = Survey.view_size(reader.input_size if reader else USUAL_INPUT)
+        sides = (PAPER_SIZE,) * 2 if preset == "paper" else seen
+        rows, columns = (max(round(side / block), 1) for side in sides)
         size = rows * block, columns * block
     if len(size) != 2 or any(side % block or not block <= side <= MAX_SIDE for side in size):
         raise InputError(f"size must be two multiples of {block}, up to {MAX_SIDE}, not {size}")
@@ -109,8 +111,8 @@ def build_dataset(
     }
     if whites := images.whites_near(paths.values(), bit_depth):
         recipe["whites"] = whites
-    if quick := not every_qp and (block, qps) == (CTU, PAPER_QPS):
-        recipe["measured_qps"] = list(QUICK_QPS)
+    if quick := not every_qp and (block, qps) in QUICK_QPS:
+        recipe["measured_qps"] = list(QUICK_QPS[block, qps])
     # Results are filed by content, so an edited photo or model or a changed setting is never stale.
     settings = json.dumps([recipe, block, qps]).encode()
     if reader and cache and not recipe["model_sha256"]:

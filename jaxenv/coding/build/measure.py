@@ -20,7 +20,12 @@ from jaxenv.vision.task_model import USUAL_INPUT, Guide, as_model
 
 # These bring the tables to one scale, on which a weight of 0.1 picks QPs near the middle.
 _SCALES = {"masked_error": 0.1, "squared_error": 0.01, "calibrated": 10}
-QUICK_QPS = (22, 28, 33, 38, 43, 47, 51)
+RECIPE_QPS = tuple(range(18, 52, 3))
+# For a preset's blocks and QPs, those that are enough to interpolate the rest from.
+QUICK_QPS = {
+    (CTU, PAPER_QPS): (22, 28, 33, 38, 43, 47, 51),
+    (32, RECIPE_QPS): (18, 27, 33, 39, 45, 51),
+}
 _PROBE_QP = 43  # sensitivity is the task distortion for each bit spent at this QP
 # A picture's real distortion is noisy from one QP to the next, so the damage keeps a small say.
 _CALIBRATION = 0.85
@@ -35,10 +40,10 @@ def measure(
 ) -> Dataset:
     """Code a uint8 (height, width, 3) picture, with sides in whole blocks, at every QP.
 
-    With `quick`, which is for the paper's QPs, it is coded at `QUICK_QPS` and interpolated.
+    With `quick`, which is for a preset's QPs, it is coded at `QUICK_QPS` and interpolated.
     """
     shape, model = picture.shape[:2], as_model(guide)
-    survey, coded_qps = Survey(picture, model), QUICK_QPS if quick else qps
+    survey, coded_qps = Survey(picture, model), QUICK_QPS[block, tuple(qps)] if quick else qps
     streams = [bitstream.encode(picture, qp, block) for qp in coded_qps]
     decoded = [bitstream.decode(stream) for stream in streams]
     sizes = between_qps(np.array([[len(stream)] for stream in streams]), coded_qps, qps)
