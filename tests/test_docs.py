@@ -106,8 +106,8 @@ sys.modules.update(dict.fromkeys(missing.split()))
 sys.path.append({str(ROOT / "benchmarks")!r})
 import accelerator, golden
 from jaxenv import coding, coloring
-accelerator.default_agent("coding", coding.Params(coding.sample_dataset()))
-accelerator.default_agent("coloring", coloring.Params(coloring.touching_cells(1)))
+accelerator.PQN(coding).resolved(coding.Params(coding.sample_dataset()))
+accelerator.Counterfactual(coloring).resolved(coloring.Params(coloring.touching_cells(1)))
 golden.coding_dataset()
 print(*accelerator.population(1, 0))
 """

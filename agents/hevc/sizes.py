@@ -17,6 +17,8 @@ _LEVELS, _SHARES = (-1, 0, 0.2, 1, 1.3, 2), (0.3, 0.85, 1, 1, 1.3, 3)
 # A file of 1,500 bytes is best 0.96 times as wide as the usual input, for ResNet-18 and for DETR.
 _USUAL_BYTES, _USUAL_SHARE, _GROWTH = 1500, 0.96, 0.38
 _LARGEST_SHARE = 1.3  # of the model's input
+# A model resizes any other size again, which costs a small input about 6% of the bytes.
+_NEAR = 0.71, 1.05
 _UNIT = 8
 
 
@@ -49,6 +51,13 @@ def for_bytes(
     side = small * _USUAL_SHARE * (size / small**2 / _USUAL_BYTES) ** _GROWTH
     most = read * max(_LARGEST_SHARE, np.interp(level, _LEVELS, _SHARES))
     factor = scale_between(shape, USUAL_INPUT) * min(side, most)
+    exact = scale_between(shape, model_input)
+    if (
+        read <= 1
+        and scaled(shape, exact) == tuple(model_input)
+        and _NEAR[0] < side / read < _NEAR[1]
+    ):
+        return shrunk(shape, exact)
     if factor >= 1:
         return shape
     # HEVC pads a picture to whole coding units, and codes that too.

@@ -15,7 +15,7 @@ from scipy.stats import entropy
 from skimage.metrics import peak_signal_noise_ratio
 
 from agents import hevc, runs
-from agents.hevc import totals
+from agents.hevc import sizes, totals
 from agents.hevc.methods import METHODS
 from jaxenv.coding import bitstream
 from jaxenv.coding.build import Classifier, load_model
@@ -240,6 +240,12 @@ def test_a_detectors_cues_count_its_classes_and_what_the_trial_made_up():
     assert survey.shape == (360, 360)
     assert cues[0, 0] / cues[1, 0] == pytest.approx(3, rel=0.1)
     assert cues[0, [4, 5, 8, 9]] == pytest.approx([1, 2, np.e, 3], rel=1e-4)
+
+
+def test_a_size_near_the_models_own_becomes_it():
+    found = [sizes.for_bytes((576, 576), (224, 224), size, 0.5)[0] for size in (400, 900, 3000)]
+    assert found == [128, 224, 280]
+    assert sizes.for_bytes((576, 768), (224, 224), 900, 0.5) == (152, 208)
 
 
 def test_a_photo_that_gets_more_bytes_is_coded_larger(own_model):
