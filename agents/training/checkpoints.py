@@ -1,4 +1,8 @@
-"""The whole training state, by name, written in the background. The newest whole one is kept."""
+"""The whole training state, by name, written in the background. The newest whole one is kept.
+
+Orbax's CheckpointManager is not used, as it cannot restore a tree that lies directly in a step's
+folder, as those of format 2 do.
+"""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from jaxenv.core.types import PyTree, Tree, Weights
 
 
 def muon(settings: GradientSettings, rate: float | jax.Array) -> optax.GradientTransformation:
-    """It works on a few stacks of arrays, which compile far sooner than each array alone."""
+    """It works on a few stacks of arrays, which take fewer operations than each array alone."""
     matrices = optax.contrib.MuonDimensionNumbers(1, 2)
     orthogonal = optax.contrib.muon(
         rate,
