@@ -6,17 +6,13 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Self, get_args
 
-import jax
-import jax.numpy as jnp
-
 from agents.networks.architectures import Architecture
-from agents.networks.policies import Network
 from agents.training.gradients import GradientSettings, TrainState
 from agents.training.learner import Agent, Pace
-from jaxenv.core import Discrete, EnvParams, platform
+from jaxenv.core import EnvParams, platform
 from jaxenv.core.errors import check_choice, check_fraction, check_positive
 from jaxenv.core.settings import auto
-from jaxenv.core.types import Json, Tree, Weights, traits_of
+from jaxenv.core.types import Json, traits_of
 
 _FEW_EXAMPLES = 32
 _MOST_MINIBATCHES = 9
@@ -128,13 +124,3 @@ class QAgent(RolloutAgent):
         # Dueling would shift a user's outputs by one, and with them any mask of actions.
         best = {"dueling": self.network is None, "final_epsilon": 0.3} if is_tabulated else {}
         return super().defaults(params) | best
-
-    def act(self, policy: Weights, observation: Tree, params: object) -> jax.Array:
-        """The action of highest value, int32 with the observation's leading axes."""
-        return self.q_network(params).apply(policy, observation).argmax(-1).astype(jnp.int32)
-
-    def q_network(self, params: object) -> Network:
-        """Its `apply(policy, observation)` gives float32 (..., actions) values."""
-        space, actions = self.env.observation_space(params), self._action_space(params, Discrete).n
-        layers = self.hidden, self.architecture, self.dtype, self.network
-        return Network(space, actions, *layers, dueling=self.dueling)
