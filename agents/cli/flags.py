@@ -19,6 +19,7 @@ from agents.tasks.control import JaxTask
 from agents.training import Learner, config
 from agents.training.cluster import Launch
 from agents.training.folder import RunFolder
+from agents.training.learner import field_names
 from jaxenv.core.errors import InputError, check_choice, check_positive, check_seed, first_line
 from jaxenv.core.imports import find
 from jaxenv.core.settings import fallbacks, filled, unresolved
@@ -181,7 +182,7 @@ def parse(arguments: list[str]) -> Parsed:
     task = filled(task, {name: values[0] for name, values in options.swept.items()})
     parts = {"network": options.network, "optimizer": options.optimizer}
     for part, named in parts.items():
-        if named and not hasattr(learner, part):
+        if named and part not in field_names(learner):
             raise InputError(f"--agent {name} takes no --{part}")
     learner = dataclasses.replace(learner, **{k: find(v) for k, v in parts.items() if v})
     return Parsed(options, task, learner, init)

@@ -38,7 +38,7 @@ class Rule:
         costs = survey.pooled(survey.weights(), shape, block)
         whole = survey.sensitivity.mean() / _USUAL_SENSITIVITY
         if self.trial:
-            bpp, error, distortion, _ = survey.trial()
+            bpp, error, distortion, *_ = survey.trial()
             damage = survey.damage(error) + 1e-6
             shares = survey.pooled(
                 np.stack([damage / damage.mean(), bpp / bpp.mean()]), shape, block

@@ -148,7 +148,7 @@ class Runner:
             return np.asarray(action).item() + self._first_action
         return np.array(action)
 
-    def _play(self, action: jax.Array) -> float:
+    def _play(self, action: ArrayLike) -> float:
         observation, reward, terminated, truncated, _ = self.env.step(action)
         self._return, self._length = self._return + float(reward), self._length + 1
         if terminated or truncated:

@@ -16,6 +16,7 @@ from agents.tasks.base import Data, DatasetTask, Task
 from agents.tasks.control import GymnaxTask, JaxTask
 from agents.training import Agent, Learner, Run, config, sweeps
 from agents.training.folder import RunFolder
+from agents.training.learner import field_names
 from agents.training.run import best_member
 from agents.training.scores import Report, Scores, seed_rows
 from agents.training.trees import check_fits, named, with_named
@@ -84,7 +85,7 @@ def load(
             check_choice("agent", stored["agent"], learners)
         learner = config.with_settings(learner or learners[stored["agent"]], stored["settings"])
         if network is not None:
-            check_choice("setting", "network", config.field_names(learner))
+            check_choice("setting", "network", field_names(learner))
     if network is not None:
         learner = dataclasses.replace(learner, network=find(network))  # type: ignore[call-arg]
     return Run(learner, stored, store.path, params)

@@ -8,7 +8,8 @@ import importlib
 import jaxenv
 from agents.tasks.base import Task
 from agents.tasks.control import JaxTask
-from agents.training import Learner, config
+from agents.training import Learner
+from agents.training.learner import field_names
 from jaxenv.core import Env, EnvParams
 from jaxenv.core.errors import InputError, check_choice
 from jaxenv.core.types import AnyEnv, PyTree
@@ -42,7 +43,7 @@ def default_agent(
     learners = found.learners()
     check_choice(f"agent for {task}:", agent := agent or next(iter(learners)), learners)
     for name in settings:
-        check_choice("setting", name, config.field_names(learners[agent]))
+        check_choice("setting", name, field_names(learners[agent]))
     return dataclasses.replace(learners[agent], **settings).resolved(params)
 
 

@@ -133,11 +133,6 @@ def settings(config: object) -> Json:
     return {field.name: getattr(config, field.name) for field in fields}
 
 
-def field_names(learner: Learner) -> list[str]:
-    """Its settings, and the parts that a user may replace."""
-    return [field.name for field in dataclasses.fields(learner)]
-
-
 def without_sizes(stored: Json) -> Json:
     """Of a learner's stored settings, those that suit other data and hardware too."""
     return {name: value for name, value in stored.items() if name not in _SIZES}

@@ -164,7 +164,7 @@ class DeviceEngine(Engine):
     def validate(self, policies: Weights | None = None) -> np.ndarray:
         """float32 (members,): the scores on the validation data."""
         if self._scored:
-            policies = policies or self.policies()
+            policies = self.policies() if policies is None else policies
             return best.task_scores(self._learner, self._members, self._scored[1], policies)
         given = (self._state.policy, self._firsts), self._validation, self._values
         return mesh.first_device(self.programs["validation"](*given))

@@ -168,6 +168,11 @@ class Learner(ABC, Generic[Params, State]):
         return {}
 
 
+def field_names(learner: Learner) -> list[str]:
+    """Its settings, and the parts that a user may replace."""
+    return [each.name for each in dataclasses.fields(learner)]
+
+
 def _resolve_before_calls(kind: type) -> None:
     def resolving(method: Callable[..., Kind], position: int) -> Callable[..., Kind]:
         @functools.wraps(method)

@@ -14,7 +14,7 @@ import numpy as np
 import optax
 
 from agents.training.gradients import GradientSettings
-from agents.training.learner import BATCH_SIZES, Learner
+from agents.training.learner import BATCH_SIZES, Learner, field_names
 from agents.training.optimizers import is_made
 from jaxenv.core import EnvParams, InputError
 from jaxenv.core.errors import check_choice
@@ -53,7 +53,7 @@ def checked(sweep: Sweep, learner: Learner, params: object) -> dict[str, list[fl
             f'sweep must be a dict, as in {{"learning_rate": [1e-3, 3e-4]}}: {sweep!r}'
         )
     weights = params.weights if isinstance(params, EnvParams) else {}
-    own = {field.name: getattr(learner, field.name) for field in dataclasses.fields(learner)}
+    own = {name: getattr(learner, name) for name in field_names(learner)}
     plain: Json = {}
     for name, values in sweep.items():
         check_choice("setting to sweep:", name, [*own, *weights])
@@ -90,7 +90,7 @@ def checked(sweep: Sweep, learner: Learner, params: object) -> dict[str, list[fl
 
 def applied(learner: Kind, params: object, values: Mapping[str, PyTree]) -> tuple[Kind, PyTree]:
     """The learner and the parameters with one member's values, which may be traced."""
-    own = {name: value for name, value in values.items() if hasattr(learner, name)}
+    own = {name: value for name, value in values.items() if name in field_names(learner)}
     weights = {name: value for name, value in values.items() if name not in own}
     if "learning_rate" in own and _has_fixed_optimizer(learner):
         factor = own["learning_rate"] / learner.learning_rate

@@ -97,9 +97,9 @@ class Classifier:
 
     def sensitivity(self, picture: np.ndarray) -> np.ndarray:
         """float32 `input_size`: the KL divergence for each unit of squared error at each pixel."""
-        return self.analyze(picture)[1]
+        return self.predict_with_sensitivity(picture)[1]
 
-    def analyze(self, picture: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def predict_with_sensitivity(self, picture: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`predict` and `sensitivity` at once."""
         return jax.device_get(_analyze(self._weights, self._input(picture)))
 

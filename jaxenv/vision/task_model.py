@@ -43,8 +43,8 @@ class TaskModel(Protocol):
 
 def analyzed(model: TaskModel, picture: np.ndarray) -> tuple[object, np.ndarray]:
     """A picture's output and its sensitivity. Our own models get both from one pass."""
-    if "analyze" in vars(type(model)):  # a subclass may have changed either
-        return model.analyze(picture)  # type: ignore[attr-defined]
+    if "predict_with_sensitivity" in vars(type(model)):  # a subclass may have changed either
+        return model.predict_with_sensitivity(picture)  # type: ignore[attr-defined]
     return model.predict(picture), model.sensitivity(picture)
 
 

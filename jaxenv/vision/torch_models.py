@@ -82,9 +82,9 @@ class TorchModel:
 
     def sensitivity(self, picture: np.ndarray) -> np.ndarray:
         """float32 `input_size`, from the gradients of a few random sums of the outputs."""
-        return self.analyze(picture)[1]
+        return self.predict_with_sensitivity(picture)[1]
 
-    def analyze(self, picture: np.ndarray) -> tuple[object, np.ndarray]:
+    def predict_with_sensitivity(self, picture: np.ndarray) -> tuple[object, np.ndarray]:
         """`predict` and `sensitivity` at once."""
         pixels = self._input(picture).requires_grad_()
         random, squares = np.random.RandomState(0), []

@@ -223,6 +223,16 @@ def test_the_cues_take_one_trial_and_one_reading_of_the_original(own_model):
     assert sorted(read) == [(64, 64, 3), (512, 512, 3)]
 
 
+def test_an_own_models_other_methods_are_left_alone(own_model):
+    class Talkative(type(load_model(own_model))):
+        def analyze(self, picture):
+            return "a report"
+
+    picture = skimage.data.astronaut()
+    ours, theirs = (hevc.Encoder(model=m).encode(picture) for m in (own_model, Talkative()))
+    assert ours.stream == theirs.stream
+
+
 def test_a_detectors_cues_count_its_classes_and_what_the_trial_made_up():
     class Finder:
         name, input_size, scores = "finder", (576, 576), ()

@@ -38,12 +38,14 @@ class Trial(NamedTuple):
         error: float32 (rows, columns), the squared error.
         distortion: the model's.
         reverse: the same with the two outputs swapped, which counts what the coding made up.
+        fine_bpp: like `bpp`; an estimate for a fine QP.
     """
 
     bpp: np.ndarray
     error: np.ndarray
     distortion: float
     reverse: float
+    fine_bpp: np.ndarray
 
 
 class Survey:
@@ -59,7 +61,6 @@ class Survey:
         self._view = resize(picture, self.shape)
         self._analysis: tuple[object, np.ndarray] | None = None
         self._trials: dict[int, Trial] = {}
-        self._fine_bpp: np.ndarray | None = None
 
     @staticmethod
     def view_size(model_input: tuple[int, int]) -> tuple[int, int]:
@@ -106,11 +107,11 @@ class Survey:
         """Code the view, and let the model read it."""
         if (qp := qp or self.trial_qp) not in self._trials:
             stream = bitstream.encode(self._view, qp, WINDOW)
-            shares, self._fine_bpp = rate_maps(self._view, [qp, _FINE_QP])
+            shares, fine_bpp = rate_maps(self._view, [qp, _FINE_QP])
             bpp = shares / shares.mean() * 8 * len(stream) / (self._view.size // 3)
             output = self._model.predict(decoded := bitstream.decode(stream))
             both = self.distortion(output), self.distortion(self.original, output)
-            self._trials[qp] = Trial(bpp, self.error(decoded), *both)
+            self._trials[qp] = Trial(bpp, self.error(decoded), *both, fine_bpp)
         return self._trials[qp]
 
     def bytes_at(self, qps: np.ndarray) -> float:
@@ -126,9 +127,8 @@ class Survey:
     def cues(self, shape: tuple[int, int], block: int) -> np.ndarray:
         """float32 (blocks, 10): logs, four of the block and six of the whole picture."""
         trial, found = self.trial(), self.original
-        assert self._fine_bpp is not None
         damage = self.damage(trial.error) + 1e-6
-        maps = [self.weights(), damage / damage.mean(), 6 * trial.bpp, 2 * self._fine_bpp]
+        maps = [self.weights(), damage / damage.mean(), 6 * trial.bpp, 2 * trial.fine_bpp]
         whole = [trial.distortion, trial.reverse, 6 * trial.bpp.mean(), damage.mean()]
         if isinstance(found, Detections):
             whole += [np.e, 1 + len(set(found.above(CONFIDENT).classes))]
