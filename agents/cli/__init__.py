@@ -22,6 +22,7 @@ __all__ = ["main"]
 
 # name: (module.function, what it does)
 _COMMANDS = {
+    "list": ("train.list_", "list the standard tasks"),
     "train": ("train.train", "train an agent, and score it on unseen data"),
     "evaluate": ("train.evaluate", "score a finished run again"),
     "build coding": ("coding.build", "make a coding dataset from a folder of photos"),

@@ -26,18 +26,20 @@ from jaxenv.core.settings import fallbacks, filled, unresolved
 from jaxenv.core.types import Json, PyTree
 
 _DESCRIPTION = """\
-Train an agent on ENV, then score it on unseen data. ENV is coding, coloring, world-model,
-model:RUN, gymnax:NAME, gym:NAME, or your own as module:Name.
+Train an agent on ENV, then score it on unseen data. ENV is a standard task from jaxenv list; or
+coding, coloring, world-model, model:RUN, gymnax:NAME, gym:NAME, or your own as module:Name.
+coding is Coding-v0, unless you give data or a setting of the task.
 The flags below are those of {env} with --agent {agent}. Their defaults are what this command
 would use, on this machine and with its data. {env} takes {agents}.
 
-Example: jaxenv train coding --total-steps 200000 -o runs/first"""
+Example: jaxenv train CodingBudget-v0 --agent ppo -o runs/first"""
 
 
 # As a primitive, or the parser would read the annotations of an environment that is a dataclass.
 _AS_IT_IS = tyro.constructors.PrimitiveConstructorSpec(1, "", list, lambda _: True, lambda _: [""])
 _Opaque = Annotated[object, tyro.conf.Suppress, _AS_IT_IS]
 _HIDDEN = {"setting": False}
+_STANDARD_CODING = "Coding-v0"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,10 +106,9 @@ class RunOptions:
                 raise InputError(f"--sweep takes name=number,number, not {entry!r}") from error
         return values
 
-    @property
-    def own_flags(self) -> list[str]:
-        """The flags that name a user's code, which a folder alone never runs."""
-        given = {"--agent": self.agent, "--network": self.network, "--optimizer": self.optimizer}
+    def own_flags(self, *parts: str) -> list[str]:
+        """The flags of those parts that name a user's code, which a folder alone never runs."""
+        given = {f"--{part}": getattr(self, part) for part in parts}
         return [word for k, v in given.items() if v and ":" in v for word in (k, v)]
 
 
@@ -138,6 +139,8 @@ def parse(arguments: list[str]) -> Parsed:
     from_file = _read_toml(_peek(flags).config)
     flags = _as_flags(from_file) + flags
     early, options = _peek(flags), RunOptions()
+    if task.name == "coding" and _means_the_standard(task, flags, early):
+        task = default_task(_STANDARD_CODING)
     resumed, init = _stored_runs(task, early)
     if resumed:
         task, sweep = runs.task_of(resumed), resumed.config["sweep"]
@@ -188,6 +191,14 @@ def parse(arguments: list[str]) -> Parsed:
     return Parsed(options, task, learner, init)
 
 
+def _means_the_standard(task: Task, flags: list[str], early: argparse.Namespace) -> bool:
+    """Whether `train coding` is left as it is by its flags, or goes on with such a run."""
+    if early.resume and early.output and RunFolder(early.output).exists():
+        return RunFolder(early.output).config()["environment"] == _STANDARD_CODING
+    named = _named_in([*flags, *(f"--{swept.strip()}" for swept in early.sweep or ())])
+    return not (early.init_from or "-h" in flags or named & {"help", *config.settings(task)})
+
+
 def _check_defaults_kept(resumed: runs.Run, settings: Json, flags: list[str]) -> None:
     """A stored None cannot be compared with a value once the task has resolved it."""
     stored = resumed.config["task"]
@@ -225,9 +236,9 @@ def _stored_runs(task: Task, early: argparse.Namespace) -> tuple[runs.Run | None
             raise InputError(f"cannot resume {early.output}: it trained on {stored['environment']}")
         resumed = runs.load(early.output, env=task.name, **parts)
     if early.init_from == "shipped" and not RunFolder("shipped").exists():
-        init = runs.shipped(task.name)
+        init = runs.shipped(task.family)
     elif early.init_from:
-        init = runs.load(early.init_from, env=task.name, **parts)
+        init = runs.in_family(runs.load(early.init_from, env=task.name, **parts))
     return resumed, init
 
 
@@ -300,6 +311,7 @@ def _peek(flags: list[str]) -> argparse.Namespace:
     parser.add_argument("--config", type=Path)
     parser.add_argument("-o", "--output", type=Path)
     parser.add_argument("--resume", action=argparse.BooleanOptionalAction)
+    parser.add_argument("--sweep", nargs="*")
     parser.add_argument("--population", type=int)
     parser.add_argument("--coordinator", dest="coordinator_address")
     parser.add_argument("--num-processes", "--num_processes", type=int)

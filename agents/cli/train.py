@@ -1,4 +1,4 @@
-"""`jaxenv train` and `jaxenv evaluate`."""
+"""`jaxenv list`, `jaxenv train` and `jaxenv evaluate`."""
 
 from __future__ import annotations
 
@@ -23,6 +23,22 @@ from jaxenv.core import platform
 from jaxenv.core.errors import InputError
 from jaxenv.io.files import as_path, is_hidden, reaching
 from jaxenv.io.workers import core_count
+from jaxenv.suite.tasks import TASKS
+
+_USES = {
+    "coding": "jaxenv encode photos/ -o coded/",
+    "coloring": "jaxenv segment images/ -o labels/",
+}
+
+
+@command("list")
+def list_() -> None:
+    """List the standard tasks, which jaxenv train and jaxenv.make take by name.
+
+    Example: jaxenv list
+    """
+    for name, task in TASKS.items():
+        print(f"{name:17}{task.summary}")
 
 
 def train(arguments: list[str]) -> None:
@@ -71,7 +87,8 @@ def _train_into(folder: Path, parsed: flags.Parsed) -> None:
             task=task.describe(),
         )
     except StoppedError as error:
-        again = ["jaxenv", "train", task.name, "-o", str(folder), "--resume", *options.own_flags]
+        own = options.own_flags("agent", "network", "optimizer")
+        again = ["jaxenv", "train", task.name, "-o", str(folder), "--resume", *own]
         error.args = (f"{error}; go on with: {shlex.join(again)}",)
         raise
     is_new = "scores" not in before or before != RunFolder(folder).summary()
@@ -87,6 +104,9 @@ def _train_into(folder: Path, parsed: flags.Parsed) -> None:
     if leader:
         _print_report(report)
         print(f"Saved in {folder}")
+        if use := _USES.get(task.family):
+            own = options.own_flags("agent", "network")
+            print(f"Use it: {use} {shlex.join(['--run', str(folder), *own])}")
 
 
 @command("evaluate")

@@ -161,10 +161,7 @@ def _measured(
     photo: Photo, curves: _Curves, judges: Mapping[str, TaskModel], truths: Mapping[str, PyTree]
 ) -> Json:
     """By label, each `_Point` of that curve."""
-    originals = {
-        name: photo.survey.original if judge is photo.guide else judge.predict(photo.picture)
-        for name, judge in judges.items()
-    }
+    originals = {name: judge.predict(photo.picture) for name, judge in judges.items()}
 
     def point(count: int, decoded: np.ndarray) -> _Point:
         records = {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 
@@ -40,6 +41,7 @@ DEFAULT_QUALITY = 50.0
 FINE_BLOCK = 32
 _FINEST_QP = 12  # below it, bytes buy nothing that a model sees
 _QPS_PER_LEVEL = MAX_QP - MIN_QP
+_LEVELS_PLAYED = 13
 _MOST_TRIES = 12
 _CLOSE_ENOUGH = 0.02
 
@@ -218,8 +220,9 @@ class Encoder:
         def planned(size: tuple[int, int]) -> tuple[np.ndarray, Planner]:
             small = images.resize(picture, size)
             if self.rule or task.cues_only:
-                finest = MIN_QP if side == CTU else _FINEST_QP
-                return small, _whole(self._on_cues(seen, size, side, small), finest, MAX_QP)
+                is_view = (size, side) == (seen.shape, WINDOW) and not task.budget_range
+                wanted = on_view() if is_view else self._on_cues(seen, size, side, small)
+                return small, _whole(wanted, MIN_QP if side == CTU else _FINEST_QP, MAX_QP)
             played = self._played(estimate(small, guide, side, task.qps))
             return small, _whole(played, task.qps[0], task.qps[-1])
 
@@ -255,6 +258,8 @@ class Encoder:
             if task.budget_range and pixels is not None:  # its features count the bits spent
                 seen = dataclasses.replace(seen, bpp=rate_table(pixels, task.qps, block)[None])
             planned = self._played(seen)
+            if survey.is_detector and task.weight_range:
+                planned = _beyond(planned, task.qps[-1])
             trained_view = survey.view_size(task.guide_input or USUAL_INPUT)
             scale /= scale_between(trained_view, task.picture_size)
         # Twice the side makes the same detail's coefficients twice as large, which is 6 QPs.
@@ -301,6 +306,24 @@ def check_target(quality: float | None, bpp: float | None, total_size: str | Non
         raise InputError(f"quality must be from 0 to 100, not {quality}")
     if bpp is not None:
         check_positive(bpp=bpp)
+
+
+def _beyond(planned: Planner, coarsest: int) -> Planner:
+    """Each block's QP goes on rising as the level falls, after the policy has run out of QPs.
+
+    A detector's view is large, so its small files are coded at a smaller size, with lower QPs.
+    """
+    levels, gap = np.linspace(0, 1, _LEVELS_PLAYED, retstep=True)
+    played = np.array([planned(level) for level in levels], float)
+    for finer, own in itertools.pairwise(played[::-1]):
+        own[...] = np.where(own < coarsest, own, np.maximum(own, finer + gap * _QPS_PER_LEVEL))
+
+    def qps(level: float) -> np.ndarray:
+        own = min(max(level, 0), 1)
+        shares = np.maximum(1 - np.abs(levels - own) / gap, 0)
+        return np.tensordot(shares, played, 1) + (own - level) * _QPS_PER_LEVEL
+
+    return qps
 
 
 def _whole(planned: Planner, lowest: int, highest: int) -> Planner:

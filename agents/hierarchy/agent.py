@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
@@ -22,9 +22,8 @@ from agents.training.host import Player
 from agents.training.learner import Agent, Mean, Metrics, Pace
 from agents.training.scores import Report
 from agents.training.sweeps import Member, applied
-from jaxenv.core import AutoReset, InputError, TimeStep, mesh
+from jaxenv.core import AutoReset, InputError, mesh, rollout
 from jaxenv.core.errors import check_positive
-from jaxenv.core.rollouts import summarize
 from jaxenv.core.settings import auto
 from jaxenv.core.types import Json, Named, PyTree, Tree, Weights, traits_of
 from jaxenv.core.wrappers import AutoResetState
@@ -134,26 +133,19 @@ class Hierarchy(Agent[object, Population], OnlineSettings):
         params: object,
         *,
         member: ArrayLike = 0,
-        num_steps: int | None = None,
-        record: Callable[[PyTree, TimeStep], PyTree] = summarize,
         **options: PyTree,
     ) -> tuple[PyTree, PyTree]:
         """One member's episode, with learning off. Options and results are `core.rollout`'s."""
-        online, (reset_key, online_key) = self._online(params), jax.random.split(key)
+        online = self._online(params)
         weights = jax.tree.map(lambda leaf: jnp.asarray(leaf)[member], policy)
 
-        def live(carry: PyTree, _: None) -> tuple[PyTree, PyTree]:
-            memory, state, observation = carry
-            # The weights stay out of the carry, so a vmap over episodes shares them.
+        def act(_: jax.Array, observation: Tree, memory: PyTree) -> tuple[jax.Array, PyTree]:
+            # The weights stay out of the memory, so a vmap over episodes shares them.
             memory, action = online.step(memory.holding(weights), observation, learn=False)
-            state, timestep = self.env.step(state, action, params)
-            return (memory.holding(None), state, timestep.observation), record(action, timestep)
+            return action, memory.holding(None)
 
-        state, first = self.env.reset(reset_key, params, **options)
-        carry = online.recall(weights, online_key).holding(None), state, first.observation
-        length = self.env.max_steps(params) if num_steps is None else num_steps
-        (_, state, _), records = jax.lax.scan(live, carry, length=length)
-        return state, records
+        first: PyTree = online.recall(weights, jax.random.split(key)[1]).holding(None)
+        return rollout(self.env, act, key, params, memory=first, **options)
 
     def with_policy(self, state: Population, policy: Weights) -> Population:
         """Fresh short-term memories, with these weights."""

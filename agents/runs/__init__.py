@@ -10,10 +10,12 @@ from pathlib import Path
 import jax
 import numpy as np
 
+import jaxenv
 from agents.networks.own import NetworkFactory
 from agents.tasks import default_task, is_ours, own
 from agents.tasks.base import Data, DatasetTask, Task
 from agents.tasks.control import GymnaxTask, JaxTask
+from agents.tasks.named import NamedTask
 from agents.training import Agent, Learner, Run, config, sweeps
 from agents.training.folder import RunFolder
 from agents.training.learner import field_names
@@ -113,7 +115,7 @@ def evaluate(
             dataset needs it.
         data: where the command's training data now lies, if it has moved.
     """
-    run = as_run(run)
+    run = as_run(run) if test_data is None else in_family(as_run(run))
     task = _pointed_at(run, data, test_data)
     folder = run.folder if pictures and jax.process_index() == 0 else None
     policies, members = _in_agents_form(run, task), run.members
@@ -139,7 +141,7 @@ def evaluate(
         notes = [f"The run's policy is that of {members[best]}, which had the best {by} score."]
         notes += [f"The run of {m} diverged." for i, m in enumerate(members) if i not in tested]
         report = report._replace(notes=(*notes, *report.notes))
-    if isinstance(task, DatasetTask):
+    if isinstance(task, DatasetTask | NamedTask):
         report = _with_overlap(report, *task.overlap(run.seen))
     if folder:
         store = RunFolder(folder)
@@ -162,9 +164,17 @@ def task_of(run: Run) -> Task:
     return _task(run.config, getattr(run.agent, "env", None), run.params)
 
 
+def in_family(run: Run) -> Run:
+    """A run on a named task as one on "coding" or "coloring", which other data can be given to."""
+    if (name := run.config["environment"]) not in jaxenv.registered():
+        return run
+    config = run.config | {"environment": NamedTask(name=name).family, "task": None}
+    return dataclasses.replace(run, config=config)
+
+
 def opened(run: Run | PathLike, environment: str) -> Run:
     """A finished run on `environment`; of several members, the best, which a warning names."""
-    run = as_run(run)
+    run = in_family(as_run(run))
     if (trained_on := run.config["environment"]) != environment:
         raise InputError(f"{run.label} was trained on {trained_on}, not on {environment}")
     _ = run.policies  # fails now, before any long work, if there is none

@@ -8,6 +8,7 @@ import importlib
 import jaxenv
 from agents.tasks.base import Task
 from agents.tasks.control import JaxTask
+from agents.tasks.named import NamedTask
 from agents.training import Learner
 from agents.training.learner import field_names
 from jaxenv.core import Env, EnvParams
@@ -33,7 +34,7 @@ def default_agent(
     """The learner that `jaxenv train` would use, with a value for every setting.
 
     Args:
-        task: such as "coding", "coloring", "world-model" or "gymnax:CartPole-v1".
+        task: such as "Coding-v0", "coding", "coloring", "world-model" or "gymnax:CartPole-v1".
         params: what it is to train on.
         agent: such as "ppo"; by default the task's first.
         **settings: changes, such as `total_steps=` or `network=`.
@@ -52,7 +53,9 @@ def default_task(name: str) -> Task:
     family, colon, member = name.partition(":")
     if env := _in_own_folder(name):
         return JaxTask.of(name, env)
-    check_choice("environment", family + colon, _TASKS)
+    if name in jaxenv.registered():
+        return NamedTask(name=name)
+    check_choice("environment", family + colon, (*_TASKS, *jaxenv.registered()))
     if colon and not member:
         raise InputError(f"put a name after {name!r}, as in gymnax:CartPole-v1")
     module, task = _TASKS[family + colon].split(".")
@@ -62,7 +65,7 @@ def default_task(name: str) -> Task:
 def is_ours(name: str) -> bool:
     """Whether a name is of one of these tasks, and not a user's `module:Name`."""
     family, colon, _ = name.partition(":")
-    return family + colon in _TASKS or _in_own_folder(name) is not None
+    return family + colon in (*_TASKS, *jaxenv.registered()) or _in_own_folder(name) is not None
 
 
 def _in_own_folder(name: str) -> AnyEnv | None:

@@ -34,6 +34,11 @@ class Task(ABC):
 
     name: str = field(metadata=NOT_STORED)
 
+    @property
+    def family(self) -> str:
+        """The task that has the same environment, and takes other data and settings."""
+        return self.name
+
     @abstractmethod
     def learners(self) -> dict[str, Learner]:
         """Each agent that suits the task, by name. The first is the default."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,6 +24,8 @@ from jaxenv.core import InputError, sharding
 from jaxenv.core.settings import values_of
 from jaxenv.core.types import PyTree, Weights
 from jaxenv.io import animation, datafile, figures
+from jaxenv.suite import coding_baselines
+from jaxenv.suite.episodes import Played, actions_of, constant_returns, replay
 
 _PICTURES_AT_ONCE = 256
 _PICTURES_DRAWN = 4
@@ -111,17 +112,21 @@ class CodingTask(DatasetTask, coding.Settings):
             dataset, episodes = self._read(data, rows[positions]), self._episodes(positions)
             params = self.params(dataset)
             _check_alike(params, self.block, self.qps)
-            played = [_play(learner, policy, params, episodes) for policy in policies]
-            optimal = _optimal(params, episodes)
+            keys = jax.random.split(jax.random.key(0), len(positions))
+            played = [
+                actions_of(coding, params, Played(learner, policy), None, keys, episodes)
+                for policy in policies
+            ]
+            optimal = coding_baselines.optimal(params, episodes)
             shape = (_RANDOM_TRIES, coding.max_steps(params))
             random = np.stack(
                 [np.random.RandomState(i).randint(len(self.qps), size=shape) for i in positions], 1
             )
-            tries = np.stack([*random, np.full(optimal.shape, constant), *played, optimal])
-            totals = jax.device_get(_replay(params, episodes, tries.astype(np.int32)))
+            tries = [*random, np.full(optimal.shape, constant), *played, optimal]
+            totals = [replay(coding, params, episodes, actions) for actions in tries]
             if folder and positions[0] == 0:
                 _draw(dataset, {"agent's QP": played[shown], f"{best_row} QP": optimal}, folder)
-            values = np.stack([totals[column].T for column in columns], -1)
+            values = np.array([[each[column] for each in totals] for column in columns]).T
             return np.hstack(
                 [values[:, :_RANDOM_TRIES].mean(1)[:, None], values[:, _RANDOM_TRIES:]]
             )
@@ -148,9 +153,7 @@ class CodingTask(DatasetTask, coding.Settings):
         def returns(part: np.ndarray) -> np.ndarray:
             params = self.params(self._read(data, part), features_only=True)
             _check_alike(params, self.block, self.qps)
-            shape = (len(self.qps), len(part), coding.max_steps(params))
-            actions = np.broadcast_to(np.arange(shape[0], dtype=np.int32)[:, None, None], shape)
-            return np.asarray(_replay(params, self._episodes(part), actions)["return"]).T
+            return constant_returns(coding, params, self._episodes(part), len(self.qps))
 
         spaced = rows[:: -(-len(rows) // _MOST_PICTURES_TUNED_ON)]
         return int(_in_blocks(returns, spaced).sum(0).argmax())
@@ -163,8 +166,15 @@ class CodingTask(DatasetTask, coding.Settings):
             episodes[name] = (low * (high / low) ** spread).astype(np.float32)
         return episodes
 
+    def _built_in(self) -> coding.Dataset:
+        """CID22's tables; or the sample, for any setting that needs the paper's."""
+        observed = self.features_only, self.observe_sensitivity or None, self.legacy_flags or None
+        is_open = self.preset == "default" and self.distortion in (None, "calibrated")
+        takes_cues = is_open and not any(each is not None for each in (self.cues_only, *observed))
+        return coding.cid22_dataset() if takes_cues or self.cues_only else coding.sample_dataset()
+
     def _params(self, rows: np.ndarray) -> coding.Params:
-        return self.params(self.data or coding.sample_dataset(), indices=rows)
+        return self.params(self.data or self._built_in(), indices=rows)
 
     def _hashes(self, data: coding.Dataset | str | None, rows: np.ndarray) -> np.ndarray:
         if isinstance(data, str):
@@ -174,12 +184,12 @@ class CodingTask(DatasetTask, coding.Settings):
     def _sources(self) -> Sequence[str]:
         if self.data:
             return datafile.read_header(self.data, self.name).texts("sources")
-        return coding.sample_dataset().sources
+        return self._built_in().sources
 
     def _read(self, data: coding.Dataset | str | None, rows: np.ndarray) -> coding.Dataset:
         if isinstance(data, str):
             return coding.load(data, rows)
-        return (data or coding.sample_dataset()).subset(rows)
+        return (data or self._built_in()).subset(rows)
 
 
 def _check_alike(params: coding.Params, block: int, qps: tuple[int, ...]) -> None:
@@ -206,38 +216,3 @@ def _draw(dataset: coding.Dataset, maps: dict[str, jax.Array], folder: Path) -> 
     figures.save(coding.render(dataset, shown, chosen), folder / "qp_maps.png")
     frames = episode_frames(dataset, 0, chosen["agent's QP"][0])
     animation.save_gif(frames, folder / "episode.gif")
-
-
-@jax.jit
-def _optimal(params: coding.Params, episodes: dict[str, jax.Array]) -> jax.Array:
-    return jax.vmap(lambda episode: coding.optimal_actions(params, **episode))(episodes)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _play(
-    agent: Agent, policy: Weights, params: coding.Params, episodes: dict[str, jax.Array]
-) -> jax.Array:
-    """int32 (pictures, CTUs): the agent's actions."""
-
-    def episode(options: dict[str, jax.Array]) -> jax.Array:
-        return agent.play(policy, jax.random.key(0), params, **options)[1].action
-
-    return jax.vmap(episode)(episodes)
-
-
-@jax.jit
-def _replay(
-    params: coding.Params, episodes: dict[str, jax.Array], actions: jax.Array
-) -> dict[str, jax.Array]:
-    """The return and final info, each (tries, pictures), of actions (tries, pictures, CTUs)."""
-
-    def step(state: coding.State, action: jax.Array) -> tuple[coding.State, PyTree]:
-        state, timestep = coding.step(state, action, params)
-        return state, (timestep.reward, timestep.info)
-
-    def episode(options: dict[str, jax.Array], actions: jax.Array) -> dict[str, jax.Array]:
-        state, _ = coding.reset(jax.random.key(0), params, **options)
-        rewards, info = jax.lax.scan(step, state, actions)[1]
-        return {"return": rewards.sum()} | {name: sums[-1] for name, sums in info.items()}
-
-    return jax.vmap(jax.vmap(episode), (None, 0))(episodes, actions)

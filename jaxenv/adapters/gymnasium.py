@@ -1,15 +1,14 @@
 """Our environments as Gymnasium's `Env` and `VectorEnv`.
 
-Importing this module registers `jaxenv/Coding-v0` and `jaxenv/Coloring-v0`, for both `make` and
-`make_vec`. They take `dataset=` (a `Dataset` or a path), `flatten=`, and the settings of `Params`;
-`make_vec` also takes `autoreset_mode=`.
+Importing this module registers each named task, as in `jaxenv/Coding-v0`, for both `make` and
+`make_vec`. They take `split=` or `dataset=` (a `Dataset` or a path), `flatten=`, and the settings
+of `Params`. `make` also takes `render_mode="rgb_array"`, and `make_vec` takes `autoreset_mode=`.
 """
 
 from __future__ import annotations
 
 import copy
 import functools
-import importlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Self
 
@@ -22,6 +21,8 @@ from jaxenv.core import Box, Discrete, InputError, MultiBinary
 from jaxenv.core.checks import checked_integers
 from jaxenv.core.errors import check_choice, check_positive, import_extra
 from jaxenv.core.types import AnyEnv, Json, PyTree, Tree, select
+from jaxenv.suite import Environment, make
+from jaxenv.suite.tasks import TASKS, params_over
 
 if TYPE_CHECKING:
     import gymnasium
@@ -32,6 +33,7 @@ __all__ = ["GymnasiumEnv", "GymnasiumVectorEnv"]
 
 View = Callable[[PyTree], PyTree]
 _MODES = gymnasium.vector.AutoresetMode
+_FOR_ANY_DATASET = ("Coding-v0", "Coloring-v0")  # with `dataset=`, its own defaults hold
 
 
 class _Copyable:
@@ -51,10 +53,17 @@ class GymnasiumEnv(_Copyable, gymnasium.Env):
         env: one of our environments.
         params: its parameters.
         flatten: give observations as one float32 vector; otherwise a structured one is a dict.
+        render_mode: "rgb_array", for an environment from `jaxenv.make`.
     """
 
-    def __init__(self, env: AnyEnv, params: object, flatten: bool = False) -> None:
-        self._env, self._params = env, params
+    def __init__(
+        self, env: AnyEnv, params: object, flatten: bool = False, render_mode: str | None = None
+    ) -> None:
+        modes = ["rgb_array"] * isinstance(env, Environment)
+        if render_mode not in (None, *modes):
+            raise InputError(f"render_mode must be in {modes}, not {render_mode!r}")
+        self.metadata, self.render_mode = {"render_modes": modes, "render_fps": 10}, render_mode
+        self._env, self._params, self._actions = env, params, list[ArrayLike]()
         self._view, self.observation_space, self.action_space = _interface(env, params, flatten)
         self._step = jax.jit(functools.partial(_step, env, self._view))
         self._state = None
@@ -62,6 +71,7 @@ class GymnasiumEnv(_Copyable, gymnasium.Env):
     def reset(self, *, seed: int | None = None, options: Json | None = None) -> tuple[PyTree, Json]:
         """Start an episode."""
         super().reset(seed=seed)
+        self._actions = []
         self._state, timestep = self._env.reset(
             _key(self.np_random), self._params, **(options or {})
         )
@@ -70,9 +80,16 @@ class GymnasiumEnv(_Copyable, gymnasium.Env):
     def step(self, action: ArrayLike) -> tuple[PyTree, float, bool, bool, Json]:
         """Play one action. A reward map is averaged, and kept whole in `info["reward_map"]`."""
         action = _checked_action(self._env, self._params, self._state, action, ())
+        self._actions += [action] * bool(self.render_mode)
         self._state, results = self._step(self._state, action, self._params)
         observation, reward, terminated, truncated, info = _to_host(results)
         return observation, float(reward), bool(terminated), bool(truncated), info
+
+    def render(self) -> PyTree:
+        """The state as uint8 (height, width, 3); None without a `render_mode`."""
+        if self.render_mode and isinstance(self._env, Environment):
+            return self._env.render(self._state, self._params, np.array(self._actions))
+        return None
 
 
 class GymnasiumVectorEnv(_Copyable, gymnasium.vector.VectorEnv):
@@ -245,25 +262,30 @@ def _masked(info: Json, mask: np.ndarray) -> Json:
 def _make(
     task: str,
     dataset: object = None,
+    split: str = "train",
     num_envs: int | None = None,
     flatten: bool = False,
     render_mode: str | None = None,
     autoreset_mode: gymnasium.vector.AutoresetMode | str = _MODES.NEXT_STEP,
     **settings: object,
 ) -> GymnasiumEnv | GymnasiumVectorEnv:
-    if render_mode is not None:
-        raise InputError(f"there are no render modes; draw episodes with jaxenv.{task}.render")
-    env = importlib.import_module(f"jaxenv.{task}")
-    params = env.Params(env.sample_dataset() if dataset is None else dataset, **settings)
+    kind = TASKS[task].kind
+    if dataset is None:
+        env, params = make(task, split, **settings)
+    else:
+        env = Environment(kind.env, task, kind.painter, settings)
+        params = (
+            kind.params(dataset, **settings)
+            if task in _FOR_ANY_DATASET
+            else params_over(task, dataset, settings, split == "train")
+        )
     if num_envs is None:
-        return GymnasiumEnv(env, params, flatten)
+        return GymnasiumEnv(env, params, flatten, render_mode)
+    if render_mode is not None:
+        raise InputError("only a single environment renders; use gymnasium.make")
     return GymnasiumVectorEnv(env, params, num_envs, flatten, autoreset_mode)
 
 
-for _task in ("coding", "coloring"):
-    gymnasium.register(
-        f"jaxenv/{_task.title()}-v0",
-        entry_point=f"{__name__}:_make",
-        vector_entry_point=f"{__name__}:_make",
-        kwargs={"task": _task},
-    )
+for _task in TASKS:
+    _entry = f"{__name__}:_make"
+    gymnasium.register(f"jaxenv/{_task}", _entry, vector_entry_point=_entry, kwargs={"task": _task})

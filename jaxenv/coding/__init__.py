@@ -3,7 +3,7 @@
 After Li, Shi and Chen, "Task-driven Semantic Coding via Reinforcement Learning" (2021).
 """
 
-from jaxenv.coding.dataset import Dataset, load, sample_dataset
+from jaxenv.coding.dataset import Dataset, load
 from jaxenv.coding.env import (
     Cues,
     Observation,
@@ -20,6 +20,7 @@ from jaxenv.coding.env import (
 )
 from jaxenv.coding.legacy import import_legacy
 from jaxenv.coding.optimum import optimal_actions
+from jaxenv.coding.packaged import cid22_dataset, sample_dataset
 from jaxenv.coding.params import Params
 from jaxenv.coding.plots import render
 from jaxenv.coding.settings import Settings
@@ -37,6 +38,7 @@ __all__ = [
     "State",
     "action_rewards",
     "action_space",
+    "cid22_dataset",
     "flatten",
     "import_legacy",
     "load",

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import importlib.resources
-import lzma
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,7 +19,7 @@ from jaxenv.coding.grid import (
     grid_text,
     to_tiles,
 )
-from jaxenv.core.errors import InputError, check_choice, check_fields, naming
+from jaxenv.core.errors import InputError, check_fields, naming
 from jaxenv.core.memory import aligned_empty
 from jaxenv.core.sources import hashes_of
 from jaxenv.core.types import Json, PyTree
@@ -42,7 +39,7 @@ class Dataset:
 
     Attributes:
         pixels: uint8 (pictures, blocks, side, side, 2); luma and mask, blocks in raster order.
-            The side is 64, 32 or 16.
+            The side is 64, 32 or 16. The last axis is empty after `without_pixels`.
         bpp: float32 (pictures, QPs, blocks); bits per pixel.
         distortions: tables shaped like `bpp`, by name; they may be negative. The first is the
             default.
@@ -71,7 +68,7 @@ class Dataset:
         count, blocks = len(self.names), self.grid[0] * self.grid[1]
         side = self.block if self.pixels.ndim == 5 else CTU
         check_block(side)
-        shape = (count, blocks, side, side, 2)
+        shape = (count, blocks, side, side, 2 * (self.has_pixels or self.cues is None))
         if self.pixels.shape != shape or self.pixels.dtype != np.uint8:
             raise InputError(
                 f"pixels must be uint8 {shape}, not {self.pixels.dtype} {self.pixels.shape}"
@@ -110,6 +107,11 @@ class Dataset:
         return self.pixels.shape[2]
 
     @property
+    def has_pixels(self) -> bool:
+        """Whether it holds the pictures themselves, and not only their cues and tables."""
+        return self.pixels.shape[-1:] != (0,)
+
+    @property
     def num_cues(self) -> int:
         """How many cues each block has; 0 without any."""
         return 0 if self.cues is None else self.cues.shape[-1]
@@ -118,9 +120,10 @@ class Dataset:
         return len(self.names)
 
     def __repr__(self) -> str:
+        size = f"{self.pixels.nbytes / 1e6:,.0f} MB" if self.has_pixels else "no pixels"
         return (
             f"coding.Dataset({len(self)} pictures, {grid_text(self.grid, self.block)}, "
-            f"distortions {', '.join(self.distortions)}, {self.pixels.nbytes / 1e6:,.0f} MB)"
+            f"distortions {', '.join(self.distortions)}, {size})"
         )
 
     @classmethod
@@ -192,7 +195,7 @@ class Dataset:
     def subset(self, indices: Indices) -> Dataset:
         """A copy of the pictures at a list of positions, a slice or a boolean mask."""
         rows = datafile.row_indices(indices, len(self))
-        pixels = empty_pixels(len(rows), self.grid, self.block)
+        pixels = _room_for(len(rows), self)
         np.take(self.pixels, rows, axis=0, out=pixels, mode="clip")
         return Dataset(
             pixels,
@@ -206,6 +209,12 @@ class Dataset:
             self.qps,
             None if self.cues is None else self.cues[rows],
         )
+
+    def without_pixels(self) -> Dataset:
+        """Only the cues and the tables, which is all that `cues_only` trains on."""
+        if self.cues is None:
+            raise InputError("only a dataset with cues can do without its pixels")
+        return dataclasses.replace(self, pixels=self.pixels[..., :0].copy(), sensitivity=None)
 
     def split(self, test_fraction: float = 0.25, seed: int = 0) -> tuple[Dataset, Dataset]:
         """Training and test sets that share no source photo."""
@@ -227,8 +236,11 @@ class Dataset:
         )
 
     def hashes(self) -> np.ndarray:
-        """uint64 (pictures,): a hash of each one's luma, by which it is known under any name."""
-        return hashes_of(self.pixels[..., 0])
+        """uint64 (pictures,): a hash of each one's luma, by which it is known under any name.
+
+        Without pixels it is a hash of the cues.
+        """
+        return hashes_of(self.pixels[..., 0] if self.has_pixels else np.asarray(self.cues))
 
     def fingerprint(self) -> str:
         """A hash of the arrays, which is also that of their file."""
@@ -270,32 +282,15 @@ def read_rows(header: Header, rows: np.ndarray) -> Dataset:
         )
 
 
-def sample_dataset(split: str | None = None) -> Dataset:
-    """The packaged pictures: all, or the "train" or "test" side of a split by source photo."""
-    if split is None:
-        return _unpack_sample()
-    check_choice("split", split, ("train", "test"))
-    return _unpack_sample().split()[split == "test"]
-
-
-@functools.cache
-def _unpack_sample() -> Dataset:
-    packed = importlib.resources.files("jaxenv.coding") / "data" / "sample.safetensors.xz"
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "sample.safetensors"
-        path.write_bytes(lzma.decompress(packed.read_bytes()))
-        return load(path)
-
-
 def concatenate(count: int, parts: Iterable[Dataset], provenance: Json) -> Dataset:
     """Join an iterable of datasets of at most `count` pictures in all, one in memory at a time."""
     columns: list[PyTree] = []
     filled = 0
     for part in parts:
-        optional = part.sensitivity is None, part.num_cues
+        optional = part.sensitivity is None, part.num_cues, part.has_pixels
         layout = (part.grid, tuple(part.distortions), part.qps, part.block, optional)
         if not columns:
-            pixels, first = empty_pixels(count, part.grid, part.block), layout
+            pixels, first = _room_for(count, part), layout
         if layout != first:
             raise InputError(f"{part.names[0]} differs from the rest in its grid or its tables")
         pixels[filled : filled + len(part)] = part.pixels
@@ -321,6 +316,10 @@ def concatenate(count: int, parts: Iterable[Dataset], provenance: Json) -> Datas
 def empty_pixels(count: int, grid: tuple[int, int], block: int = CTU) -> np.ndarray:
     """Room for the tiles of `count` pictures."""
     return aligned_empty((count, grid[0] * grid[1], block, block, 2), np.uint8)
+
+
+def _room_for(count: int, like: Dataset) -> np.ndarray:
+    return aligned_empty((count, *like.pixels.shape[1:]), np.uint8)
 
 
 def pixel_tiles(luma: np.ndarray, mask: np.ndarray, block: int = CTU) -> np.ndarray:

@@ -101,6 +101,8 @@ class Params(EnvParams):
             raise InputError("observe_sensitivity needs a dataset built with a classifier")
         if cues_only and (first.cues is None or observe_sensitivity):
             raise InputError("cues_only needs a dataset with cues, and no observe_sensitivity")
+        if not (cues_only or first.has_pixels):
+            raise InputError("this dataset has no pixels, so it needs cues_only")
         tiles, features_only = platform.tuning().tiles, chosen.features_only or cues_only
 
         def tables(part: Dataset) -> Tables | LaneTables:

@@ -43,7 +43,7 @@ def render(
     }
     figure, axes = figures.panels(len(indices), 2 + len(maps), pictures=True)
     for row, picture in enumerate(indices):
-        luma, mask = np.moveaxis(from_tiles(dataset.pixels[picture], dataset.grid), -1, 0)
+        luma, mask = _planes(dataset, picture)
         axes[row, 0].imshow(luma, cmap="gray", vmin=0, vmax=255)
         axes[row, 0].set_title(
             printable(dataset.names[picture])[-32:], parse_math=False, fontsize=10
@@ -62,7 +62,7 @@ def render(
 def episode_frames(dataset: Dataset, index: int, actions: np.ndarray) -> Iterator[np.ndarray]:
     """Small uint8 RGB frames of a picture whose CTUs darken, step by step, with their QPs."""
     skip = -(-max(dataset.grid) * dataset.block // _FRAME_SIDE)
-    luma = from_tiles(dataset.pixels[index], dataset.grid)[::skip, ::skip, :1]
+    luma = _planes(dataset, index)[0, ::skip, ::skip, None]
     rows, columns = (np.arange(side) * skip // dataset.block for side in luma.shape[:2])
     ctu = np.add.outer(rows * dataset.grid[1], columns)[..., None]
     coded = (luma * (1 - actions[ctu] / len(dataset.qps) * np.array([0.9, 0.8, 0.4]))).astype(
@@ -70,6 +70,21 @@ def episode_frames(dataset: Dataset, index: int, actions: np.ndarray) -> Iterato
     )
     for done in np.linspace(0, len(actions), min(len(actions), _MOST_FRAMES) + 1):
         yield np.where(ctu < done, coded, luma)
+
+
+def cue_planes(cues: np.ndarray) -> np.ndarray:
+    """uint8 (blocks, 2): each block's bits and its sensitivity, to draw for its luma and mask."""
+    roots = np.exp(cues[:, [min(2, cues.shape[1] - 1), 0]] / 2)
+    return np.rint(255 * roots / roots.max(0)).astype(np.uint8)
+
+
+def _planes(dataset: Dataset, index: int) -> np.ndarray:
+    """uint8 (2, height, width): luma and mask."""
+    tiles = dataset.pixels[index]
+    if dataset.cues is not None and not dataset.has_pixels:
+        planes = cue_planes(dataset.cues[index])[:, None, None]
+        tiles = np.broadcast_to(planes, (*tiles.shape[:-1], 2))
+    return np.moveaxis(from_tiles(tiles, dataset.grid), -1, 0)
 
 
 def _draw_map(axis: Axes, qps: np.ndarray, lowest: int, highest: int) -> AxesImage:

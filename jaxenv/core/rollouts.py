@@ -8,7 +8,10 @@ from typing import NamedTuple
 import jax
 from jax.typing import ArrayLike
 
-from jaxenv.core.types import AnyEnv, PyTree, TimeStep
+from jaxenv.core.types import AnyEnv, PyTree, TimeStep, Tree
+
+Policy = Callable[[jax.Array, PyTree], ArrayLike]
+RecurrentPolicy = Callable[[jax.Array, PyTree, PyTree], tuple[ArrayLike, PyTree]]
 
 
 class Trajectory(NamedTuple):
@@ -27,12 +30,13 @@ def summarize(action: jax.Array, timestep: TimeStep) -> Trajectory:
 
 def rollout(
     env: AnyEnv,
-    policy: Callable[[jax.Array, PyTree], ArrayLike],
+    policy: Policy | RecurrentPolicy,
     key: jax.Array,
     params: object,
     num_steps: int | None = None,
     *,
     record: Callable[[PyTree, TimeStep], PyTree] = summarize,
+    memory: Tree = None,
     **reset_options: object,
 ) -> tuple[PyTree, PyTree]:
     """Reset, then play. Works under `jit` and `vmap`.
@@ -44,6 +48,8 @@ def rollout(
         params: the environment's parameters.
         num_steps: how long to play; by default one episode's greatest length.
         record: `(action, the timestep that it led to) -> what to keep`.
+        memory: a policy's first memory, as arrays. The policy is then
+            `(key, observation, memory) -> (action, memory)`.
         **reset_options: passed to `env.reset`, such as `index=3`.
 
     Returns:
@@ -52,12 +58,14 @@ def rollout(
     reset_key, policy_key = jax.random.split(key)
     state, timestep = env.reset(reset_key, params, **reset_options)
 
-    def play(carry: tuple[PyTree, PyTree], key: jax.Array) -> tuple[tuple[PyTree, PyTree], PyTree]:
-        state, observation = carry
-        action = policy(key, observation)
+    act: Callable[..., PyTree] = policy
+
+    def play(carry: PyTree, key: jax.Array) -> tuple[PyTree, PyTree]:
+        state, seen, memory = carry
+        action, memory = (act(key, seen), None) if memory is None else act(key, seen, memory)
         state, timestep = env.step(state, action, params)
-        return (state, timestep.observation), record(action, timestep)
+        return (state, timestep.observation, memory), record(action, timestep)
 
     keys = jax.random.split(policy_key, env.max_steps(params) if num_steps is None else num_steps)
-    (state, _), records = jax.lax.scan(play, (state, timestep.observation), keys)
+    (state, *_), records = jax.lax.scan(play, (state, timestep.observation, memory), keys)
     return state, records

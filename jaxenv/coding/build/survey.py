@@ -69,7 +69,7 @@ class Survey:
 
     @property
     def original(self) -> object:
-        """The model's output on the picture."""
+        """The model's output on the picture. The gradients come with it, in the same pass."""
         return self._analyzed()[0]
 
     @property
