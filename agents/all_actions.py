@@ -54,7 +54,7 @@ class AllActions(OnPolicyAgent):
         if (traits := traits_of(self.env, params)).tabulated and traits.linked:
             raise InputError(
                 "AllActions looks one step ahead, so it cannot plan where steps are linked, as by "
-                "a budget; use ppo"
+                "a budget; use es or ppo"
             )
         collector = Collector(self.env, self.num_envs, params)
         return gradients.start(self, key, self._actor(params).init, collector.start)

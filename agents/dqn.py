@@ -107,6 +107,7 @@ class DQN(QAgent):
         best, traits = super().defaults(params), traits_of(self.env, params)
         if traits.tabulated:
             best |= {"rollout_steps": 2, "batch_size": 256}
+            best |= {"double": True, "n_steps": 5} if traits.linked else {}
             return best | self._batch(params, 64, 200_000)
         if traits.simulated:
             return best | {"capacity": 20_000}

@@ -6,6 +6,7 @@ episodes in which each action matters little, and the draw of the episode matter
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -21,9 +22,12 @@ from agents.training.learner import Agent, Mean, Metrics, Pace
 from jaxenv.core import Discrete, mesh
 from jaxenv.core.errors import check_positive
 from jaxenv.core.settings import auto
-from jaxenv.core.types import Tree, Weights
+from jaxenv.core.types import Json, Tree, Weights, traits_of
 
 __all__ = ["ES"]
+
+_STEPS_AN_UPDATE = 100_000
+_FEWEST_EPISODES, _MOST_EPISODES = 32, 2048
 
 
 def return_gradient(returns: jax.Array, noise: jax.Array, sigma: float) -> jax.Array:
@@ -38,17 +42,15 @@ def return_gradient(returns: jax.Array, noise: jax.Array, sigma: float) -> jax.A
 class ES(Agent[object, TrainState], GradientSettings):
     """Each direction is tried forward and backward on the same episodes, so their luck cancels."""
 
-    total_steps: int = auto(100_000_000)
+    total_steps: int = auto(150_000_000)
     """Environment steps to train for, over all episodes and devices."""
-    num_envs: int = auto(256)
+    num_envs: int = auto(128)
     """Episodes in each update, over all devices."""
-    repeats: int = 1
-    """Episodes that each changed policy plays."""
-    sigma: float = 0.03
+    sigma: float = auto(0.02)
     """The standard deviation of the changes to the weights."""
-    hidden: tuple[int, ...] = (16,)
+    hidden: tuple[int, ...] = auto((32,))
     """Widths of the dense layers."""
-    learning_rate: float = 0.02
+    learning_rate: float = auto(0.015)
     """The optimizer's step size at the start."""
 
     agent_name: ClassVar[str] = "es"
@@ -57,8 +59,18 @@ class ES(Agent[object, TrainState], GradientSettings):
     def __post_init__(self) -> None:
         Agent.__post_init__(self)
         GradientSettings.__post_init__(self)
-        check_positive(num_envs=self.num_envs, repeats=self.repeats, sigma=self.sigma)
+        check_positive(num_envs=self.num_envs, sigma=self.sigma)
         check_positive(hidden=min(self.hidden or (1,)))
+
+    def defaults(self, params: object) -> Json:
+        """An update plays about so many steps. Each weight adds noise, so the network is small."""
+        traits = traits_of(self.env, params)
+        if traits.pixels or traits.simulated:  # far too slow for more
+            return {"num_envs": _FEWEST_EPISODES, "total_steps": 500_000}
+        episodes = 2 ** round(math.log2(_STEPS_AN_UPDATE / self.env.max_steps(params)))
+        best: Json = {"num_envs": min(max(episodes, _FEWEST_EPISODES), _MOST_EPISODES)}
+        best |= {"sigma": 0.04, "learning_rate": 0.04} if 2 * episodes >= _MOST_EPISODES else {}
+        return best | ({"hidden": (8,)} if traits.tabulated else {})
 
     def init(self, key: jax.Array, params: object) -> TrainState:
         """Fresh weights. Episodes begin and end within an update, so none is kept."""
@@ -67,18 +79,15 @@ class ES(Agent[object, TrainState], GradientSettings):
     def update(self, state: TrainState, params: object) -> tuple[TrainState, Metrics]:
         """Play a batch of episodes with changed weights, and step toward the better ones."""
         key, noise_key, play_key = jax.random.split(state.key, 3)
-        directions = mesh.share("num_envs", self.num_envs) // (2 * self.repeats)
+        directions = mesh.share("num_envs", self.num_envs) // 2
         flat, as_weights = ravel_pytree(state.policy)
         noise = jax.random.normal(noise_key, (directions, len(flat)), jnp.float32)
 
-        def both_ways(change: jax.Array, keys: jax.Array) -> jax.Array:
-            def mean_return(sign: jax.Array) -> jax.Array:
-                policy = as_weights(flat + sign * self.sigma * change)
-                return jax.vmap(lambda key: self.validation_score(policy, key, params))(keys).mean()
+        def played(change: jax.Array, key: jax.Array) -> jax.Array:
+            return self.validation_score(as_weights(flat + self.sigma * change), key, params)
 
-            return jax.vmap(mean_return)(jnp.array([1, -1], jnp.float32))
-
-        returns = jax.vmap(both_ways)(noise, jax.random.split(play_key, (directions, self.repeats)))
+        keys = jax.random.split(play_key, directions)
+        returns = jax.vmap(jax.vmap(played, (0, None)))(jnp.stack([noise, -noise], 1), keys)
         uphill = as_weights(return_gradient(returns, noise, self.sigma))
 
         def loss(policy: Weights) -> tuple[jax.Array, None]:
@@ -103,7 +112,7 @@ class ES(Agent[object, TrainState], GradientSettings):
 
     def rounded_for(self, devices: int) -> Self:
         """A copy whose episodes make whole directions on each device."""
-        return super().rounded_for(2 * self.repeats * devices)
+        return super().rounded_for(2 * devices)
 
     def _actor(self, params: object) -> Network:
         space, actions = self.env.observation_space(params), self._action_space(params, Discrete).n

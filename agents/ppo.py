@@ -21,7 +21,7 @@ from agents.training.rollout_agents import OnPolicyAgent
 from jaxenv.core import Box, Discrete
 from jaxenv.core.errors import check_fraction, check_positive
 from jaxenv.core.settings import auto
-from jaxenv.core.types import Json, PyTree, Tree, Weights
+from jaxenv.core.types import Json, PyTree, Tree, Weights, traits_of
 
 __all__ = ["PPO"]
 
@@ -54,7 +54,7 @@ class PPO(OnPolicyAgent):
     """Longer gradients are scaled down to this length."""
     discount: float = auto(0.99)
     """Gamma: the worth of a reward one step later."""
-    gae_lambda: float = 0.95
+    gae_lambda: float = auto(0.95)
     """Lambda of GAE, the advantage estimate."""
     clip: float = 0.2
     """How far an action's probability ratio may move from 1 and still gain."""
@@ -81,6 +81,9 @@ class PPO(OnPolicyAgent):
         if isinstance(self.env.action_space(params), Box):
             best |= {"epochs": 10, "rollout_steps": 64, "discount": 0.95}
             best |= {"reward_scale": 0.1, "entropy_weight": 0.0}
+        if (traits := traits_of(self.env, params)).tabulated and traits.linked:
+            # Overspending costs far more than any other step pays.
+            best |= {"reward_scale": 0.05, "gae_lambda": 0.9, "entropy_weight": 0.003}
         return best
 
     def init(self, key: jax.Array, params: object) -> TrainState:

@@ -21,7 +21,8 @@ from agents.training.returns import chosen, targets_of
 from agents.training.rollout_agents import OnPolicyAgent, QAgent
 from jaxenv.core import Discrete
 from jaxenv.core.errors import check_fraction
-from jaxenv.core.types import PyTree, Tree, Weights
+from jaxenv.core.settings import auto
+from jaxenv.core.types import Json, PyTree, Tree, Weights, traits_of
 
 __all__ = ["PQN"]
 
@@ -35,7 +36,7 @@ def td_loss(q_values: jax.Array, actions: jax.Array, targets: jax.Array) -> jax.
 class PQN(QAgent, OnPolicyAgent):
     """Q(lambda) on fresh rollouts, for discrete actions."""
 
-    td_lambda: float = 0.95
+    td_lambda: float = auto(0.95)
     """Lambda: 0 bootstraps after one step, 1 at the end of the rollout."""
 
     agent_name: ClassVar[str] = "pqn"
@@ -44,6 +45,12 @@ class PQN(QAgent, OnPolicyAgent):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_fraction(td_lambda=self.td_lambda)
+
+    def defaults(self, params: object) -> Json:
+        """Where a random action can overspend, a long trace would carry mostly that."""
+        traits = traits_of(self.env, params)
+        is_budget = traits.tabulated and traits.linked
+        return super().defaults(params) | ({"td_lambda": 0.7} if is_budget else {})
 
     def init(self, key: jax.Array, params: object) -> TrainState:
         """Fresh weights and episodes."""

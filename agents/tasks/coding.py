@@ -75,7 +75,8 @@ class CodingTask(DatasetTask, coding.Settings):
         """Only a budget links the steps. Without one, all actions are learned from at once."""
         if self.preset == "paper":
             return {"dqn": DQN.paper(coding)}
-        return agents_for("coding", coding, "ppo" if self.budget_range else "all-actions")
+        planner = "ppo" if self.features_only is False and not self.cues_only else "es"
+        return agents_for("coding", coding, planner if self.budget_range else "all-actions")
 
     def params(self, dataset: coding.Dataset | str, **changes: PyTree) -> coding.Params:
         """The environment's parameters for any dataset, with this task's settings."""

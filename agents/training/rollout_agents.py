@@ -110,7 +110,7 @@ class QAgent(RolloutAgent):
     """Gamma: the worth of a reward one step later."""
     final_epsilon: float = auto(0.05)
     """The chance of a random action once exploration has wound down from 1."""
-    exploration_fraction: float = 0.3
+    exploration_fraction: float = auto(0.3)
     """The share of training over which exploration winds down."""
 
     def __post_init__(self) -> None:
@@ -119,8 +119,10 @@ class QAgent(RolloutAgent):
         check_fraction(discount=self.discount, final_epsilon=self.final_epsilon)
 
     def defaults(self, params: object) -> Json:
-        """Tabulated actions are many and nearly alike, so all of them keep being tried."""
-        is_tabulated = traits_of(self.env, params).tabulated
-        # Dueling would shift a user's outputs by one, and with them any mask of actions.
-        best = {"dueling": self.network is None, "final_epsilon": 0.3} if is_tabulated else {}
+        """Tabulated actions are nearly alike, so all keep being tried, unless one can overspend."""
+        traits, best = traits_of(self.env, params), dict[str, float]()
+        if traits.tabulated:
+            # Dueling would shift a user's outputs by one, and with them any mask of actions.
+            best = {"dueling": self.network is None, "final_epsilon": 0.3}
+            best |= {"final_epsilon": 0.03, "exploration_fraction": 0.1} if traits.linked else {}
         return super().defaults(params) | best

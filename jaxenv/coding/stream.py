@@ -35,6 +35,7 @@ version = "v0"
 """The version of the rules, to cite beside a result."""
 _LINK_FEATURES = 7
 _DROP_FACTOR = 3
+_FLOOR = 0.02  # under a logarithm, as for the cues
 
 
 class Params(EnvParams):
@@ -247,15 +248,16 @@ def _topped_up(credit: jax.Array, rate: jax.Array, params: Params) -> jax.Array:
 def _timestep(state: State, reward: jax.Array, params: Params) -> TimeStep[coding.Cues]:
     number, position = jnp.divmod(state.time, params.blocks)
     _, cues = params.data.seen(_at(state.pictures, number), position)
-    room, blocks_left = state.credit - state.spent, 1 - position / params.blocks
+    room = jnp.maximum(state.credit - state.spent, 0) / params.link_rate
+    left, later = 1 - position / params.blocks, jnp.maximum(params.length - 1 - number, 0)
     link = [
-        jnp.log(jnp.maximum(_at(state.rates, number // params.period), 1e-6)),
+        jnp.log(_at(state.rates, number // params.period) + _FLOOR),
         1 - number % params.period / params.period,
-        1 - number / params.length,
-        blocks_left,
-        state.credit / params.full,
-        room / params.full,
-        jnp.log(jnp.maximum(room, 0) / (blocks_left * params.link_rate) + 0.02),
+        later / params.length,
+        left,
+        room / params.capacity,
+        jnp.log(jnp.minimum(room / left, 1) + _FLOOR),
+        jnp.log((room + later) / (left + later) + _FLOOR),
     ]
     playing = number < params.length
     features = jnp.concatenate([cues[: params.num_cues], jnp.array(link, jnp.float32)])

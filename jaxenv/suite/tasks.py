@@ -83,7 +83,7 @@ TASKS = {
         "the same within a drawn budget",
         _CODING,
         coding.cid22_dataset,
-        _CUES | {"budget_range": (0.16, 0.8), "overshoot_weight": 100.0},
+        _CUES | {"budget_range": (0.2, 1.0), "overshoot_weight": 500.0},
     ),
     "CodingStream-v0": Task(
         "16 photos through a buffer, over a link whose rate changes",
