@@ -44,8 +44,9 @@ class AllActions(OnPolicyAgent):
     def defaults(self, params: object) -> Json:
         """A few features need only a small network."""
         traits = traits_of(self.env, params)
+        small = {"hidden": (32, 32), "weight_decay": 0.5}
         is_small = traits.tabulated and not traits.pixels
-        return super().defaults(params) | {"epochs": 1} | ({"hidden": (32, 32)} if is_small else {})
+        return super().defaults(params) | {"epochs": 1} | (small if is_small else {})
 
     def init(self, key: jax.Array, params: object) -> TrainState:
         """Fresh weights and episodes."""

@@ -38,7 +38,7 @@ _LOWEST_SHOWN = -0.25
 def with_ours(task: str, config: Json) -> Trainer:
     """The agent that `jaxenv train` would train, without its run folder."""
     _, params = jaxenv.make(task)
-    settings = {k: tuple(v) if isinstance(v, list) else v for k, v in config.items()}
+    settings: Json = {k: tuple(v) if isinstance(v, list) else v for k, v in config.items()}
     agent = default_agent(task, params, **settings)
     assert isinstance(agent, Agent)
     ends = np.linspace(0, agent.num_updates(params), POINTS + 1).round().astype(np.int32)

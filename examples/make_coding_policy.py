@@ -2,6 +2,7 @@
 
 Usage: python examples/make_coding_policy.py CID22_TRAIN WORK_FOLDER
 
+The classifier's tables are those of `Coding-v0`, and the training is that task's default.
 It needs the torch extra. The run is left in WORK_FOLDER/run, and a second call goes on from there.
 """
 
@@ -69,8 +70,10 @@ def main(photos: Path, work: Path) -> None:
     work.mkdir(parents=True, exist_ok=True)
     classes = tables(photos, load_model(CLASSIFIER), None, work / "classifier.safetensors")
     detector = load_model(DETECTOR)
-    chosen = with_objects(photos, detector, work / "with_objects")
-    boxes = tables(chosen, detector, 1, work / "detector.safetensors")
+    chosen, file = work / "with_objects", work / "detector.safetensors"
+    boxes = tables(
+        chosen if file.exists() else with_objects(photos, detector, chosen), detector, 1, file
+    )
     parts = [next(corners(classes, classes.grid)), *corners(boxes, classes.grid)]
     both = concatenate(sum(map(len, parts)), parts, classes.provenance)
     print(fit(AllActions(coding), coding.Params(both), folder=work / "run"))

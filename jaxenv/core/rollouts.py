@@ -67,5 +67,6 @@ def rollout(
         return (state, timestep.observation, memory), record(action, timestep)
 
     keys = jax.random.split(policy_key, env.max_steps(params) if num_steps is None else num_steps)
-    (state, *_), records = jax.lax.scan(play, (state, timestep.observation, memory), keys)
+    start: PyTree = state, timestep.observation, memory
+    (state, *_), records = jax.lax.scan(play, start, keys)
     return state, records

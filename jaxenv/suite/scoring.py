@@ -105,7 +105,7 @@ def evaluate(
         **settings: as for `make`.
     """
     if isinstance(task, Environment):
-        task, settings = task.name, task.changes | settings
+        settings, task = task.changes | settings, task.name
     env, params, episodes, random, baselines = (
         _test(task, settings) if settings else _standard(task)
     )

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from safetensors.numpy import load_file
 
@@ -159,7 +160,7 @@ def _tables(params: stream.Params) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
             cues = jax.vmap(lambda t: params.data.seen(index, t)[1])(np.arange(params.blocks))
             return cues, *params.data.picture(index)
 
-        return jax.vmap(picture)(np.arange(len(params)))
+        return jax.vmap(picture)(jnp.arange(len(params)))
 
     return jax.device_get(read(params))
 
