@@ -4,6 +4,7 @@ theme:
   highlightjs: false
 nav:
   - index.md
+  - The suite: [tasks.md, baselines.md]
   - Systems: [coding.md, hevc.md, models.md, coloring.md, segmenting.md, agents.md, hierarchy.md, world-model.md, model-based.md]
   - Guides: [your-data.md, training.md, extending.md, scaling.md]
   - Reference: [glossary.md, benchmarks.md, formats.md, architecture.md, api.md]

@@ -17,6 +17,7 @@ import tyro
 from loops import Job, bare_gather, episodes, in_turns, job, repeated
 from numpy_coding import CodingEpisode
 
+import jaxenv
 from agents.cli.common import Output
 from agents.training import cluster
 from jaxenv import coding, coloring
@@ -87,8 +88,20 @@ def coloring_rows(counts: tuple[int, ...], batches: tuple[int, ...], at_least: f
     return ((*name, row) for name, row in in_turns(jobs, at_least).items())
 
 
+def task_rows(batches: tuple[int, ...], scenes: tuple[int, ...], at_least: float) -> Rows:
+    """Every named task, as `make` gives it. Coloring plays `scenes` episodes at once."""
+    jobs = {}
+    for name in jaxenv.registered():
+        env, params = jaxenv.make(name)
+        for batch in scenes if env.action_space(params).shape else batches:
+            play = functools.partial(repeated, functools.partial(episodes, env, batch), _ROUNDS)
+            steps = _ROUNDS * batch * env.max_steps(params)
+            jobs[name, batch] = job(play, sharding.distribute(params), steps)
+    return ((*name, row) for name, row in in_turns(jobs, at_least).items())
+
+
 def main(
-    only: Literal["coding", "coloring"] | None = None,
+    only: Literal["tasks", "coding", "coloring"] | None = None,
     batches: tuple[int, ...] = (),
     data: Path | None = None,
     pictures: int | None = None,
@@ -99,7 +112,7 @@ def main(
     """Measure the environments on every device, and write throughput.json and throughput.png.
 
     Args:
-        only: Measure one environment.
+        only: Measure the named tasks, or one environment beside its rivals.
         batches: Episodes at once, over all devices; by default a range that suits the hardware.
         data: A coding dataset; by default the sample.
         pictures: Repeat the coding dataset up to this many pictures; the sample to 2,400.
@@ -116,12 +129,15 @@ def main(
                 n * jax.device_count() for n in (cpu if on_cpu else accelerator)
             )
 
-        if only != "coloring":
+        if only in (None, "tasks"):
+            many, few = sizes((128, 4096), (4096, 65536)), sizes((16,), (128, 1024))
+            rows += task_rows(many, few, seconds)
+        if only in (None, "coding"):
             dataset = coding.load(data) if data else coding.sample_dataset()
             pictures = pictures or (None if data else _PICTURES)
             dataset = dataset.subset(np.arange(pictures) % len(dataset)) if pictures else dataset
             rows += coding_rows(dataset, sizes((16, 128, 1024, 4096), (256, 4096, 65536)), seconds)
-        if only != "coding":
+        if only in (None, "coloring"):
             rows += coloring_rows(instances, sizes((2, 16), (16, 128, 1024)), seconds)
     if jax.process_index() == 0:
         timing.report("throughput", {f"{name} x {n}": row for name, n, row in rows}, output)
@@ -131,12 +147,12 @@ def main(
 
 def plot(rows: list[tuple[str, int, Json]], path: Path) -> None:
     """A panel for each environment, with NumPy as a dashed line."""
-    groups = sorted({name.startswith("coloring") for name, *_ in rows})
+    groups: dict[str, dict[str, None]] = {}
+    for name, *_ in rows:
+        kind = "coloring" if name.startswith("coloring") else "coding"
+        groups.setdefault("tasks" if name in jaxenv.registered() else kind, {})[name] = None
     figure, (axes,) = figures.panels(1, len(groups), (5.2, 3.8))
-    for axis, is_coloring in zip(axes, groups, strict=True):
-        names = dict.fromkeys(
-            name for name, *_ in rows if name.startswith("coloring") == is_coloring
-        )
+    for axis, names in zip(axes, groups.values(), strict=True):
         for color, name in enumerate(names):
             batches, rates = zip(
                 *((n, row["steps/s"]) for of, n, row in rows if of == name), strict=True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -72,11 +73,15 @@ class CodingTask(DatasetTask, coding.Settings):
         )
 
     def learners(self) -> dict[str, Learner]:
-        """Only a budget links the steps. Without one, all actions are learned from at once."""
+        """Only a budget links the steps. Evolution strategies plan best, but not from pixels."""
         if self.preset == "paper":
             return {"dqn": DQN.paper(coding)}
-        planner = "ppo" if self.features_only is False and not self.cues_only else "es"
-        return agents_for("coding", coding, planner if self.budget_range else "all-actions")
+        if not self.budget_range:
+            return agents_for("coding", coding, "all-actions")
+        task = self
+        with contextlib.suppress(InputError):  # a stored run names its agent, and needs no data
+            task = self.anchored()
+        return agents_for("coding", coding, "es" if task.features_only or task.cues_only else "ppo")
 
     def params(self, dataset: coding.Dataset | str, **changes: PyTree) -> coding.Params:
         """The environment's parameters for any dataset, with this task's settings."""

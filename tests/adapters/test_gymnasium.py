@@ -7,7 +7,7 @@ import toys
 from gymnasium.utils.env_checker import check_env
 from numpy_coding import CodingEpisode
 
-import jaxenv.adapters.gymnasium  # noqa: F401
+import jaxenv.adapters.gymnasium
 from jaxenv import coloring
 
 
@@ -16,7 +16,8 @@ from jaxenv import coloring
     ("name", "options"),
     [
         ("Coding", {}),
-        ("Coding", {"flatten": True}),
+        ("CodingPaper", {"flatten": True}),
+        ("CodingStream", {"split": "test", "length": 2}),
         ("Coloring", {"dataset": coloring.touching_cells(4, (16, 16), 3), "ring_radii": 2}),
     ],
 )
@@ -25,6 +26,13 @@ def test_gymnasiums_own_check(name, options):
     check_env(env, skip_render_check=True)
     with pytest.raises(ValueError, match="action"):
         env.step(np.full(env.action_space.shape, 99))
+
+
+def test_every_task_is_registered_and_renders():
+    assert {f"jaxenv/{name}" for name in jaxenv.registered()} <= gymnasium.registry.keys()
+    env = gymnasium.make("jaxenv/CodingBudget-v0", render_mode="rgb_array")
+    frames = [[env.reset(seed=0), env.step(action), env.render()][-1] for action in (0, 0, 11)]
+    assert (frames[0] == frames[1]).all() and (frames[0][:180] != frames[2][:180]).any()
 
 
 def test_the_vector_env_resets_in_the_same_step():

@@ -16,6 +16,7 @@ from agents.all_actions import AllActions
 from agents.cli import flags
 from agents.counterfactual import Counterfactual, Supervised
 from agents.dqn import DQN
+from agents.es import ES
 from agents.hierarchy import Hierarchy
 from agents.model_based import ModelBased
 from agents.pixel_a2c import PixelA2C
@@ -34,7 +35,7 @@ from jaxenv.io.workers import core_count
 
 pytestmark = pytest.mark.filterwarnings("ignore:total_steps")
 NO_SPLIT = ("--test-data", "data", "--validation-fraction", "0")
-ON_CODING = (AllActions, PPO, PQN, DQN, Hierarchy)
+ON_CODING = (AllActions, PPO, PQN, DQN, Hierarchy, ES)
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +62,7 @@ def test_on_coding(kind, recipe, tmp_path, monkeypatch, tuned_for):
     monkeypatch.chdir(tmp_path)
     (toys.coding_dataset(40) if kind == "paper" else recipe).save("data")
     budget = {"budget_range": (0.1, 1)} if kind == "budget" else {}
-    kinds = sorted(ON_CODING, key=lambda each: each is not PPO) if budget else ON_CODING
+    kinds = sorted(ON_CODING, key=lambda each: each is not ES) if budget else ON_CODING
     arguments = ("--data", "data", *NO_SPLIT, *("--budget-range", "0.1", "1") * bool(budget))
     params = coding.Params("data", **budget)
     check_same("coding", arguments, [each(coding) for each in kinds], params)
@@ -94,7 +95,10 @@ def test_inside_a_world_model(tmp_path, monkeypatch):
 def test_on_gymnax(name, kinds):
     env, params = from_gymnax(name)
     check_same(
-        f"gymnax:{name}", (), [kind(env) for kind in (*kinds, DQN, Hierarchy, AllActions)], params
+        f"gymnax:{name}",
+        (),
+        [kind(env) for kind in (*kinds, DQN, Hierarchy, AllActions, ES)],
+        params,
     )
 
 
@@ -136,7 +140,7 @@ def test_the_discount_follows_what_the_environment_says_of_its_steps():
     assert [PQN(env).resolved(params).discount for params in (alone, linked)] == [0, 1]
     assert PQN(toys.Counter()).resolved(None).discount == 0.99
     assert PQN(env, discount=0.5).resolved(alone).discount == 0.5
-    with pytest.raises(InputError, match="use ppo"):
+    with pytest.raises(InputError, match="use es or ppo"):
         AllActions(env).init(jax.random.key(0), linked)
 
 

@@ -32,7 +32,9 @@ def table_of(printed):
 
 def test_the_main_job_leaves_a_run_that_scores_the_same_again(tmp_path, cli):
     run = tmp_path / "run"
-    printed = cli("train", "coding", *TINY, "-o", run, "--tensorboard", "--profile")
+    printed = cli(
+        "train", "coding", "--no-cues-only", *TINY, "-o", run, "--tensorboard", "--profile"
+    )
     assert "Warning" not in printed and "gives only 4 updates" in printed
     files = {"config.json", "metrics.jsonl", "summary.json", "learning_curve.png", "qp_maps.png"}
     assert files | {"policy", "tensorboard", "profile"} <= {path.name for path in run.iterdir()}
@@ -203,7 +205,9 @@ def test_the_shipped_policy_is_fine_tuned_with_its_own_settings(tmp_path, cli, r
     build_dataset(photos, model=tiny_model, size=(64, 64), block=32, qps=qps).save(
         tmp_path / "fine"
     )
-    assert "distortion table" in refused("train", "coding", "--init-from", "shipped")
+    coding.sample_dataset("test").save(tmp_path / "paper")
+    wrong = ("--data", tmp_path / "paper", "--init-from", "shipped", "-o", tmp_path / "no")
+    assert "distortion table" in refused("train", "coding", *wrong)
     still = (
         "--data",
         tmp_path / "fine",
