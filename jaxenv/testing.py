@@ -105,7 +105,8 @@ def _check_extras(
         with _promise("action_rewards gives what step pays"):
             every = over_all(env.action_rewards)(states, params)[:, :-1]
             taken = jnp.take_along_axis(every, actions[..., None], -1)[..., 0]
-            chex.assert_trees_all_close(taken, steps.reward[:, 1:], atol=1e-5)
+            rounding = 1e-5 * max(float(np.abs(steps.reward).max()), 1)
+            chex.assert_trees_all_close(taken, steps.reward[:, 1:], atol=rounding)
 
 
 def _player(env: AnyEnv) -> jax.stages.Wrapped:

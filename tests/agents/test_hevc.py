@@ -16,6 +16,7 @@ from skimage.metrics import peak_signal_noise_ratio
 
 from agents import hevc, runs
 from agents.hevc import sizes, totals
+from agents.hevc.encoder import _beyond
 from agents.hevc.methods import METHODS
 from jaxenv.coding import bitstream
 from jaxenv.coding.build import Classifier, load_model
@@ -250,6 +251,15 @@ def test_a_detectors_cues_count_its_classes_and_what_the_trial_made_up():
     assert survey.shape == (360, 360)
     assert cues[0, 0] / cues[1, 0] == pytest.approx(3, rel=0.1)
     assert cues[0, [4, 5, 8, 9]] == pytest.approx([1, 2, np.e, 3], rel=1e-4)
+
+
+def test_a_block_goes_on_rising_past_the_policys_coarsest_qp():
+    def wanted(level):
+        return np.array([[60.0, 45.0]]) - 29 * level
+
+    beyond = _beyond(lambda level: np.minimum(wanted(level), 51), 51)
+    for level in (-0.5, 0, 0.1, 0.7):
+        np.testing.assert_allclose(beyond(level), wanted(level))
 
 
 def test_a_size_near_the_models_own_becomes_it():

@@ -124,7 +124,12 @@ def test_a_policy_may_draw_remember_or_change_between_calls():
         (lambda: jaxenv.evaluate("Coding-v0", "runs/first"), r"agents\.runs\.load"),
         (lambda: jaxenv.evaluate("Coding-v0", 3), "a policy is a function"),
         (lambda: jaxenv.evaluate("Coding-v0", lambda *_: jnp.int32(12)), "must be one of 0..11"),
-        (lambda: jaxenv.evaluate("Coding-v0", lambda *_: 3, distortion_weight=0), "as good as"),
+        (
+            lambda: jaxenv.evaluate(
+                "Coding-v0", lambda *_: 3, distortion_weight=0, budget_range=(9, 9)
+            ),
+            "as good as",
+        ),
     ],
 )
 def test_bad_input_is_named(call, words):
