@@ -41,7 +41,8 @@ def with_ours(task: str, config: Json) -> Trainer:
     settings: Json = {k: tuple(v) if isinstance(v, list) else v for k, v in config.items()}
     agent = default_agent(task, params, **settings)
     assert isinstance(agent, Agent)
-    ends = np.linspace(0, agent.num_updates(params), POINTS + 1).round().astype(np.int32)
+    points = 2 if agent.is_population else POINTS  # the hierarchy takes long to score
+    ends = np.linspace(0, agent.num_updates(params), points + 1).round().astype(np.int32)
 
     @jax.jit
     def advance(state: PyTree, params: object, updates: np.ndarray) -> PyTree:

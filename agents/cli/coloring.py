@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import io
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -16,22 +15,25 @@ from tyro.conf import Positional
 from agents import runs
 from agents.cli.common import Output, command, print_outcomes, save_dataset
 from agents.cli.tables import print_table
-from agents.measurements import roi_set, table_csv
+from agents.measurements import places, roi_set, table_csv
 from agents.segmentation.segmenter import Segmenter
+from agents.segmentation.summaries import OBJECTS, PREVIEW, TABLE, png, preview, write_summaries
 from agents.training.progress import progress_bar
 from jaxenv import coloring
 from jaxenv.coloring.intensity import Intensity
 from jaxenv.coloring.labels import Splitting
 from jaxenv.coloring.plots import outlined, overlay
+from jaxenv.coloring.stacks import checked_channels
+from jaxenv.core.errors import remark
 from jaxenv.core.types import Json
 from jaxenv.io import manifest, ome, rasters
-from jaxenv.io.batches import Batch
+from jaxenv.io.batches import Batch, Made, Outcome
 from jaxenv.io.calibration import label_tiff
 from jaxenv.io.files import as_path, check_output, write_text
 from jaxenv.io.images import find_images
 
-_LABELS, _OVERLAY, _OUTLINES = _PICTURES = "_labels.tif", "_overlay.png", "_outlines.png"
-_TABLE, _ROIS = "_objects.csv", "_rois.zip"
+_LABELS, _OVERLAY, _OUTLINES, _ROIS = "_labels.tif", "_overlay.png", "_outlines.png", "_rois.zip"
+_PICTURES = _LABELS, _OVERLAY, _OUTLINES, PREVIEW
 _INVERT = {"auto": None, "yes": True, "no": False}
 
 
@@ -40,7 +42,7 @@ def build(
     folder: Positional[Path],
     output: Output,
     axes: str | None = None,
-    channels: tuple[int, ...] = (),
+    channels: tuple[str, ...] = (),
     intensity: Intensity = "percentile",
     labels: Splitting = "auto",
     image_key: str | None = None,
@@ -58,7 +60,7 @@ def build(
         output: The dataset file to write.
         axes: The images' axes, such as TYX or ZCYX, in place of what the files say. T is time, and
             P positions or wells.
-        channels: Which channels to keep, counted from 0; by default all.
+        channels: Which channels to keep, by name or counted from 0; by default all.
         intensity: percentile stretches each channel of each image; range keeps 8-bit values.
         labels: split makes each connected piece an instance, and keep takes the ids as they are.
             auto splits masks that mark every object with one value.
@@ -95,7 +97,7 @@ def segment(
     rois: bool = False,
     outlines: bool = False,
     axes: str | None = None,
-    channels: tuple[int, ...] = (),
+    channels: tuple[str, ...] = (),
     image_key: str | None = None,
     tile: int | None = None,
     min_pixels: int | None = None,
@@ -103,23 +105,26 @@ def segment(
     network: str | None = None,
     agent: str | None = None,
 ) -> None:
-    """Write a label TIFF and an overlay for each image. Run it again, and it goes on.
+    """Write each image's labels, a table of the images, and a contact sheet.
 
-    Example: jaxenv segment images/ -o labels/ --diameter 30 --csv
+    Run it again, and it goes on.
+
+    Example: jaxenv segment images/ -o labels/ --csv
 
     Args:
         images: Images, volumes or time-lapses of any size, or folders of them.
         output: The folder to write to.
         run: A run folder of `jaxenv train coloring`; by default the shipped policy, for
             fluorescent nuclei.
-        diameter: The objects' usual width in pixels, if it is not that of the training images.
+        diameter: The objects' usual width in pixels; by default it is estimated for each image.
         anisotropy: A voxel's depth over its width, in place of what the files say.
         invert: Swap dark and bright. auto does it for the shipped policy, where nuclei are dark.
-        csv: Also write a table of each object's size, centroid and mean intensities.
+        csv: Also measure each object, into a table for each image and objects.csv for all.
         rois: Also write a zip of outlines for ImageJ's ROI Manager.
         outlines: Also draw the outlines over the image.
         axes: The images' axes, such as TYX or ZCYX, in place of what the files say.
-        channels: Which channels to read, counted from 0; by default those of the run's data.
+        channels: Which channels to read, by name or counted from 0; by default those of the run's
+            data, or the one that is named for a nuclear stain.
         image_key: The images' array in an HDF5 file; by default raw.
         tile: The longest side that the network reads at once; by default 512, or 128 in 3D.
         min_pixels: Smaller instances become background; by default the run's.
@@ -137,35 +142,68 @@ def segment(
         "axes": axes,
         "invert": _INVERT[invert],
     }
-    options |= {"channels": channels or None, "diameter": diameter, "anisotropy": anisotropy}
+    options["channels"] = checked_channels(channels) if channels else None
+    options |= {"diameter": diameter, "anisotropy": anisotropy}
+    skipped: dict[str, str] = {}
 
-    def label(path: Path, endings: Sequence[str]) -> tuple[list[bytes], str]:
-        stacks = segmenter.read(path, image_key)
-        series = [(whole, segmenter.labels(seen)) for whole, seen in stacks]
-        frames = [labels.reshape(stack.frames.shape[:-1]) for stack, labels in series]
-        first = segmenter.picture(stacks[0][1].frames[0]), frames[0][0]
-        files: dict[str, Callable[[], bytes]] = {
-            _LABELS: lambda: label_tiff([(n, s.axes, s.calibration) for s, n in series], "jaxenv"),
-            _OVERLAY: lambda: _png(overlay(*first)),
-            _OUTLINES: lambda: _png(outlined(*first)),
-            _TABLE: lambda: table_csv(names[path], series),
-            _ROIS: lambda: roi_set(series),
-        }
-        counts = [frame.max() for each in frames for frame in each]
-        line = f"{sum(counts)} instances" + f" in {len(counts)} frames" * (len(counts) > 1)
-        return [files[ending]() for ending in endings], line
+    def noted(outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
+        for (name, path), outcome in zip(found.items(), outcomes, strict=True):
+            if outcome.status == "skipped":
+                skipped[name] = outcome.line.removeprefix(f"{path}: ")
+            yield outcome
+        results.flush()
+        if written := write_summaries(results, skipped):
+            print(f"All of them are in {', '.join(str(results.folder / name) for name in written)}")
 
     with manifest.writing(as_path(output), images) as results:
         segmenter = Segmenter(run and runs.load(run, network=network, agent=agent), **options)
+        csv = csv or results.writer_of(OBJECTS) is not None  # or that would lack the new images
+        optional = [*[_OUTLINES] * outlines, *[TABLE] * csv, *[_ROIS] * rois]
         batch = Batch(
-            make=label,
-            endings=[_LABELS, _OVERLAY, *[_OUTLINES] * outlines, *[_TABLE] * csv, *[_ROIS] * rois],
+            make=lambda path, endings: _labeled(segmenter, names[path], path, image_key, endings),
+            endings=[_LABELS, _OVERLAY, PREVIEW, *optional],
             settings=options | {"image_key": image_key, "policy": segmenter.run.fingerprint},
             inputs=lambda path: {other.name: other for other in sets[path] if other.exists()},
             overwrite=overwrite,
             workers=1,
         )
-        print_outcomes(batch.run(found, results))
+        print_outcomes(noted(batch.run(found, results)))
+
+
+def _labeled(
+    segmenter: Segmenter, name: str, path: Path, key: str | None, endings: Sequence[str]
+) -> Made:
+    notes: list[str] = []
+
+    def note(message: str) -> None:
+        notes.append(message)
+        remark(message, path)
+
+    series, firsts, rows = [], list[tuple[np.ndarray, np.ndarray]](), list[Json]()
+    for whole, seen in segmenter.read(path, key, note):
+        labels, before = np.empty(seen.frames.shape[:-1], np.int32), len(firsts)
+        for own, place, frame in zip(labels, places(seen), segmenter.frames(seen), strict=True):
+            own[...] = frame.labels
+            firsts += [(frame.picture, own)] * (not place["frame"])
+            warnings = [*dict.fromkeys(notes), *["no objects were found"] * (not frame.diameter)]
+            row = {"file": name, "position": before + place["position"], "frame": place["frame"]}
+            row |= {"count": int(own.max()), "diameter": round(frame.diameter, 1)}
+            row |= {"zoom": round(frame.zoom, 2), "channel": " ".join(seen.channel_names)}
+            rows.append(row | {"warnings": "; ".join(warnings)})
+        series.append((whole, labels.reshape(seen.pixels.shape[:-1])))
+    files: dict[str, Callable[[], bytes]] = {
+        _LABELS: lambda: label_tiff([(n, s.axes, s.calibration) for s, n in series], "jaxenv"),
+        _OVERLAY: lambda: png(Image.fromarray(overlay(*firsts[0]))),
+        _OUTLINES: lambda: png(Image.fromarray(outlined(*firsts[0]))),
+        PREVIEW: lambda: preview(firsts),
+        TABLE: lambda: table_csv(name, series),
+        _ROIS: lambda: roi_set(series),
+    }
+    line = f"{sum(row['count'] for row in rows)} instances"
+    line += f" in {len(rows)} frames" * (len(rows) > 1)
+    if diameters := [row["diameter"] for row in rows if row["count"]]:
+        line += f", about {np.median(diameters):.0f} pixels wide"
+    return Made([files[ending]() for ending in endings], line, rows)
 
 
 @command("score")
@@ -198,11 +236,7 @@ def score(
         scores, count = coloring.score_files(
             predicted, true, axes=axes, labels=labels, key=label_key, progress=report
         )
-    print_table(f"Scores on {count} image{'s' * (count > 1)}", {predicted.name: scores})
+    rows = {name.replace("_", " "): {"score": value} for name, value in sorted(scores.items())}
+    print_table(f"Scores on {count} image{'s' * (count > 1)}", rows)
     if output:
         write_text(output, json.dumps({"images": count, "scores": scores}, indent=2) + "\n")
-
-
-def _png(picture: np.ndarray) -> bytes:
-    Image.fromarray(picture).save(file := io.BytesIO(), "PNG")
-    return file.getvalue()

@@ -26,7 +26,7 @@ from jaxenv.coding.grid import CTU, check_block
 from jaxenv.core import InputError
 from jaxenv.core.types import Json
 from jaxenv.io import images, manifest
-from jaxenv.io.batches import Batch
+from jaxenv.io.batches import Batch, Made
 from jaxenv.io.files import as_path, content_hash, reaching
 from jaxenv.vision.loading import fingerprint_of
 
@@ -106,7 +106,7 @@ def encode(
             files = totals.within([*map(coder, found.values())], total, workers, report)
         return dict(zip(found.values(), files, strict=True))
 
-    def code(path: Path, endings: Sequence[str]) -> tuple[list[bytes], str]:
+    def code(path: Path, endings: Sequence[str]) -> Made:
         if total_size is None:
             picture, mask = read(path)
             encoded = encoder.encode(picture, quality, bpp=bpp, mask=mask, format=format, **sizes)
@@ -118,7 +118,7 @@ def encode(
             warn(f"{path}: its QPs come no nearer to {bpp} bpp than {encoded.bpp:.4f}")
         qps = "".join(f"{qp}\n" for qp in encoded.qps.flat).encode()
         contents = [qps if ending == _QP_MAP else encoded.stream for ending in endings]
-        return contents, f"{len(encoded.stream):,} bytes, {encoded.bpp:.4f} bpp"
+        return Made(contents, f"{len(encoded.stream):,} bytes, {encoded.bpp:.4f} bpp")
 
     def inputs(path: Path) -> Json:
         mask: Json = {"mask": mask_of[path]} if masks else {}
@@ -182,11 +182,11 @@ def decode(
         overwrite: Also replace jaxenv's results of other settings. No other file is ever replaced.
     """
 
-    def picture(path: Path, _: Sequence[str]) -> tuple[list[bytes], str]:
+    def picture(path: Path, _: Sequence[str]) -> Made:
         with reaching(path):
             decoded = bitstream.decode(path.read_bytes(), restore=not coded_size, check=True)
         Image.fromarray(decoded).save(file := io.BytesIO(), "PNG", compress_level=1)
-        return [file.getvalue()], f"{decoded.shape[1]}x{decoded.shape[0]}"
+        return Made([file.getvalue()], f"{decoded.shape[1]}x{decoded.shape[0]}")
 
     x265.require_x265()
     found = images.find_images(files, (".hevc", ".h265", ".265", ".heic", ".heif"), is_result=None)

@@ -27,12 +27,13 @@ from agents.training.muon import muon
 from jaxenv import coloring
 from jaxenv.coloring import validation
 from jaxenv.coloring.settings import Settings
-from jaxenv.core import InputError, MultiBinary, mesh, platform, rollout
+from jaxenv.core import InputError, MultiBinary, mesh, rollout
 from jaxenv.core.errors import check_fraction, check_not_negative, check_positive
 from jaxenv.core.settings import auto
 from jaxenv.core.types import Json, PyTree, Weights
 
 _APART = 3  # the weight of the rare pairs that differ
+_RIMS = 1.0
 _PIXELS_AN_UPDATE = 16_384
 _MOST_EPISODES = 8
 _PASSES = 60
@@ -159,21 +160,25 @@ class Counterfactual(Agent[coloring.Params, TrainState], GradientSettings):
             jnp.flip(self._outputs(policy, jnp.flip(images, axes), settings), axes), axis=-1
         )
         # Turned around, a pair is seen from its other pixel.
-        return (forward + jnp.stack([first, *map(_partners, pairs, offsets_of(settings))], -1)) / 2
+        return (
+            forward
+            + jnp.stack([first, *map(superpixels.partners, pairs, offsets_of(settings))], -1)
+        ) / 2
 
-    def colors(self, logits: np.ndarray, settings: Settings) -> np.ndarray:
-        """int32 (*space): the colors that an episode ends with, from one image's logits."""
-        offsets = offsets_of(settings)
-        return superpixels.colored(
-            np.asarray(logits), offsets, settings.last_step, self.join, self.sure
-        )
+    @functools.partial(jax.jit, static_argnums=(0, 2))
+    def objects(self, logits: jax.Array, settings: Settings) -> jax.Array:
+        """int32 (*space): a number for each object that an episode colors, from its image's logits.
+
+        A first logit of NaN marks a pixel as padding.
+        """
+        return superpixels.objects(logits, offsets_of(settings), self.join, self.sure)[0]
 
     def task_score(self, policy: Weights, params: coloring.Params) -> float:
         """The accuracy at IoU 0.5; where cells fill the image, 1 less the adapted Rand error."""
 
-        def colors(picture: np.ndarray, alone: coloring.Params) -> np.ndarray:
+        def colors(picture: np.ndarray, alone: coloring.Params) -> jax.Array:
             logits = self.logits(policy, picture[None] / np.float32(255), alone.settings)
-            return self.colors(logits[0], alone.settings)
+            return self.objects(logits[0], alone.settings)
 
         return validation.score(params, colors)
 
@@ -216,12 +221,14 @@ class Counterfactual(Agent[coloring.Params, TrainState], GradientSettings):
     ) -> jax.Array:
         images, gains, colors = targets
         logits = self._outputs(policy, images.astype(jnp.float32) / 255, settings, key)
+        own, offsets = colors[..., None], offsets_of(settings)
+        others = jnp.stack([superpixels.partners(colors, offset) for offset in offsets], -1)
+        # Scores count objects, so the pixels of small ones and of rims count more.
+        rims = 1 + _RIMS * (own > 0)[..., 0] * (others != own).mean(-1)
         first = jnp.abs(gains) * optax.sigmoid_binary_cross_entropy(logits[..., 0], gains > 0)
-        own = colors[..., None]
-        others = jnp.stack([_partners(colors, offset) for offset in offsets_of(settings)], -1)
         later = optax.sigmoid_binary_cross_entropy(logits[..., 1:], others == own)
         weights = jnp.where(others == own, 1, _APART) * ((own > 0) & (others > 0))
-        return first.mean() + self.pair_weight * (weights * later).mean()
+        return (rims * (first + self.pair_weight * (weights * later).mean(-1))).mean()
 
     def _outputs(
         self, policy: Weights, images: jax.Array, settings: Settings, key: jax.Array | None = None
@@ -232,11 +239,13 @@ class Counterfactual(Agent[coloring.Params, TrainState], GradientSettings):
         return jnp.asarray(network.apply(policy, images))
 
     def _planned(self, policy: Weights, images: jax.Array, settings: Settings) -> jax.Array:
-        """The superpixels' sizes depend on the image, so they are joined on the host."""
-        colors = functools.partial(self.colors, settings=settings)
-        like = jax.ShapeDtypeStruct(images.shape[1:-1], jnp.int32)
-        on_host = functools.partial(platform.on_host, colors, like)
-        return jax.vmap(on_host)(self.logits(policy, images, settings))
+        """int32 (batch, *space): the colors that the episodes will end with."""
+
+        def colors(logits: jax.Array) -> jax.Array:
+            found = superpixels.objects(logits, offsets_of(settings), self.join, self.sure)
+            return superpixels.colored(*found, settings.last_step)
+
+        return jax.vmap(colors)(self.logits(policy, images, settings))
 
     def _gradient_settings(self) -> GradientSettings:
         """Muon takes a U-Net further than Adam does in the same time."""
@@ -261,12 +270,6 @@ class Supervised(Counterfactual):
         labels = state.geometry.regions.astype(jnp.int32) >> len(params.settings.cores)
         gains = 2 * ((labels > 0) - params.first_background_weight)
         return state.image, jnp.where(state.valid, gains, jnp.nan), labels
-
-
-def _partners(values: jax.Array, offset: superpixels.Offset) -> jax.Array:
-    """(batch, *size): each pixel's partner's value, or 0 beyond the crop."""
-    edges = [(0, 0, 0), *((-n, n, 0) for n in offset)]
-    return jax.lax.pad(values, jnp.zeros((), values.dtype), edges)
 
 
 def _next_bit(colors: jax.Array, observation: jax.Array, settings: Settings) -> jax.Array:

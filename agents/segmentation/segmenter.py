@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
 import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from agents import runs
 from agents.tasks.coloring import ColoringTask
-from agents.tasks.tiling import Reader, tiled_instances
+from agents.tasks.tiling import Reader, joined_slices, tiled_instances
 from jaxenv.coloring.intensity import as_bytes, has_dark_objects
 from jaxenv.coloring.metrics import without_small
+from jaxenv.coloring.objects import typical_diameter
 from jaxenv.coloring.rescaling import rescaled, resized_labels
 from jaxenv.coloring.stacks import Channels, Stack, image_stack
 from jaxenv.core.errors import InputError, check_positive, naming, remark
@@ -26,6 +31,13 @@ from jaxenv.io.rasters import from_array, read_rasters
 _LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
 _LARGEST_ZOOM = 8
 _CLOSE_ENOUGH = 0.1
+_MOST_PASSES = 3
+_NEAR = 1.5  # training changes the scale by about this much
+_LARGEST_ESTIMATE = 2.0  # so that a field of specks is not blown up
+_NUCLEAR = re.compile(
+    r"dapi|hoechst|\bh33\d{3}|draq|sytox|to-?pro|propidium|h2b|nucblue|\bdna\b|\bnucle(i|us|ar)",
+    re.IGNORECASE,
+)
 
 
 def segment(
@@ -42,6 +54,8 @@ def segment(
 ) -> np.ndarray:
     """Label the instances in an image or volume of any size, or in each frame of a time-lapse.
 
+    A 2D policy reads a volume slice by slice, and objects are joined by their overlap.
+
     Args:
         image: a file, a `coloring.Stack`, or an array (*space) or (*space, channels). Its values
             are scaled as the run's training images were.
@@ -50,9 +64,10 @@ def segment(
         tile: the longest side that the network reads at once; by default 512, or 128 in 3D.
         min_pixels: smaller instances become background; by default the run's.
         axes: such as "TYX" or "CYX", in place of what the file says.
-        channels: which to read, counted from 0; by default those that the run was trained on.
-        diameter: the objects' usual width in pixels. The image is rescaled so that they look as
-            large as in training, and the labels are scaled back.
+        channels: which to read, by name or counted from 0; by default those that the run was
+            trained on, or for the shipped policy the one that is named for a nuclear stain.
+        diameter: the objects' usual width in pixels; by default it is estimated for each frame. The
+            image is rescaled so that they look as large as in training.
         anisotropy: a voxel's depth over its width, in place of what the file says. A volume is
             rescaled to the proportions of the run's.
         invert: swap dark and bright. By default that is done for the shipped policy, where the
@@ -67,7 +82,23 @@ def segment(
         raise InputError(
             f"{image!s}: its positions differ in size; pass each of coloring.read_stacks"
         )
-    return segmenter.labels(stack)
+    return np.reshape([frame.labels for frame in segmenter.frames(stack)], stack.pixels.shape[:-1])
+
+
+class Found(NamedTuple):
+    """One frame's result.
+
+    Attributes:
+        picture: uint8 (*space, channels), what the agent was shown, at the frame's own size.
+        labels: int32 (*space).
+        diameter: the objects' typical width in pixels; 0 if there are none.
+        zoom: the factor on its sides at which the agent read it.
+    """
+
+    picture: np.ndarray
+    labels: np.ndarray
+    diameter: float
+    zoom: float
 
 
 class Segmenter:
@@ -88,9 +119,10 @@ class Segmenter:
         task = runs.task_of(self.run)
         assert isinstance(task, ColoringTask)
         self.task, self._tile, self._axes, self._channels = task, tile, axes, channels
-        self._min_pixels, self._anisotropy, self._zoom = min_pixels, anisotropy, 1.0
+        self._min_pixels, self._anisotropy, self._zoom = min_pixels, anisotropy, 0.0
         is_shipped = self.run.fingerprint == runs.shipped("coloring").fingerprint if run else True
-        self._invert = invert if is_shipped else bool(invert)
+        self._invert, self._is_shipped = invert if is_shipped else bool(invert), is_shipped
+        self._color = Reader(task.inference_params, self.run.agent, self.run.policy).colors
         if tile is not None:
             check_positive(tile=tile)
         if anisotropy is not None:
@@ -105,12 +137,12 @@ class Segmenter:
                 raise InputError(f"diameter must be at least {least:.3g} pixels, not {diameter}")
 
     def read(
-        self, image: ArrayLike | Stack | PathLike, key: str | None = None
+        self, image: ArrayLike | Stack | PathLike, key: str | None = None, note: Note | None = None
     ) -> list[tuple[Stack, Stack]]:
         """The stacks of a file or an array: whole, and with the channels that the agent reads."""
         task, is_file = self.task, isinstance(image, str | os.PathLike)
         name = image if is_file else "the image"
-        note = functools.partial(remark, place=name)
+        note = note or functools.partial(remark, place=name)
         count = task.image_channels if self._channels is None and not task.channels else None
         rasters = read_rasters(Path(str(image)), note, key=key) if is_file else []
         with naming(name):
@@ -134,18 +166,55 @@ class Segmenter:
                 frame = frame @ _LUMA
         return np.broadcast_to(as_bytes(frame, rule), (*frame.shape[:-1], wanted))
 
-    def labels(self, stack: Stack) -> np.ndarray:
-        """int32 (*frames, *space) for a stack from `read`."""
-        color = Reader(self.task.inference_params, self.run.agent, self.run.policy).colors
-        labels = np.empty(stack.frames.shape[:-1], np.int32)
-        space, zooms = labels.shape[1:], self._zooms(stack)
+    def frames(self, stack: Stack) -> Iterator[Found]:
+        """The result for each frame of a stack from `read`.
+
+        Without a diameter, a frame is read again at another size while the objects that were found
+        are larger or smaller than those of nearly all the training images.
+        """
+        for picture in map(self.picture, stack.frames):
+            found = self._at(self._zoom or 1, picture, stack)
+            for _ in range(0 if self._zoom else _MOST_PASSES - 1):
+                if (zoom := self._better_zoom(found)) is None:
+                    break
+                again = self._at(zoom, picture, stack)
+                if not again.diameter:
+                    break
+                found = again
+            yield found
+
+    def _at(self, zoom: float, picture: np.ndarray, stack: Stack) -> Found:
+        task, space = self.task, picture.shape[:-1]
+        is_sliced = stack.dims > task.image_axes
+        zooms = zoom * np.array([self._deeper(stack), 1, 1])[-task.image_axes :]
         least = self._min_pixels
-        least = round(self.task.smallest / zooms.prod()) if least is None else least
-        for i, frame in enumerate(stack.frames):
-            seen = rescaled(self.picture(frame), zooms * self.task.zoom)
-            found = tiled_instances(seen, color, self._tile)
-            labels[i] = without_small(resized_labels(found, space), least)
-        return labels.reshape(stack.pixels.shape[:-1])
+        least = round(task.smallest / zooms.prod()) if least is None else least
+
+        def instances(part: np.ndarray) -> np.ndarray:
+            found = tiled_instances(rescaled(part, zooms * task.zoom), self._color, self._tile)
+            return without_small(resized_labels(found, part.shape[:-1]), least)
+
+        if not is_sliced:
+            labels = instances(picture)
+            depth = (task.anisotropy or 1) * zooms[0] / zoom if len(space) == 3 else 1
+            return Found(picture, labels, typical_diameter(labels, depth), zoom)
+        slices = list(map(instances, picture))
+        apart = np.cumsum([0, *(each.max() for each in slices[:-1])])
+        in_a_row = np.hstack(
+            [(each > 0) * (each + n) for each, n in zip(slices, apart, strict=True)]
+        )
+        labels = without_small(joined_slices(slices), 1)
+        return Found(picture, labels, typical_diameter(in_a_row), zoom)
+
+    def _better_zoom(self, found: Found) -> float | None:
+        """None where the objects looked as in training, or the run did not note their sizes."""
+        if not (self.task.image_diameters and found.diameter):
+            return None
+        low, usual, high = self.task.image_diameters
+        if min(low, usual / _NEAR) <= found.diameter * found.zoom <= max(high, usual * _NEAR):
+            return None
+        zoom = min(usual / found.diameter, _LARGEST_ESTIMATE)
+        return zoom if abs(math.log(zoom / found.zoom)) > _CLOSE_ENOUGH else None
 
     def _bright(self, stack: Stack, note: Note) -> Stack:
         """The stack with its objects brighter than their ground. Its first frame decides."""
@@ -163,23 +232,24 @@ class Segmenter:
         size = stack.calibration._replace(z=self._anisotropy * (stack.calibration.x or 1))
         return dataclasses.replace(stack, calibration=size)
 
-    def _zooms(self, stack: Stack) -> np.ndarray:
-        """A factor for each axis. Depth is left alone where it is nearly right, or unknown."""
+    def _deeper(self, stack: Stack) -> float:
+        """The factor on a volume's depth. It is left alone where it is nearly right, or unknown."""
         given, trained = self._anisotropy or stack.calibration.anisotropy, self.task.anisotropy
         deeper = given / trained if given and trained else 1
-        deeper = 1 if abs(math.log(deeper)) < _CLOSE_ENOUGH else deeper
-        return self._zoom * np.array([deeper, 1, 1])[-stack.dims :]
+        return 1 if abs(math.log(deeper)) < _CLOSE_ENOUGH else deeper
 
     def _suited(self, stack: Stack, note: Note) -> Stack:
         task, chosen = self.task, self._channels
-        if stack.dims != task.image_axes:
-            flag = "TYX takes each slice alone" if stack.dims == 3 else "ZYX takes frames as depth"
-            raise InputError(
-                f"{self.run.label} was trained in {task.image_axes}D, but this is {stack.dims}D"
-                + f"; --axes {flag}" * (len(stack.axes) > 2)
-            )
-        if chosen is None and task.channels and max(task.channels) < stack.pixels.shape[-1]:
-            chosen = task.channels
+        if stack.dims < task.image_axes:
+            flag = "; --axes ZYX takes frames as depth" * (len(stack.axes) > 2)
+            raise InputError(f"{self.run.label} was trained in 3D, but this is 2D{flag}")
+        if chosen is None and task.channels:
+            with contextlib.suppress(InputError):  # then the file holds only those
+                chosen = list(map(stack.channel_index, task.channels))
+        stains = [k for k, name in enumerate(stack.channel_names) if _NUCLEAR.search(name)]
+        if chosen is None and self._is_shipped and len(stack.channel_names) > len(stains) == 1:
+            chosen, stain = stains, stack.channel_names[stains[0]]
+            note(f"its channel {stain} is read, as a nuclear stain; --channels changes that")
         stack = stack.with_channels(chosen, note)
         count, wanted = stack.pixels.shape[-1], task.image_channels
         if self.run.config["format_version"] == 1 and wanted == 3 and count in (2, 4):
@@ -191,8 +261,9 @@ class Segmenter:
         elif (count, wanted) == (3, 1) and stack.is_color:
             note("it is in color, and the agent reads gray; --channels picks one color instead")
         elif count != wanted:
+            listed = f": {stack.channel_list}" if stack.channel_names else ", counted from 0"
             raise InputError(
                 f"it has {count} channels, but {self.run.label} reads {wanted}; choose with "
-                "--channels, counted from 0"
+                f"--channels{listed}"
             )
         return stack

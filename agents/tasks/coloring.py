@@ -58,12 +58,13 @@ class ColoringTask(DatasetTask, coloring.Rules, coloring.Weights):
     """Smaller predicted instances count as background; by default a twentieth of the median."""
     # Kept with the run, so that `segment` knows them without the training data.
     diameter: float | None = field(default=None, metadata=NOT_A_FLAG)
+    image_diameters: tuple[float, ...] | None = field(default=None, metadata=NOT_A_FLAG)
     # The factor on the images' sides that shows a fine-tuned policy objects of its own size.
     zoom: float = field(default=1.0, metadata=NOT_A_FLAG)
     image_axes: int = field(default=2, metadata=NOT_A_FLAG)
     image_channels: int = field(default=1, metadata=NOT_A_FLAG)
     intensity: str = field(default="range", metadata=NOT_A_FLAG)
-    channels: tuple[int, ...] | None = field(default=None, metadata=NOT_A_FLAG)
+    channels: tuple[int | str, ...] | None = field(default=None, metadata=NOT_A_FLAG)
 
     def learners(self) -> dict[str, Learner]:
         """The default, the same network trained on the labels, and the paper's."""
@@ -80,9 +81,8 @@ class ColoringTask(DatasetTask, coloring.Rules, coloring.Weights):
             f"these objects have a diameter of {objects.diameter:g} pixels, so the images are "
             f"rescaled by {zoom:.2f} for the policy, in training and whenever the run is used"
         )
-        is_own = self.min_pixels != earlier.min_pixels
-        smallest = self.min_pixels if is_own else objects.min_pixels
-        return dataclasses.replace(self, diameter=objects.diameter, zoom=zoom, min_pixels=smallest)
+        own = {"min_pixels": self.min_pixels} if self.min_pixels != earlier.min_pixels else {}
+        return config.with_settings(self, objects.sizes | own | {"zoom": zoom})
 
     def anchored(self) -> Self:
         """Also note what kind of images the data holds, and the settings that it led to."""
@@ -90,10 +90,10 @@ class ColoringTask(DatasetTask, coloring.Rules, coloring.Weights):
         if "diameter" not in described:
             rows = self._split.train
             objects = measure_objects(self._index.read(rows[spread(len(rows))]))
-            described |= {"diameter": objects.diameter, "min_pixels": objects.min_pixels}
+            described |= objects.sizes
         open_ = [
             *unresolved(self),
-            *(k for k in ("size", "diameter", "min_pixels") if given[k] is None),
+            *(k for k in ("size", "diameter", "min_pixels", "image_diameters") if given[k] is None),
         ]
         found = {name: described[name] for name in (*open_, *_OF_THE_DATA)}
         return config.with_settings(super().anchored(), found)

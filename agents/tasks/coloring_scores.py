@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from agents.counterfactual import Counterfactual, superpixels
+from agents.counterfactual import Counterfactual
 from agents.tasks.tiling import Reader
 from agents.training.scores import Scores
 from jaxenv import coloring
@@ -19,6 +19,7 @@ from jaxenv.coloring.objects import Objects
 from jaxenv.coloring.plots import overlay
 from jaxenv.coloring.rescaling import rescaled, resized_labels
 from jaxenv.core import sharding
+from jaxenv.core.errors import import_extra
 from jaxenv.io import figures
 
 Labeler = Callable[[np.ndarray], np.ndarray]
@@ -43,16 +44,20 @@ def first_step(
     ]
 
     def labeled(sure: int) -> list[Labeled]:
-        found = (
-            (t, resized_labels(superpixels.flooded_cores(f, sure), t.shape)) for t, f in firsts
-        )
+        found = ((t, resized_labels(_flooded_cores(f, sure), t.shape)) for t, f in firsts)
         return [(truth, without_small(labels, min_pixels)) for truth, labels in found]
 
     sure = best_of(_SURE_LOGITS, labeled, objects)
     return functools.partial(
         reader.instances,
-        color=lambda tile: superpixels.flooded_cores(reader.logits(tile)[..., 0], sure),
+        color=lambda tile: _flooded_cores(reader.logits(tile)[..., 0], sure),
     )
+
+
+def _flooded_cores(first: np.ndarray, sure: float) -> np.ndarray:
+    """int32 (*space): what the first logit alone can do. Its sure regions flood the foreground."""
+    watershed = import_extra("skimage.segmentation", "coloring").watershed
+    return watershed(-first, coloring.instances(first > sure, 1), mask=first > 0)
 
 
 def whole_episode(reader: Reader) -> Labeler:

@@ -14,7 +14,6 @@ from agents.training import Agent, Learner
 from agents.training.scores import Report, seed_rows
 from jaxenv import coloring, suite
 from jaxenv.core import EnvParams
-from jaxenv.core.errors import import_extra
 from jaxenv.core.types import Named, Weights
 from jaxenv.suite.episodes import Played
 from jaxenv.suite.tasks import TASKS
@@ -41,8 +40,6 @@ class NamedTask(Task):
 
     def training_params(self) -> EnvParams:
         """The parameters over the training split."""
-        if self.family == "coloring":
-            import_extra("skimage", "coloring")
         return self._made[1]
 
     def overlap(self, seen: np.ndarray | None) -> tuple[int, int]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import jax
@@ -20,7 +21,8 @@ from jaxenv.core.types import Weights
 
 _TILES = {2: 512, 3: 128}
 _LARGEST_MARGIN = 48
-_GRID = 32
+_GRID, _SMALLEST = 32, 128
+_LEAST_IOU = 0.25
 _BAND = 4  # beside a seam; nearer its own edge a tile sees too little to be trusted
 
 
@@ -43,11 +45,20 @@ class Reader(NamedTuple):
         return resized_labels(found, picture.shape[:-1])
 
     def colors(self, picture: np.ndarray) -> np.ndarray:
-        """The colors (*space) that its episode ends with."""
+        """The colors (*space) that its episode ends with, or other numbers that part as they do."""
         padded, params = self._padded(picture)
-        if isinstance(self.agent, Counterfactual):  # which plans them all before its first step
-            return self.agent.colors(_cut(self._logits(padded, params), picture), params.settings)
-        return _cut(_play(self.agent, self.policy, params), picture)
+        if not isinstance(self.agent, Counterfactual):
+            return _cut(_play(self.agent, self.policy, params), picture)
+        # It plans every color before its first step. That compiles slowly, so few shapes are used.
+        logits = _cut(self._logits(padded, params), picture)
+        sides = padded.shape[:-1]
+        if len(sides) == 2:
+            sides = tuple(max(2 ** (side - 1).bit_length(), _SMALLEST) for side in sides)
+        edges = [(0, more) for more in np.subtract((*sides, logits.shape[-1]), logits.shape)]
+        rules = dataclasses.replace(params.settings, size=sides)
+        return _cut(
+            self.agent.objects(np.pad(logits, edges, constant_values=np.nan), rules), picture
+        )
 
     def logits(self, picture: np.ndarray) -> np.ndarray:
         """float32 (*space, outputs), of a `Counterfactual` agent."""
@@ -92,6 +103,31 @@ def tiled_instances(
         joins.append(np.stack([earlier[same], pieces_here[same] + count]))
         labels[middle] = np.where(pieces[inner] > 0, pieces[inner] + count, 0)
         count += int(pieces.max())
+    return _united(labels, joins, count)
+
+
+def joined_slices(slices: Iterable[np.ndarray]) -> np.ndarray:
+    """int32 (depth, height, width), from each slice's instances, numbered from 1.
+
+    Two in neighboring slices are one object if each overlaps the other most, and enough.
+    """
+    labels, count, joins = [], 0, [np.zeros((2, 0), int)]
+    for own in slices:
+        labels.append(np.where(own > 0, own + count, 0))
+        count += int(own.max())
+    for above, below in itertools.pairwise(labels):
+        *ends, shared = shared_pixels(above, below)
+        areas = [np.bincount(a.ravel())[end] for a, end in zip((above, below), ends, strict=True)]
+        same = shared >= _LEAST_IOU * (sum(areas) - shared)
+        for end in ends:
+            np.maximum.at(most := np.zeros(count + 1, int), end, shared)
+            same &= shared == most[end]
+        joins.append(np.stack(ends)[:, same])
+    return _united(np.stack(labels), joins, count)
+
+
+def _united(labels: np.ndarray, joins: list[np.ndarray], count: int) -> np.ndarray:
+    """The labels, up to `count`, with one number for those that (2, pairs) arrays join."""
     sparse, pairs = import_extra("scipy.sparse", "coloring"), np.concatenate(joins, axis=1)
     graph = sparse.coo_array((np.ones(pairs.shape[1]), tuple(pairs)), shape=(count + 1,) * 2)
     return sparse.csgraph.connected_components(graph, directed=False)[1][labels]

@@ -19,7 +19,8 @@ _NO_CHANGE = Augment(**dict.fromkeys(dataclasses.asdict(Augment()), False))
 _CONTROL_POINTS = 5
 _DARTS = 128
 # In sides of the crop. At the worst scale and angle, only 7.8 sigmas of distortion span more.
-_WARPED_REACH = 2.2
+_WARPED_REACH = 2.6
+_LARGEST_ZOOM = 1.35
 _EQUALIZE_TILES = 4
 _EQUALIZE_BINS = 32
 _EQUALIZE_LIMIT = 3.0
@@ -116,7 +117,7 @@ def _source_points(
         x = x * optical + elastic[1] + _exactly(across, grid[1])
     if augment.affine:
         strength = (next(draws) > 0).astype(jnp.float32)
-        angle, scale = 0.5 * strength * next(draws), 1.15 ** (strength * next(draws))
+        angle, scale = 0.5 * strength * next(draws), _LARGEST_ZOOM ** (strength * next(draws))
         cos, sin = scale * jnp.cos(angle), scale * jnp.sin(angle)
         down_by, across_by = (0.05 * span * strength * next(draws) for _ in range(2))
         y, x = cos * y - sin * x + down_by, sin * y + cos * x + across_by
@@ -161,23 +162,32 @@ def _labels_at(
 def _restyled(key: jax.Array, image: jax.Array, augment: Augment, products: bool) -> jax.Array:
     """Changes of brightness and the like, from float32 in 0..255 to uint8."""
     key, noise_key = jax.random.split(key)
-    equalize, blur, noise, contrast, brightness = jax.random.uniform(key, (5,), jnp.float32, -1, 1)
+    draws = jax.random.uniform(key, (8,), jnp.float32, -1, 1)
+    equalize, blur, noise, contrast, brightness, gamma, *slopes = draws
     if augment.equalize and image.shape[2:] == (3,):
         image += jnp.maximum(equalize, 0) * (_equalized(image, products) - image)
     if augment.blur:
-        edges = [(0, 0)] * (image.ndim - 3) + [(1, 1), (1, 1), (0, 0)]
-        padded = computed_once(jnp.pad(image, edges, mode="edge"))
-        around = padded[..., :-2, 1:-1, :] + padded[..., 2:, 1:-1, :]
-        around += padded[..., 1:-1, :-2, :] + padded[..., 1:-1, 2:, :]
-        image += 0.8 * jnp.maximum(blur, 0) * (around / 4 - image)
+        for strength in (2 * blur, 2 * blur - 1):  # a quarter of the crops are blurred twice
+            image += 0.8 * jnp.clip(strength, 0, 1) * (_around(image) - image)
     if augment.intensity:
+        y, x = (np.linspace(-1, 1, side, dtype=np.float32) for side in image.shape[-3:-1])
+        light = 1 + 0.15 * (slopes[0] * y[:, None] + slopes[1] * x)[..., None]
+        image *= light * (1 + 0.4 * gamma * (1 - image / 255))
         image = (image - 128) * (1 + 0.2 * contrast) + 128 + 20 * brightness
     if augment.noise:
         words = jax.random.bits(noise_key, (-(-image.size // 4),), jnp.uint32)
         grain = jnp.concatenate([(words >> shift) & 255 for shift in (0, 8, 16, 24)])
         grain = grain[: image.size].reshape(image.shape).astype(jnp.float32)
-        image += 0.1 * jnp.maximum(noise, 0) * (grain - 127.5)
+        image += 0.2 * jnp.maximum(noise, 0) ** 2 * (grain - 127.5)
     return jnp.clip(image + 0.5, 0, 255).astype(jnp.uint8)
+
+
+def _around(image: jax.Array) -> jax.Array:
+    """The mean of each pixel's four neighbors in its slice."""
+    edges = [(0, 0)] * (image.ndim - 3) + [(1, 1), (1, 1), (0, 0)]
+    padded = computed_once(jnp.pad(image, edges, mode="edge"))
+    down = padded[..., :-2, 1:-1, :] + padded[..., 2:, 1:-1, :]
+    return (down + padded[..., 1:-1, :-2, :] + padded[..., 1:-1, 2:, :]) / 4
 
 
 def _equalized(image: jax.Array, products: bool) -> jax.Array:

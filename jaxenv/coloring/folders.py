@@ -48,7 +48,7 @@ def read_folder(
             `x.tif`; or a folder for each field, with a mask for each object; or HDF5 files. It may
             also be one HDF5 file.
         axes: the images' axes, such as "TYX" or "ZCYX", in place of what the files say.
-        channels: which to keep, counted from 0; by default all.
+        channels: which to keep, by name or counted from 0; by default all.
         intensity: "percentile" stretches each channel of each image; "range" keeps 8-bit values.
         labels: "split" makes each connected piece an instance, and "keep" takes the ids as they
             are. "auto" splits masks that mark every object with one value.

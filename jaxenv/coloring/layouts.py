@@ -17,7 +17,7 @@ from jaxenv.io.rasters import HDF5, SUFFIXES
 _SUBFOLDERS = (("a", "b"), ("images", "masks"), ("images", "labels"))
 _IMAGE, _LABEL = "img|image|raw|rgb", "cp_masks|masks|mask|labels|label|gt|seg"
 _ENDS_IN_LABEL = re.compile(rf"[-_ ](?:{_LABEL})$")
-_CELLPOSE_EXTRAS = re.compile(r"_(?:flows|dp|outlines|cp_output|overlay)$")
+_CELLPOSE_EXTRAS = re.compile(r"_(?:flows|dp|outlines|cp_output|overlay|preview)$")
 
 
 class Pair(NamedTuple):

@@ -20,7 +20,7 @@ with epy.lazy_imports():
 
 _MOST_IMAGES = 64
 _DENSEST = 32
-_WARPED_HALF = 0.6  # of a crop's side
+_WARPED_HALF = 0.7  # of a crop's side
 _MEMBRANE = 2  # pixels from an object
 _CROP_DIAMETERS = {2: 3, 3: 2}
 _CROP_LIMITS = {2: (48, 160), 3: (32, 64)}
@@ -36,6 +36,7 @@ class Objects(NamedTuple):
         membranes: the background is only thin lines between the objects.
         anisotropy: a voxel's depth over its width; 1 in 2D.
         dims: 2 or 3.
+        image_diameters: a low, the median and a high `typical_diameter` among the images.
     """
 
     pixels: float
@@ -44,11 +45,18 @@ class Objects(NamedTuple):
     membranes: bool
     anisotropy: float
     dims: int
+    image_diameters: tuple[float, ...] = ()
 
     @property
     def min_pixels(self) -> int:
         """Anything smaller that is found is taken for a speck."""
         return math.ceil(self.pixels / 20)
+
+    @property
+    def sizes(self) -> Json:
+        """What a run keeps of them, for `segment`."""
+        names = "diameter", "min_pixels", "image_diameters"
+        return {name: getattr(self, name) for name in names}
 
     @property
     def spacing(self) -> tuple[float, ...]:
@@ -97,13 +105,30 @@ def measure_objects(dataset: Dataset) -> Objects:
     areas = np.concatenate([np.bincount(each.ravel())[1:] for each in labels])
     pixels, dims = float(np.median(areas[areas > 0])), labels[0].ndim
     anisotropy = float(dataset.provenance.get("anisotropy") or 1)
-    diameter = (pixels * anisotropy * (4 if dims == 2 else 6) / math.pi) ** (1 / dims)
+    diameter = _diameter(pixels * anisotropy, dims)
+    typical = [typical_diameter(each, anisotropy) for each in labels]
+    usual = tuple(np.percentile(typical, (10, 50, 90)).round(1).tolist())
     reach = max(round(diameter / 4), 1)
     neighbors = np.concatenate([_neighbors(each, reach) for each in labels])
     background = sum(np.sum(each == 0) for each in labels)
     far = sum(np.sum(~ndimage.maximum_filter(each > 0, 2 * _MEMBRANE + 1)) for each in labels)
     crowding, is_thin = int(np.percentile(neighbors, 90)), bool(far <= 0.2 * background)
-    return Objects(pixels, round(diameter, 1), crowding, is_thin, anisotropy, dims)
+    return Objects(pixels, round(diameter, 1), crowding, is_thin, anisotropy, dims, usual)
+
+
+def typical_diameter(labels: np.ndarray, anisotropy: float = 1) -> float:
+    """The median object's, weighted by area so that specks do not count; 0 with no object."""
+    areas = np.sort(np.bincount(labels.ravel())[1:])
+    if not areas.any():
+        return 0.0
+    return _diameter(
+        areas[np.searchsorted(areas.cumsum(), areas.sum() / 2)] * anisotropy, labels.ndim
+    )
+
+
+def _diameter(size: float, dims: int) -> float:
+    """Of a disc or a ball."""
+    return float(size * (4 if dims == 2 else 6) / math.pi) ** (1 / dims)
 
 
 def crop_capacity(index: Index, size: Sequence[int]) -> int:

@@ -53,7 +53,7 @@ class Params(EnvParams):
     settings: Settings
     objects: Objects | None
     intensity: str
-    channels: tuple[int, ...] | None
+    channels: tuple[int | str, ...] | None
     split_weight: jax.Array
     merge_weight: jax.Array
     first_background_weight: jax.Array
@@ -131,7 +131,7 @@ class Params(EnvParams):
         del named["products"]
         augment = named.pop("augment")
         if self.objects:
-            named |= {"diameter": self.objects.diameter, "min_pixels": self.objects.min_pixels}
+            named |= self.objects.sizes
         return {name: as_json(value) for name, value in named.items()} | {
             "augment": [name for name, on in (augment or {}).items() if on],
             "image_axes": len(self.settings.size),

@@ -23,7 +23,7 @@ class Augment:
         turn: transpose, which with the flips gives every quarter turn. Off for street scenes.
         affine: shift, scale and rotate.
         distort: elastic, grid and optical distortion.
-        intensity: brightness and contrast.
+        intensity: brightness, contrast, gamma and uneven light.
         noise: add noise.
         blur: blur.
         equalize: local contrast equalization, for RGB pictures in 2D.

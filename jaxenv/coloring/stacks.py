@@ -17,7 +17,8 @@ from jaxenv.io.calibration import Calibration
 from jaxenv.io.files import PathLike
 from jaxenv.io.rasters import Raster, read_rasters
 
-Channels = int | Sequence[int] | None
+Channels = int | str | Sequence[int | str] | None
+_SHORTEST_WAVELENGTH = 300  # channels are often named by theirs, as in "Alexa 488"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,6 +31,7 @@ class Stack:
         is_color: the channels are red, green and blue.
         alpha: a last channel holds transparency.
         calibration: a pixel's size `x`, `y` and `z` in its `unit`, and the `seconds` a frame.
+        channel_names: one for each channel, or none.
     """
 
     pixels: np.ndarray
@@ -37,6 +39,7 @@ class Stack:
     is_color: bool = False
     alpha: bool = False
     calibration: Calibration = field(default_factory=Calibration)
+    channel_names: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         return f"Stack({self.axes}C {self.pixels.shape}, {self.pixels.dtype})"
@@ -51,16 +54,35 @@ class Stack:
         """(frames, *space, channels): each is an image of its own."""
         return self.pixels.reshape(-1, *self.pixels.shape[-self.dims - 1 :])
 
+    @property
+    def channel_list(self) -> str:
+        """Its channels in words, for a message."""
+        named = ", ".join(
+            f"{k} is {name or 'unnamed'}" for k, name in enumerate(self.channel_names)
+        )
+        return named or f"--channels counts from 0 to {self.pixels.shape[-1] - 1} here"
+
+    def channel_index(self, channel: int | str) -> int:
+        """The position of a channel that is given by its position, its name or a part of that."""
+        if isinstance(channel, int) and channel < self.pixels.shape[-1]:
+            return channel
+        names, wanted = [name.casefold() for name in self.channel_names], str(channel).casefold()
+        found = [k for k, name in enumerate(names) if name == wanted]
+        if isinstance(channel, str) or channel >= _SHORTEST_WAVELENGTH:
+            found = found or [k for k, name in enumerate(names) if wanted in name]
+        if len(found) != 1:
+            some = "more than one" if found else "no"
+            raise InputError(f"it has {some} channel {channel}; {self.channel_list}")
+        return found[0]
+
     def with_channels(self, channels: Channels, note: Note) -> Stack:
         """The chosen channels; by default all but transparency, and one for gray saved as RGB."""
         pixels, count, is_color = self.pixels, self.pixels.shape[-1], self.is_color
+        names = self.channel_names
         if channels is not None:
-            chosen = checked_channels(channels)
-            if max(chosen) >= count:
-                raise InputError(
-                    f"it has no channel {max(chosen)}; --channels counts from 0 to {count - 1} here"
-                )
-            pixels, is_color = pixels[..., list(chosen)], is_color and chosen == (0, 1, 2)
+            chosen = list(map(self.channel_index, checked_channels(channels)))
+            pixels, is_color = pixels[..., chosen], is_color and chosen == [0, 1, 2]
+            names = names and tuple(names[k] for k in chosen)
         else:
             if self.alpha:
                 if pixels[..., -1].min() < pixels[..., -1].max():
@@ -70,18 +92,20 @@ class Stack:
             if is_color and pixels.shape[-1] == 3 and (pixels == pixels[..., :1]).all():
                 pixels = pixels[..., :1]
         is_color = is_color and pixels.shape[-1] == 3
-        return Stack(pixels, self.axes, is_color, False, self.calibration)
+        return Stack(
+            pixels, self.axes, is_color, False, self.calibration, names[: pixels.shape[-1]]
+        )
 
 
 def read_stacks(
     path: PathLike, *, axes: str | None = None, channels: Channels = None, key: str | None = None
 ) -> list[Stack]:
-    """Read a TIFF, HDF5 or picture file. It gives one stack, unless its positions differ in size.
+    """Read an image file of any kind. It gives one stack, unless its positions differ in size.
 
     Args:
         path: the file.
         axes: such as "TYX" or "ZCYX", in place of what the file says. P is positions or wells.
-        channels: which to keep, counted from 0.
+        channels: which to keep, by name or counted from 0.
         key: the array to read from an HDF5 file; by default "raw".
     """
     note = functools.partial(remark, place=path)
@@ -142,13 +166,16 @@ def labeled_stacks(
     return _arranged(_shown(image)), _arranged(labels._replace(axes=found))
 
 
-def checked_channels(channels: int | Sequence[int]) -> tuple[int, ...]:
-    """Distinct whole numbers from 0."""
-    chosen = np.atleast_1d(channels)
-    is_list = chosen.dtype.kind in "iu" and chosen.ndim == 1 and chosen.size
-    if not is_list or chosen.min() < 0 or len(set(chosen)) < len(chosen):
-        raise InputError(f"channels must be distinct whole numbers from 0, not {channels}")
-    return tuple(chosen.tolist())
+def checked_channels(channels: int | str | Sequence[int | str]) -> tuple[int | str, ...]:
+    """Distinct names, or whole numbers from 0. Digits are a number."""
+    listed = np.atleast_1d(np.array(channels, object))
+    chosen = tuple(int(each) if str(each).isdecimal() else each for each in listed)
+    is_valid = all(
+        (isinstance(each, str) and each) or (type(each) is int and each >= 0) for each in chosen
+    )
+    if not (chosen and is_valid) or len(set(chosen)) < len(chosen):
+        raise InputError(f"channels must be distinct whole numbers from 0 or names, not {channels}")
+    return chosen
 
 
 def _given(raster: Raster, axes: str) -> str:
@@ -186,4 +213,5 @@ def _arranged(raster: Raster) -> Stack:
     pixels = pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
     alpha = raster.alpha and raster.axes[-1] in CHANNELS and sides[CHANNELS] > 1
     is_color = "S" in raster.axes and sides[CHANNELS] - alpha == 3
-    return Stack(pixels, "".join(kept[:-1]), is_color, alpha, raster.calibration)
+    is_named = len(names := raster.channel_names) == sides[CHANNELS] and any(names)
+    return Stack(pixels, "".join(kept[:-1]), is_color, alpha, raster.calibration, names * is_named)

@@ -25,6 +25,14 @@ class Outcome(NamedTuple):
     line: str
 
 
+class Made(NamedTuple):
+    """The contents of a picture's files, a line to print, and any facts for the manifest."""
+
+    contents: Sequence[bytes]
+    line: str
+    facts: Sequence[Json] = ()
+
+
 class _Job(NamedTuple):
     picture: Path
     source: str
@@ -38,7 +46,7 @@ class Batch:
     """One command's work on a folder.
 
     Attributes:
-        make: from a picture and some endings to the contents of those files, and a line to print.
+        make: from a picture and some endings to those files.
         endings: of the files that each picture gets. The first names the result.
         settings: all that decides the results besides their inputs, in JSON's types.
         inputs: for a picture, what else it is made from: files, or choices made for its folder.
@@ -47,7 +55,7 @@ class Batch:
         workers: how many pictures to work on at once; by default one for each core.
     """
 
-    make: Callable[[Path, Sequence[str]], tuple[Sequence[bytes], str]]
+    make: Callable[[Path, Sequence[str]], Made]
     endings: Sequence[str]
     settings: Json = field(default_factory=dict)
     inputs: Callable[[Path], Mapping[str, object]] = lambda _: {}
@@ -72,7 +80,7 @@ class Batch:
             old = [r for r in earlier if r.settings and not (is_resumed and r.settings == settings)]
             manifest.withdraw(old)
 
-        def attempt(job: _Job) -> tuple[Outcome, Json, dict[str, bytes]]:
+        def attempt(job: _Job) -> tuple[Outcome, Json, Made | None]:
             try:
                 return self._updated(job, settings, manifest)
             except InputError as error:
@@ -80,12 +88,13 @@ class Batch:
             except MemoryError as error:
                 cause = f"out of memory ({first_line(error)})"
             left = f"; {manifest.folder / job.before.name} is left as it was" if job.before else ""
-            return Outcome("skipped", f"{job.picture}: {cause}{left}"), {}, {}
+            return Outcome("skipped", f"{job.picture}: {cause}{left}"), {}, None
 
         done = in_parallel(attempt, jobs, workers=self.workers)
-        for job, (outcome, inputs, files) in zip(jobs, done, strict=True):
-            if files:
-                manifest.add(job.source, inputs, settings, files)
+        for job, (outcome, inputs, made) in zip(jobs, done, strict=True):
+            if made:
+                files = {job.stem + k: v for k, v in zip(job.endings, made.contents, strict=True)}
+                manifest.add(job.source, inputs, settings, files, made.facts)
             yield outcome
 
     def _jobs(self, pictures: Mapping[str, Path], manifest: Manifest) -> list[_Job]:
@@ -117,10 +126,10 @@ class Batch:
 
     def _updated(
         self, job: _Job, settings: Json, manifest: Manifest
-    ) -> tuple[Outcome, Json, dict[str, bytes]]:
+    ) -> tuple[Outcome, Json, Made | None]:
         inputs, files = self._inputs(job), [job.stem + ending for ending in job.endings]
         if _is_current(job, inputs, settings, manifest):
-            return Outcome("kept", str(manifest.folder / files[0])), inputs, {}
+            return Outcome("kept", str(manifest.folder / files[0])), inputs, None
         for file in filter(manifest.is_foreign, files):
             known = manifest.newest(file)
             cause = (
@@ -130,9 +139,8 @@ class Batch:
                 f"{manifest.folder / file} {cause}, so it is never replaced; move it, or choose "
                 "another folder"
             )
-        contents, line = self.make(job.picture, job.endings)
-        outcome = Outcome("written", f"{manifest.folder / files[0]}: {line}")
-        return outcome, inputs, dict(zip(files, contents, strict=True))
+        made = self.make(job.picture, job.endings)
+        return Outcome("written", f"{manifest.folder / files[0]}: {made.line}"), inputs, made
 
 
 def output_stems(names: Sequence[str]) -> dict[str, str]:

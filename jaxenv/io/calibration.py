@@ -18,6 +18,7 @@ _CENTIMETERS = {"inch": 2.54, "m": 100, "cm": 1, "mm": 0.1, "um": 1e-4, "nm": 1e
 _SPELLINGS = dict.fromkeys(("micron", "microns", "µm", "μm", r"\u00b5m", "micrometer"), "um")
 _SPELLINGS |= {"in": "inch", "inches": "inch", "pixel": "", "pixels": ""}
 _SPELLINGS |= {"reference frame": "", "å": "angstrom", r"\u00c5": "angstrom"}
+_SPELLINGS |= {"nanometer": "nm", "millimeter": "mm", "centimeter": "cm", "meter": "m"}
 _CENTIMETERS |= {"angstrom": 1e-8}
 _SECONDS = {"s": 1, "sec": 1, "ms": 1e-3, "msec": 1e-3, "min": 60, "h": 3600, "hr": 3600}
 _LARGEST_PIXEL = 2e-3  # in cm; 1,200 dots an inch or fewer are a screen's or a printer's default
@@ -42,6 +43,11 @@ class Calibration(NamedTuple):
         """A size for each axis of space, in the order of an array's; all 1 if one is unknown."""
         sizes = (self.z, self.y, self.x)[-dims:]
         return sizes if all(sizes) else (1,) * dims
+
+
+def in_microns(length: float, unit: str) -> float:
+    """A length in micrometers; 0 if its unit is unknown."""
+    return float(f"{_in('um', length, _unit(unit)):.12g}") if _unit(unit) in _CENTIMETERS else 0
 
 
 def tiff_calibration(
@@ -98,10 +104,15 @@ def label_tiff(series: Sequence[tuple[np.ndarray, str, Calibration]], software: 
     return stream.getvalue()
 
 
-def _from_ome(xml: str, position: int) -> Calibration:
+def ome_pixels(xml: str, position: int) -> Json:
+    """What OME's XML says of one image's pixels and channels."""
     found = tifffile.xml2dict(xml, sanitize=True).get("OME", {}).get("Image", {})
     found = found[min(position, len(found) - 1)] if isinstance(found, list) else found
-    pixels = found.get("Pixels", {})
+    return found.get("Pixels", {})
+
+
+def _from_ome(xml: str, position: int) -> Calibration:
+    pixels = ome_pixels(xml, position)
     units = [_unit(pixels.get(f"PhysicalSize{axis}Unit", "um")) for axis in "XYZ"]
     x, y, z = (
         _in(units[0], _number(pixels.get(f"PhysicalSize{axis}")), unit)

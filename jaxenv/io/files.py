@@ -60,9 +60,13 @@ def last_change(path: Path) -> float:
 
 
 def content_hash(content: Path | bytes) -> str:
-    """A short hash of some bytes, or of a file's."""
+    """A short hash of some bytes, or of a file's, or of all the files in a folder."""
     if isinstance(content, bytes):
         return hashlib.sha256(content).hexdigest()[:16]
+    with reaching(content):
+        if content.is_dir():
+            each = sorted(path for path in content.iterdir() if path.name not in _SYSTEM_NAMES)
+            return content_hash(repr([(path.name, content_hash(path)) for path in each]).encode())
     with reaching(content), content.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
@@ -222,7 +226,7 @@ def find_files(
         with reaching(current):
             paths = sorted(path for path in current.iterdir() if not is_hidden(path))
         for path in paths:
-            if path.is_dir():  # links wait, so that a folder keeps its own name
+            if is_searched(path, suffixes):  # links wait, so that a folder keeps its own name
                 (waiting.append if path.is_symlink() else waiting.appendleft)(path)
             elif path.suffix.lower() in suffixes:
                 found.append(path)
@@ -232,6 +236,11 @@ def find_files(
         counts = ", ".join(f"{count:,} {suffix}" for suffix, count in others.most_common())
         warn(f"{folder}: passed over files of other kinds: {counts}")
     return sorted(found)
+
+
+def is_searched(path: Path, suffixes: tuple[str, ...]) -> bool:
+    """Whether it is a folder of files. An OME-Zarr folder is itself one image."""
+    return path.is_dir() and not (path.suffix.lower() == ".zarr" and ".zarr" in suffixes)
 
 
 def load_npy(path: PathLike) -> np.ndarray:

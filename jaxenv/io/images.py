@@ -14,7 +14,7 @@ from etils import epy
 
 from jaxenv.core.errors import InputError, first_line, import_extra, remark
 from jaxenv.io.color import as_8_bit, in_srgb, white_of
-from jaxenv.io.files import PathLike, find_files, is_hidden
+from jaxenv.io.files import PathLike, find_files, is_hidden, is_searched
 from jaxenv.io.logs import quiet
 from jaxenv.io.manifest import results_among
 from jaxenv.io.workers import Item, Progress, Result, in_parallel
@@ -55,8 +55,9 @@ def find_images(
     for place in map(Path, places):
         if not place.exists():
             raise InputError(f"{place}: no such file or folder")
-        paths = find_files(place, suffixes, remark) if place.is_dir() else [place]
-        if place.is_dir() and is_result:
+        is_folder = is_searched(place, suffixes)
+        paths = find_files(place, suffixes, remark) if is_folder else [place]
+        if is_folder and is_result:
             results = set(filter(is_result, paths))
             listed = results | results_among(paths)
             if results := listed if len(listed) < len(paths) else results:
@@ -65,7 +66,7 @@ def find_images(
         if not paths:
             raise InputError(f"{place}: holds no pictures, such as JPEG, PNG, TIFF or HEIC files")
         for path in paths:
-            name = path.relative_to(place).as_posix() if place.is_dir() else path.name
+            name = path.relative_to(place).as_posix() if is_folder else path.name
             if found.setdefault(name, path) != path:
                 raise InputError(f"{path} and {found[name]} share a name; give their common folder")
     if not found:

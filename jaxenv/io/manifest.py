@@ -12,7 +12,7 @@ import functools
 import json
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,6 +37,7 @@ class Record(NamedTuple):
         settings: all else that decides its content; None while it waits to be replaced.
         files: the hash of each of its files, by path below the folder. The first names the result.
         jaxenv: the version that wrote it.
+        facts: what was found in the picture, as rows for a table of the whole folder.
     """
 
     source: str
@@ -44,6 +45,7 @@ class Record(NamedTuple):
     settings: Json | None
     files: dict[str, str]
     jaxenv: str = jaxenv.__version__
+    facts: Sequence[Json] = ()
 
     @property
     def name(self) -> str:
@@ -87,24 +89,31 @@ class Manifest:
         is_link = not in_bucket(path) and path.is_symlink()
         return (is_link or path.exists()) and self.writer_of(file) is None
 
-    def add(self, source: str, inputs: Json, settings: Json, files: Mapping[str, bytes]) -> None:
+    def add(
+        self,
+        source: str,
+        inputs: Json,
+        settings: Json,
+        files: Mapping[str, bytes],
+        facts: Sequence[Json] = (),
+    ) -> None:
         """Write a result's files. In a bucket they may wait some seconds, to go with others."""
         hashes = {file: content_hash(content) for file, content in files.items()}
-        self._note(Record(source, inputs, settings, hashes))
+        self._note(Record(source, inputs, settings, hashes, facts=facts))
         self._waiting |= files
         is_due = time.monotonic() - self._stored_at > _SECONDS_BETWEEN_UPLOADS
         if is_due or not in_bucket(self.folder):
-            self._flush()
+            self.flush()
 
     def withdraw(self, records: Iterable[Record]) -> None:
         """Mark results as waiting to be replaced, so that a stopped overwrite goes on."""
         for record in records:
             self._note(record._replace(settings=None))
-        self._flush()
+        self.flush()
 
     def close(self) -> None:
         """Write what still waits, and drop the lines of results that were replaced."""
-        self._flush()
+        self.flush()
         if self._is_changed and len(self._lines) > len(self.records):
             listed = (file for file, lines in self._by_file.items() if len(lines) > 1)
             kept = {id(r) for r in (*self.records, *map(self.writer_of, listed))}
@@ -115,7 +124,8 @@ class Manifest:
         for file in record.files:
             self._by_file[file].append(record)
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
+        """Write the lines and files that wait."""
         if self._stored < len(self._lines):
             # The first write also drops a line that a kill cut off. An object cannot grow.
             if in_bucket(self._path) or not self._is_changed:
@@ -183,8 +193,8 @@ def _read(path: Path) -> Iterator[Record]:
             check_fields(stored, format_version=int)
             check_version(stored["format_version"], FORMAT_VERSION)
             check_fields(stored, source=str, inputs=dict, settings=dict | None, files=dict)
-            check_fields(stored, jaxenv=str)
-        yield Record(*map(stored.get, Record._fields))
+            check_fields(stored, jaxenv=str, facts=list | None)
+        yield Record(**{name: stored[name] for name in Record._fields if name in stored})
 
 
 def _as_text(records: Iterable[Record]) -> str:

@@ -1,8 +1,9 @@
-"""The arrays in a TIFF, HDF5 or picture file, with whatever the file says about them."""
+"""The arrays in an image file of any kind, with whatever the file says about them."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,9 +13,9 @@ from etils import epy
 from jaxenv.core.errors import InputError, first_line, import_extra
 from jaxenv.core.memory import check_memory
 from jaxenv.core.types import PyTree
-from jaxenv.io import images, ome
+from jaxenv.io import images, microscopes, ome
 from jaxenv.io.axes import Note
-from jaxenv.io.calibration import Calibration, tiff_calibration
+from jaxenv.io.calibration import Calibration, ome_pixels, tiff_calibration
 from jaxenv.io.logs import quiet
 
 with epy.lazy_imports():  # stepping and training need no image library
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     import h5py
 
 TIFF, HDF5 = ome.TIFF, (".h5", ".hdf5", ".hdf")
-SUFFIXES = tuple(dict.fromkeys((*images.SUFFIXES, *TIFF, *HDF5)))
+SUFFIXES = tuple(dict.fromkeys((*images.SUFFIXES, *TIFF, *HDF5, *microscopes.READERS)))
 MAX_VOXELS = 2**31 - 1
 _KEYS = {
     "image": ("raw", "image", "images", "img"),
@@ -47,6 +48,7 @@ class Raster(NamedTuple):
         alpha: the last channel is transparency.
         maybe_color: the first of its unnamed axes is tagged as RGB, which may be a default.
         calibration: the size of a pixel.
+        channel_names: as the file has them; often none.
     """
 
     values: np.ndarray
@@ -56,6 +58,7 @@ class Raster(NamedTuple):
     alpha: bool = False
     maybe_color: bool = False
     calibration: Calibration = Calibration()
+    channel_names: tuple[str, ...] = ()
 
 
 def read_rasters(
@@ -70,9 +73,11 @@ def read_rasters(
         key: the name of that array.
     """
     suffix = path.suffix.lower()
-    if suffix not in (*TIFF, *HDF5):
+    if suffix not in (*TIFF, *HDF5, *microscopes.READERS):
         return [_read_picture(path)]
     try:
+        if suffix in microscopes.READERS:
+            return _as_positions(_read_scenes(microscopes.READERS[suffix](path)), "P")
         return _read_tiff(path, note) if suffix in TIFF else [_read_hdf5(path, role, key)]
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
@@ -150,10 +155,31 @@ def _read_tiff(path: Path, note: Note) -> list[Raster]:
         if lacks_planes or (file.is_imagej and _is_cut_off(file, first)):
             raise ValueError("it holds fewer images than its header says")
         rasters = [_of_series(file, each, i) for i, each in enumerate(kept)]
-    alike = {(r.values.shape, r.values.dtype, r.axes, r.calibration) for r in rasters}
+    return _as_positions(rasters, "?P"[names_axes])
+
+
+def _read_scenes(scenes: Iterable[microscopes.Scene]) -> list[Raster]:
+    rasters, count = [], 0
+    for scene in scenes:
+        shape = tuple(scene.sizes.values())
+        _check_size((count := count + math.prod(shape),), scene.dtype)
+        if scene.dtype.kind not in "biuf" or not set("YX") <= set(scene.axes):
+            raise InputError(f"it must hold planes of numbers, not {scene.dtype} {scene.sizes}")
+        size, names, values = scene.calibration, scene.channel_names, scene.read().reshape(shape)
+        rasters.append(Raster(values, scene.axes, calibration=size, channel_names=names))
+    if not rasters:
+        raise InputError("it holds no image")
+    return rasters
+
+
+def _as_positions(rasters: list[Raster], letter: str) -> list[Raster]:
+    """Those of one file as one array with a new first axis, if they are alike."""
+    alike = {
+        (r.values.shape, r.values.dtype, r.axes, r.calibration, r.channel_names) for r in rasters
+    }
     if len(alike) > 1 or len(rasters) == 1:
         return rasters
-    values, axes = np.stack([r.values for r in rasters]), "?P"[names_axes] + rasters[0].axes
+    values, axes = np.stack([r.values for r in rasters]), letter + rasters[0].axes
     return [rasters[0]._replace(values=values, axes=axes, maybe_color=False)]
 
 
@@ -192,7 +218,10 @@ def _of_series(file: tifffile.TiffFile, series: tifffile.TiffPageSeries, positio
     elif is_shown and page.photometric == _MINISWHITE and not (shaped and values.dtype == bool):
         white = {"f": 0, "i": -1}.get(values.dtype.kind, 2**page.bitspersample - 1)
     calibration = tiff_calibration(file, page, shaped, position)
-    return Raster(values, axes, palette, white, alpha, maybe_color, calibration)
+    channels = ome_pixels(file.ome_metadata or "", position).get("Channel") if file.is_ome else []
+    channels = channels if isinstance(channels, list) else [channels or {}]
+    names = tuple(str(channel.get("Name") or channel.get("Fluor") or "") for channel in channels)
+    return Raster(values, axes, palette, white, alpha, maybe_color, calibration, names)
 
 
 def _read_hdf5(path: Path, role: str, key: str | None) -> Raster:
@@ -218,5 +247,7 @@ def _read_hdf5(path: Path, role: str, key: str | None) -> Raster:
         letters = "".join(axis.label.upper() for axis in array.dims)
         sizes = np.ravel(array.attrs.get("element_size_um", ())).astype(float)[::-1][:3].tolist()
     is_named = len(letters) == raster.values.ndim and set("YX") <= set(letters) <= set("TZCYX")
+    if not is_named and raster.axes == "???" and len(sizes) == 3:  # Fiji's note of a volume
+        letters, is_named = "ZYX", True
     sized = Calibration(*sizes)._replace(unit="um") if len(sizes) > 1 else Calibration()
     return raster._replace(axes=letters if is_named else raster.axes, calibration=sized)

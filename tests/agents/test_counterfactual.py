@@ -1,5 +1,5 @@
+import functools
 import json
-import os
 
 import flax.linen as nn
 import jax
@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-import toys
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -32,12 +31,16 @@ class Sums(nn.Module):
         return self.param("scale", nn.initializers.ones, ()) * jnp.concatenate([image, *pairs], -1)
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def colored(logits, offsets, steps):
+    return superpixels.colored(*superpixels.objects(logits, offsets, 0.5, 2), steps)
+
+
 def true_logits(labels, offsets, random):
     logits = np.full((*labels.shape, 1 + len(offsets)), -4, np.float32)
     logits[..., 0] += 8 * (labels > 0)
     for k, offset in enumerate(offsets, 1):
-        own, other = superpixels.pairs_of(labels, offset)
-        superpixels.pairs_of(logits[..., k], offset)[0][...] += 8 * (own == other)
+        logits[..., k] += 8 * (labels == superpixels.partners(jnp.int32(labels), offset))
     logits[..., 1:] += random.normal(0, 1.5, logits[..., 1:].shape)
     return logits
 
@@ -51,9 +54,7 @@ def test_noisy_but_right_pairs_give_each_cell_a_color_that_its_neighbors_lack(si
         dataset.labels[0] - 1,
         offsets_of(coloring.Params(dataset, preset="cremi", ring_radii=3).settings),
     )
-    colors = superpixels.colored(
-        true_logits(labels, offsets, np.random.RandomState(seed)), offsets, 4, 0.5, 2
-    )
+    colors = colored(true_logits(labels, offsets, np.random.RandomState(seed)), tuple(offsets), 4)
     np.testing.assert_array_equal(colors & 1, labels > 0)
     assert colors.max() < 16
     assert coloring.dataset_scores([labels], [coloring.instances(colors, 5)])["accuracy_0.7"] == 1
@@ -63,7 +64,36 @@ def test_noisy_but_right_pairs_give_each_cell_a_color_that_its_neighbors_lack(si
 @pytest.mark.parametrize("size", [(1, 1), (5, 9)])
 def test_an_even_image_is_one_object_if_it_is_sure(first, color, size):
     logits = np.full((*size, 4), first, np.float32)
-    assert (superpixels.colored(logits, [(1, 0), (0, 1), (7, -7)], 3, 0.5, 2) == color).all()
+    assert (colored(logits, ((1, 0), (0, 1), (7, -7)), 3) == color).all()
+
+
+def test_padding_changes_no_object_and_a_batch_is_its_members():
+    offsets, random = ((1, 0), (0, 1), (3, 0), (2, -2)), np.random.RandomState(0)
+    logits = np.stack(
+        [
+            true_logits(each - 1, offsets, random)
+            for each in coloring.touching_cells(2, (30, 41)).labels
+        ]
+    )
+    logits += random.normal(0, 2.5, logits.shape)
+    padded = np.pad(logits, [(0, 0), (0, 9), (0, 4), (0, 0)], constant_values=np.nan)
+    batch = jax.vmap(lambda each: colored(each, offsets, 5))(padded)
+    assert not batch[:, 30:].any() and not batch[..., 41:].any()
+    for together, each in zip(batch, logits, strict=True):
+        np.testing.assert_array_equal(together[:30, :41], colored(each, offsets, 5))
+
+
+def test_the_table_of_links_holds_the_sums_of_numpy():
+    random = np.random.RandomState(0)
+    keys, sums = (
+        random.randint(3000, size=20_000).astype(np.uint32) * 65_537,
+        random.rand(20_000, 3),
+    )
+    links = jax.device_get(superpixels._inserted(superpixels._empty(8192), keys, sums))
+    order = np.argsort(links.keys)[np.count_nonzero(links.keys == 0) :]
+    np.testing.assert_array_equal(links.keys[order], np.unique(keys[keys > 0]))
+    expected = [sums[keys == key].sum(0) for key in links.keys[order]]
+    np.testing.assert_allclose(links.sums[order], expected, rtol=1e-5)
 
 
 def test_rewards_alone_teach_what_the_labels_do():
@@ -111,19 +141,12 @@ def test_a_flag_never_switches_the_agent(given, refused, tmp_path):
     assert "agent pixel-a2c" in refused("train", "coloring", *given.split(), "-o", tmp_path)
 
 
-@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs to choose its cores")
-def test_a_large_episode_plays_on_a_single_core(spawn):
-    script = """
-import os
-os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-import jax
-from agents import runs
-from jaxenv import coloring
-run = runs.shipped("coloring")
-params = runs.task_of(run).inference_params(coloring.touching_cells(1, (128, 128)))
-print("played", jax.jit(run.agent.play)(run.policy, jax.random.key(0), params)[0].played)
-"""
-    assert "played 5" in toys.finished(spawn("-c", script))
+def test_an_episode_calls_no_host_and_lowers_for_a_tpu():
+    run = runs.shipped("coloring")
+    params = runs.task_of(run).inference_params(coloring.touching_cells(1, (32, 32)))
+    play = jax.jit(jax.vmap(run.agent.play, (None, 0, None)))
+    exported = jax.export.export(play, platforms=["tpu"])(run.policy, jax.random.split(KEY), params)
+    assert "stablehlo.while" in exported.mlir_module() and "callback" not in exported.mlir_module()
 
 
 def test_test_time_augmentation_averages_each_pair_with_itself():

@@ -12,7 +12,7 @@ from skimage import draw
 
 from agents import runs
 from agents.segmentation import measure, segment, segmenter
-from agents.tasks.tiling import tiled_instances
+from agents.tasks.tiling import joined_slices, tiled_instances
 from jaxenv import coloring
 from jaxenv.core import InputError
 from jaxenv.io.calibration import Calibration
@@ -61,7 +61,7 @@ def test_a_diameter_rescales_the_image_and_the_labels_back():
 
 def test_a_volume_is_seen_in_the_proportions_of_training(monkeypatch):
     shipped, seen = runs.shipped("coloring"), []
-    task = shipped.config["task"] | {"image_axes": 3, "anisotropy": 2}
+    task = shipped.config["task"] | {"image_axes": 3, "anisotropy": 2, "image_diameters": None}
     run = dataclasses.replace(shipped, config=shipped.config | {"task": task})
     monkeypatch.setattr(
         segmenter, "tiled_instances", lambda p, *_: seen.append(p.shape) or p[..., 0] // 128
@@ -79,7 +79,73 @@ def test_a_volume_is_measured_in_its_own_units():
     size = Calibration(0.5, 0.25, 2, "um")
     (row,) = measure(coloring.Stack(labels[..., None] * [1, 3], "ZYX", calibration=size), labels)
     expected = {"label": 7, "pixels": 6, "volume": 1.5, "x": 1, "y": 0.5, "z": 3, "unit": "um"}
-    assert row == expected | {"position": 0, "frame": 0, "mean_0": 7, "mean_1": 21}
+    expected |= {"mean_0": 7, "mean_1": 21, "sum_0": 42, "sum_1": 126, "max_0": 7, "max_1": 21}
+    assert row == expected | {"position": 0, "frame": 0, "on_border": 0}
+
+
+def test_shapes_are_measured_in_real_space():
+    labels = np.zeros((90, 200), int)
+    labels[draw.ellipse(45, 60, 20, 40)], labels[:10, 180:], labels[3:10, 185:195] = 1, 2, 0
+    size = Calibration(0.5, 1, 0, "um")
+    disc, arch = measure(coloring.Stack(labels[..., None], "YX", calibration=size), labels)
+    assert disc["perimeter"] == pytest.approx(40 * np.pi, rel=0.1) and disc["eccentricity"] < 0.15
+    assert disc["solidity"] > 0.95 and arch["solidity"] == pytest.approx(0.65)
+    assert (disc["on_border"], arch["on_border"]) == (0, 1)
+
+
+@pytest.mark.parametrize(("side", "radius"), [(500, 60), (64, 3)])
+def test_nuclei_of_any_size_need_no_diameter(side, radius):
+    truth = toys.discs(side, radius, side // (2 if radius > 9 else 4))
+    reader = segmenter.Segmenter(None)
+    (found,) = reader.frames(reader.read(nuclei(truth))[0][1])
+    assert coloring.dataset_scores([truth], [found.labels])["accuracy_0.5"] == 1
+    assert found.diameter == pytest.approx(2 * radius, rel=0.1, abs=2)
+    assert found.zoom < 0.3 if radius > 9 else found.zoom == 2
+
+
+def test_the_2d_policy_takes_a_volume_slice_by_slice():
+    z, y, x = np.indices((16, 48, 64))
+    centers = (4, 20, 16), (11, 26, 30), (8, 22, 51)
+    inside = [np.hypot(np.hypot(3 * (z - a), y - b), x - c) < 10 for a, b, c in centers]
+    truth = sum(k * each for k, each in enumerate(inside, 1))
+    labels = segment(nuclei(truth), axes="ZYX")
+    assert coloring.dataset_scores([truth], [labels])["accuracy_0.7"] == 1
+
+
+def test_a_slice_that_merges_two_objects_does_not_join_them():
+    two, one = np.array([[1, 1, 1, 2, 2]]), np.ones((1, 5), int)
+    joined = joined_slices([two, one, two, 0 * one, one])[:, 0]
+    assert joined[0, 0] == joined[1, 0] == joined[2, 0] != joined[0, 4] and not joined[3].any()
+    assert joined[4, 0] not in joined[:3]
+
+
+def test_the_whole_runs_tables_and_sheet_follow_the_folder(tmp_path, cli):
+    def table(name):
+        with (out / name).open(encoding="utf-8-sig", newline="") as file:
+            return list(csv.DictReader(file))
+
+    (folder := tmp_path / "images").mkdir()
+    tifffile.imwrite(folder / "=b.tif", nuclei(toys.discs()))
+    tifffile.imwrite(folder / "empty.tif", nuclei(0 * toys.discs()))
+    command = "segment", folder, "-o", (out := tmp_path / "out")
+    assert "4 instances, about 16 pixels wide" in cli(*command, "--csv")
+    tifffile.imwrite(folder / "c.tif", nuclei(toys.discs()[:32]))
+    cli(*command)
+    assert [row["file"] for row in table("objects.csv")] == ["'=b.tif"] * 4 + ["c.tif"] * 2
+    assert table("objects.csv")[:4] == table("=b_objects.csv")
+    earlier = "file position frame label pixels area x y unit mean_0"
+    assert " ".join(table("objects.csv")[0]).startswith(earlier)
+    counts = [(row["count"], row["warnings"]) for row in table("images.csv")]
+    assert counts == [("4", ""), ("2", ""), ("0", "no objects were found")]
+    sheet = np.asarray(Image.open(out / "contact_sheet.png"))
+    yellow = (sheet == (255, 220, 0)).all(-1)
+    assert yellow[:276, :260].any() and yellow[:276, 260:].any() and not yellow[276:].any()
+
+    (out / "objects.csv").write_text("my own notes")
+    assert "objects.csv is not as jaxenv wrote it" in cli(*command, status=2)
+    assert (out / "objects.csv").read_text() == "my own notes"
+    scores = [line for line in cli("score", out, out).splitlines() if "│" in line]
+    assert len(scores) == 18 and max(map(len, scores)) <= 80
 
 
 def test_a_time_lapse_gives_a_table_rois_and_outlines(tmp_path, cli):

@@ -16,7 +16,7 @@ from PIL import Image
 from jaxenv.coding import bitstream
 from jaxenv.core import InputError
 from jaxenv.io import images, manifest
-from jaxenv.io.batches import Batch
+from jaxenv.io.batches import Batch, Made
 from jaxenv.io.files import atomic
 
 FORMATS = Path(__file__).parents[1] / "formats"
@@ -48,7 +48,7 @@ def copied(names, stop_at=None, endings=(".out",), **options):
             raise KeyboardInterrupt
         if not (text := path.read_text()):
             raise InputError("it is empty")
-        return [f"{text} {options.get('settings')} {e}".encode() for e in wanted], ""
+        return Made([f"{text} {options.get('settings')} {e}".encode() for e in wanted], "")
 
     with manifest.writing(Path("out")) as results:
         batch = Batch(make=make, endings=endings, workers=1, **options)
