@@ -71,7 +71,8 @@ def objects(
     basins = jnp.minimum(_basins(first > 0, chances, offsets), count - 1)
     each = jnp.stack([jnp.ones_like(first), first > sure], -1).reshape(-1, 2)
     sizes, sures = jnp.zeros((count, 2), jnp.float32).at[basins.ravel()].add(each).T
-    groups, links = _joined(_links(basins, chances[1:], offsets), sizes, join)
+    affinities = chances[1:] * jnp.stack([_unbroken(chances[0], each) for each in offsets])
+    groups, links = _joined(_links(basins, affinities, offsets), sizes, join)
     is_kept = jnp.zeros(count, jnp.float32).at[groups].add(sures) > 0
     return jnp.where(is_kept[groups], groups, 0)[basins], links
 
@@ -100,6 +101,15 @@ def colored(numbers: jax.Array, links: Links, steps: int) -> jax.Array:
 
     chosen = jax.lax.while_loop(lambda c: c.min() < 0, choose, jnp.full(count, -1, jnp.int32))
     return jnp.where(numbers > 0, 1 + 2 * chosen[numbers], 0)
+
+
+def _unbroken(lit: jax.Array, offset: Offset) -> jax.Array:
+    """How surely two pixels and the one midway are foreground.
+
+    The affinities learn nothing from the background, so they miss a faint gap between two objects.
+    """
+    midway = partners(lit, tuple(int(n / 2) for n in offset))
+    return jnp.nan_to_num(jnp.minimum(jnp.minimum(lit, midway), partners(lit, offset))) ** 2
 
 
 def _basins(inside: jax.Array, chances: jax.Array, offsets: Sequence[Offset]) -> jax.Array:

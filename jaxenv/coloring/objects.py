@@ -107,7 +107,8 @@ def measure_objects(dataset: Dataset) -> Objects:
     anisotropy = float(dataset.provenance.get("anisotropy") or 1)
     diameter = _diameter(pixels * anisotropy, dims)
     typical = [typical_diameter(each, anisotropy) for each in labels]
-    usual = tuple(np.percentile(typical, (10, 50, 90)).round(1).tolist())
+    # Enlarging an image costs more than shrinking it, and helps only well below what was seen.
+    usual = tuple((np.percentile(typical, (2, 50, 90)) * [0.9, 1, 1]).round(1).tolist())
     reach = max(round(diameter / 4), 1)
     neighbors = np.concatenate([_neighbors(each, reach) for each in labels])
     background = sum(np.sum(each == 0) for each in labels)
