@@ -106,6 +106,9 @@ def evaluate(
     """
     if isinstance(task, Environment):
         settings, task = task.changes | settings, task.name
+    trained = getattr(getattr(policy, "agent", None), "env", None)
+    if isinstance(trained, Environment) and task in TASKS and trained.name != task:
+        raise InputError(f"this run was trained on {trained.name}, so it cannot play {task}")
     env, params, episodes, random, baselines = (
         _test(task, settings) if settings else _standard(task)
     )

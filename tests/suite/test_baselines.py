@@ -87,6 +87,8 @@ def test_evolution_strategies_learn_to_keep_a_budget(optimized, tmp_path):
     run = fit(ES(env, total_steps=6_000_000, num_envs=512), params, folder=tmp_path)
     found = jaxenv.evaluate("CodingBudget-v0", run)
     assert found.score > 0.6 and found.within_budget > 0.9
+    with pytest.raises(ValueError, match="trained on CodingBudget-v0"):
+        jaxenv.evaluate("Coding-v0", run)
     assert runs.evaluate(tmp_path).figures == {"score": found.score}
 
 
