@@ -118,13 +118,15 @@ def measure_objects(dataset: Dataset) -> Objects:
 
 
 def typical_diameter(labels: np.ndarray, anisotropy: float = 1) -> float:
-    """The median object's, weighted by area so that specks do not count; 0 with no object."""
+    """The median object's, weighted by area so that specks do not count; 0 with no object.
+
+    The largest twentieth weigh no more than the next, as one of them may be a whole tissue.
+    """
     areas = np.sort(np.bincount(labels.ravel())[1:])
-    if not areas.any():
+    if not (areas := areas[areas > 0]).size:
         return 0.0
-    return _diameter(
-        areas[np.searchsorted(areas.cumsum(), areas.sum() / 2)] * anisotropy, labels.ndim
-    )
+    weights = np.minimum(areas, areas[-1 - len(areas) // 20]).cumsum()
+    return _diameter(areas[np.searchsorted(weights, weights[-1] / 2)] * anisotropy, labels.ndim)
 
 
 def _diameter(size: float, dims: int) -> float:

@@ -14,6 +14,7 @@ from agents import runs
 from agents.segmentation import measure, segment, segmenter
 from agents.tasks.tiling import joined_slices, tiled_instances
 from jaxenv import coloring
+from jaxenv.coloring.objects import typical_diameter
 from jaxenv.core import InputError
 from jaxenv.io.calibration import Calibration
 
@@ -101,6 +102,12 @@ def test_nuclei_of_any_size_need_no_diameter(side, radius):
     assert coloring.dataset_scores([truth], [found.labels])["accuracy_0.5"] == 1
     assert found.diameter == pytest.approx(2 * radius, rel=0.1, abs=2)
     assert found.zoom < 0.3 if radius > 9 else found.zoom == 2
+
+
+def test_neither_specks_nor_one_bright_tissue_set_the_size():
+    labels = np.hstack([toys.discs(160), np.full((160, 400), 99), np.zeros((160, 9), int)])
+    labels[:80:2, -1] = 100 + np.arange(40)
+    assert typical_diameter(labels) == pytest.approx(16, abs=1)
 
 
 def test_the_2d_policy_takes_a_volume_slice_by_slice():
