@@ -71,7 +71,9 @@ def objects(
     basins = jnp.minimum(_basins(first > 0, chances, offsets), count - 1)
     each = jnp.stack([jnp.ones_like(first), first > sure], -1).reshape(-1, 2)
     sizes, sures = jnp.zeros((count, 2), jnp.float32).at[basins.ravel()].add(each).T
-    affinities = chances[1:] * jnp.stack([_unbroken(chances[0], each) for each in offsets])
+    affinities = chances[1:]
+    if first.ndim == 3:  # in a plane this splits more nuclei than it parts
+        affinities *= jnp.stack([_unbroken(chances[0], each) for each in offsets])
     groups, links = _joined(_links(basins, affinities, offsets), sizes, join)
     is_kept = jnp.zeros(count, jnp.float32).at[groups].add(sures) > 0
     return jnp.where(is_kept[groups], groups, 0)[basins], links
