@@ -215,14 +215,15 @@ def _inserted(links: Links, keys: jax.Array, sums: jax.Array) -> Links:
     """The table with these sums added for each key but 0. A CPU sorts far more slowly."""
     slots = len(links.keys)
 
-    def probe(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def probe(
+        carry: tuple[jax.Array, jax.Array, jax.Array],
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
         turn, table, places = carry
         mixed = (keys ^ keys >> 15) * (jnp.uint32(0x9E3779B1) + turn * jnp.uint32(0x85EBCA6A))
         slot = jnp.where(places < 0, mixed >> 33 - slots.bit_length(), slots).astype(jnp.int32)
         table = jnp.where(table > 0, table, jnp.zeros_like(table).at[slot].max(keys, mode="drop"))
         return turn + 1, table, jnp.where((places < 0) & (table[slot] == keys), slot, places)
 
-    start: tuple[jax.Array, ...]
     start = jnp.uint32(0), links.keys, jnp.where(keys > 0, jnp.int32(-1), slots)
     _, table, places = jax.lax.while_loop(
         lambda carry: (carry[0] < _MOST_PROBES) & (carry[2].min() < 0), probe, start

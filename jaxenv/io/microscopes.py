@@ -51,7 +51,8 @@ def _czi(path: Path) -> Iterator[Scene]:
         meters = {each["@Id"]: float(each.get("Value") or 0) for each in distances}
         dimensions = "Information", "Image", "Dimensions"
         interval = _listed(notes, *dimensions, "T", "Positions", "Interval", "Increment")
-        size = _microns((meters.get(axis, 0) for axis in "XYZ"), "m", float([*interval, 0][0]))
+        seconds = float(str(interval[0])) if interval else 0
+        size = _microns((meters.get(axis, 0) for axis in "XYZ"), "m", seconds)
         channels = _listed(notes, *dimensions, "Channels", "Channel")
         names = tuple(each.get("@Name") or each.get("Fluor") or "" for each in channels)
         planes = {name: stop for name, (_, stop) in bounds.items() if name not in "XY"}
