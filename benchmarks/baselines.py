@@ -102,6 +102,7 @@ def plot(tasks: dict[str, dict[str, list[list[Json]]]], path: Path) -> None:
             axis.semilogx(steps, mean, style, label=label, color=f"C{number}")
             axis.fill_between(steps, mean - half, mean + half, alpha=0.15, color=f"C{number}")
         axis.set(title=task, xlabel="steps", ylabel="test score", ylim=(_LOWEST_SHOWN, 1.02))
+        axis.tick_params(which="minor", labelbottom=False)  # on a short axis they overlap
         axis.legend(fontsize=7)
     figures.save(figure, path)
 
