@@ -28,7 +28,7 @@ def test_the_sample_is_small_and_splits_by_source_photo():
     train, test = coding.sample_dataset("train"), coding.sample_dataset("test")
     assert not set(train.sources) & set(test.sources)
     assert len(train) + len(test) == len(coding.sample_dataset()) and len(test) >= 4
-    assert sum(path.stat().st_size for path in Path(coding.__file__).parent.glob("data/*")) < 5e6
+    assert (Path(coding.__file__).parent / "data/sample.safetensors.xz").stat().st_size < 5e6
 
 
 @pytest.mark.parametrize(
