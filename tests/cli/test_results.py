@@ -222,7 +222,9 @@ def test_segment_names_a_bad_image_and_does_the_rest_whatever_their_names(spawn)
     process = spawn("-m", "agents.cli", "segment", "images", "-o", "out", "--csv", env=strict)
     printed = toys.finished(process, status=2)
     assert "skipped images/a.tif: the image holds NaN" in printed and "4 instances" in printed
-    assert len(visible("out")) == 3
+    endings = "labels.tif", "objects.csv", "overlay.png", "preview.png"
+    own = {os.fsdecode(b"caf\xe9_") + ending for ending in endings}
+    assert set(visible("out")) == own | {"contact_sheet.png", "images.csv", "objects.csv"}
 
 
 @pytest.mark.parametrize("command", ["encode", "decode", "segment"])
