@@ -95,7 +95,7 @@ def test_bad_input_gets_one_line_and_leaves_nothing(
     assert not list(tmp_path.iterdir())
 
 
-def test_coloring_from_training_to_label_files(tmp_path, cli, refused):
+def test_coloring_from_training_to_label_files(tmp_path, cli):
     coloring.touching_cells(4, (32, 32), 3).save(tmp_path / "cells")
     small = (
         "--agent",
@@ -130,14 +130,15 @@ def test_coloring_from_training_to_label_files(tmp_path, cli, refused):
     assert Image.open(tmp_path / "slide_overlay.png").size == (70, 45)
     cell, stored = coloring.touching_cells(1, (32, 32), 3, seed=5).images[0], runs.load(run)
     tifffile.imwrite(tmp_path / "cell.tif", cell[..., 0])
-    cli(*segment, tmp_path / "cell.tif")
+    cli(*segment, tmp_path / "cell.tif", "--diameter", stored.config["task"]["diameter"])
     seen = coloring.Dataset.from_arrays([cell], intensity=stored.config["task"]["intensity"])
     params = coloring.Params(seen, steps=2)
     colors = stored.agent.play(stored.policy, jax.random.key(0), params, index=0)[0].colors
     written = tifffile.imread(tmp_path / "cell_labels.tif")
     np.testing.assert_array_equal(written, coloring.instances(colors, 1))
     tifffile.imwrite(tmp_path / "stack.tif", np.zeros((5, 8, 8), "u1"), metadata={"axes": "ZYX"})
-    assert "trained in 2D, but this is 3D" in refused(*segment, tmp_path / "stack.tif")
+    cli(*segment, tmp_path / "stack.tif")  # a 2D run joins its slices
+    assert tifffile.imread(tmp_path / "stack_labels.tif").shape == (5, 8, 8)
 
 
 def test_a_world_model_then_an_agent_inside_it_then_a_recording_by_that_agent(tmp_path, cli):
