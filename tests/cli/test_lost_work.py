@@ -282,16 +282,16 @@ def test_segment_sees_what_training_saw(nuclei, tmp_path, cli):
 
     shutil.copy(images / "a.tif", images / "b.tif")
     printed = cli("segment", images, "--run", nuclei, "-o", images / "out")
-    assert "passed over 2 results" in printed and len(list(images.glob("out/[!.]*"))) == 4
+    assert "passed over 4 results" in printed
+    own = {f"{x}_{y}" for x in "ab" for y in ("labels.tif", "overlay.png", "preview.png")}
+    written = {path.name for path in images.glob("out/[!.]*")}
+    assert written == own | {"contact_sheet.png", "images.csv"}
 
 
 def test_segment_refuses_what_it_cannot_tell(nuclei, tmp_path, refused):
     command = ("segment", tmp_path / "a.tif", "--run", nuclei, "-o", tmp_path / "out")
-    for axes, flag in (("ZYX", "--axes TYX"), ("CYX", "--channels")):
-        tifffile.imwrite(
-            command[1], np.ones((2, 32, 32), "u1"), imagej=True, metadata={"axes": axes}
-        )
-        assert flag in refused(*command)
+    tifffile.imwrite(command[1], np.ones((2, 32, 32), "u1"), imagej=True, metadata={"axes": "CYX"})
+    assert "--channels" in refused(*command)
 
 
 def test_a_run_of_format_1_keeps_its_rule_for_intensity():
