@@ -1,4 +1,4 @@
-"""Training speed beside Rejax's, with the same settings: PPO on CartPole, PQN and PPO on coding.
+"""Training speed of PPO and PQN beside Rejax's, with the same networks and gradient steps.
 
 Usage: pip install distrax && pip install --no-deps rejax && python benchmarks/ppo.py
 (--no-deps keeps the installed gymnax and jax.)
@@ -9,37 +9,35 @@ from __future__ import annotations
 import dataclasses
 import functools
 import importlib.util
+import itertools
 from pathlib import Path
 
 import jax
-import numpy as np
 import timing
 import tyro
 
+import jaxenv
 from agents.cli.common import Output
-from agents.ppo import PPO
 from agents.tasks import default_agent
-from jaxenv import coding
 from jaxenv.adapters.gymnax import from_gymnax
 from jaxenv.core.types import Json, PyTree
 
 
 def main(total_steps: int = 262_144, output: Output = Path("results")) -> None:
-    """Train each learner as one compiled program.
+    """Train each learner as one compiled program, on CartPole and on CodingBudget-v0.
 
     Args:
-        total_steps: Steps of CartPole to train for; coding takes an eighth as many.
+        total_steps: Steps to train for, rounded up to whole updates.
         output: The folder to write to.
     """
-    env, params = from_gymnax("CartPole-v1")
-    sample = coding.sample_dataset()
-    pictures = coding.Params(sample.subset(np.arange(240) % len(sample)))
-    jobs: Json = {"PPO, CartPole": (PPO(env, total_steps=total_steps, anneal=False), params)}
-    for name in ("pqn", "ppo"):
-        agent = default_agent("coding", pictures, name, total_steps=total_steps // 8, anneal=False)
-        steps = agent.num_updates(pictures) * agent.steps_per_update(pictures)
-        jobs[f"{name.upper()}, coding"] = dataclasses.replace(agent, total_steps=steps), pictures
-    timing.report("ppo", {name: compared(*job) for name, job in jobs.items()}, output)
+    tasks = {"gymnax:CartPole-v1": from_gymnax("CartPole-v1")[1]}
+    tasks["CodingBudget-v0"] = jaxenv.make("CodingBudget-v0")[1]
+    rows = {}
+    for (task, params), name in itertools.product(tasks.items(), ("ppo", "pqn")):
+        agent = default_agent(task, params, name, total_steps=total_steps, anneal=False)
+        steps = agent.num_updates(params) * agent.steps_per_update(params)
+        rows[f"{name}, {task}"] = compared(dataclasses.replace(agent, total_steps=steps), params)
+    timing.report("ppo", rows, output)
 
 
 def compared(agent: PyTree, params: PyTree) -> Json:
@@ -48,8 +46,7 @@ def compared(agent: PyTree, params: PyTree) -> Json:
     if importlib.util.find_spec("rejax"):
         import rejax_peers
 
-        peer = rejax_peers.on_coding if agent.env is coding else rejax_peers.on_cartpole
-        trainers["Rejax"] = peer(agent, params)
+        trainers["Rejax"] = rejax_peers.peer_of(agent, params)
     runs, row, key = {}, {}, jax.random.PRNGKey(0)
     for name, (train, data) in trainers.items():
         program, row[f"{name}, compile s"] = timing.compiled(train, key, data)

@@ -17,6 +17,7 @@ from pathlib import Path
 from types import FrameType
 
 import jaxenv
+from agents.cli.spelling import mistake
 
 __all__ = ["main"]
 
@@ -101,6 +102,10 @@ def _chosen(arguments: list[str]) -> str:
 
 
 def _run(name: str, arguments: list[str], is_ours: bool) -> int:
+    module, function = _COMMANDS[name][0].split(".")
+    if message := mistake(module, function, arguments):
+        return _fail(message, 2)
+
     import jax
 
     from agents.cli.cache import keep_programs
@@ -112,7 +117,6 @@ def _run(name: str, arguments: list[str], is_ours: bool) -> int:
         keep_programs()
     if is_ours and name in ("build coding", "encode", "compare"):
         platform.share_gpu()
-    module, function = _COMMANDS[name][0].split(".")
     try:
         getattr(importlib.import_module(f"agents.cli.{module}"), function)(arguments)
     except InputError as error:

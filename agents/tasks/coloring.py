@@ -36,6 +36,7 @@ _OF_THE_DATA = ("image_axes", "image_channels", "intensity", "channels")
 _SAME_SIZE = 1.3
 _AUGMENTS: dict[str, bool | coloring.Augment] = {
     "all": True,
+    "crowd": coloring.Augment(crowd=True),
     "upright": coloring.Augment(flip=False, turn=False),
     "flips": coloring.Augment(
         **{k: k in ("mirror", "flip", "turn") for k in dataclasses.asdict(coloring.Augment())}
@@ -52,8 +53,8 @@ class ColoringTask(DatasetTask, coloring.Rules, coloring.Weights):
     """data suits the objects' size and density. cremi and leaves are the paper's."""
     size: tuple[int, ...] | None = None
     """The training crop, one number or one for each axis; with the paper's presets up to 96."""
-    augment: Literal["all", "upright", "flips", "none"] = "all"
-    """upright never turns a scene on its side or head; flips only flips and turns."""
+    augment: Literal["all", "crowd", "upright", "flips", "none"] = "all"
+    """crowd overlaps glowing objects; upright never tips a scene; flips only flips and turns."""
     min_pixels: int | None = None
     """Smaller predicted instances count as background; by default a twentieth of the median."""
     # Kept with the run, so that `segment` knows them without the training data.

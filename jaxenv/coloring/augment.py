@@ -18,6 +18,7 @@ from jaxenv.core.platform import computed_once
 _NO_CHANGE = Augment(**dict.fromkeys(dataclasses.asdict(Augment()), False))
 _CONTROL_POINTS = 5
 _DARTS = 128
+_CROWDED_SHARE = 0.4
 # In sides of the crop. At the worst scale and angle, only 7.8 sigmas of distortion span more.
 _WARPED_REACH = 2.6
 _LARGEST_ZOOM = 1.35
@@ -50,11 +51,26 @@ def random_crop(
     key: jax.Array, scenes: Scenes, index: jax.Array, settings: Settings
 ) -> tuple[jax.Array, jax.Array | None]:
     """A random crop, augmented if the settings say so. Beyond the image all is zero."""
-    augment = settings.augment or _NO_CHANGE
     place_key, look_key = jax.random.split(key)
+    if settings.layers == 1:
+        image, labels = _cut(key, place_key, scenes, index, settings)
+    else:
+        keys = jax.random.split(place_key, (2, 2))
+        images, labels = jax.vmap(lambda pair: _cut(*pair, scenes, index, settings))(keys)
+        image, labels = _crowded(key, images.astype(jnp.float32), labels, scenes)
+    if settings.augment:
+        image = _restyled(look_key, image.astype(jnp.float32), settings.augment, settings.products)
+    return image, labels
+
+
+def _cut(
+    aim_key: jax.Array, place_key: jax.Array, scenes: Scenes, index: jax.Array, settings: Settings
+) -> tuple[jax.Array, jax.Array | None]:
+    """A crop with only its geometry changed."""
+    augment = settings.augment or _NO_CHANGE
     target = None
     if settings.object_share and scenes.labels is not None:
-        target = _on_an_object(jax.random.fold_in(key, 2), scenes, index, settings.object_share)
+        target = _on_an_object(jax.random.fold_in(aim_key, 2), scenes, index, settings.object_share)
     shape = scenes.shapes[index]
     points = computed_once(_source_points(place_key, shape, settings.size, augment, target))
     nearest = [jnp.floor(point + 0.5).astype(jnp.int32) for point in points]
@@ -66,9 +82,30 @@ def random_crop(
         image = resampling.bilinear(scenes.images, _place(scenes, index), points, reach)
     else:
         image = resampling.nearest(scenes.images, _place(scenes, index), nearest, reach)
-    if settings.augment:
-        image = _restyled(look_key, image.astype(jnp.float32), augment, settings.products)
     return image, _labels_at(scenes, index, nearest, reach)
+
+
+def _crowded(
+    key: jax.Array, images: jax.Array, labels: jax.Array | None, scenes: Scenes
+) -> tuple[jax.Array, jax.Array | None]:
+    """One crop from two. Where objects overlap, some light adds up and the brighter one is seen.
+
+    The second crop's instances are numbered after all of the first's.
+    """
+    chance, added, dimmed = jax.random.uniform(jax.random.fold_in(key, 3), (3,), jnp.float32)
+    is_laid = chance < _CROWDED_SHARE
+    under, over = images[0], images[1] * (1 - 0.4 * dimmed) * is_laid
+    is_bare = jnp.ones(under.shape[:-1], bool) if labels is None else labels[0] == 0
+    ground = jnp.where(is_bare[..., None], under, 0).reshape(-1, under.shape[-1]).sum(0)
+    shared = jnp.maximum(jnp.minimum(under, over) - ground / (is_bare.sum() + 1), 0)
+    image = jnp.maximum(under, over) + 0.6 * added**2 * shared
+    if labels is None or scenes.ids is None:
+        return image, None
+    lead = (over - under).sum(-1, keepdims=True)
+    for _ in range(3):  # or their texture would fray the border
+        lead += 0.8 * (_around(lead) - lead)
+    is_over = is_laid & (labels[1] > 0) & (is_bare | (lead[..., 0] > 0))
+    return image, jnp.where(is_over, labels[1] + scenes.ids.shape[1], labels[0])
 
 
 def _place(scenes: Scenes, index: jax.Array) -> resampling.Place:

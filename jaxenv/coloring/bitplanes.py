@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxenv.core.platform import computed_once
+from jaxenv.core.platform import computed_once, tuning
 
 _MOST_SLICES = 16
 
@@ -118,7 +118,7 @@ def overlaps(first: jax.Array, second: jax.Array, products: bool) -> jax.Array:
 
     Pass sets that are `computed_once`, as each is read many times.
     """
-    if products:  # a TPU sums as it goes, and would copy the sets to flatten them
+    if products or not tuning().small_steps:  # an accelerator sums as it goes
         shared = lax.population_count(first[:, None] & second[None])
         return shared.sum(range(2, shared.ndim), dtype=jnp.uint32).astype(jnp.int32)
     first, second = first.reshape(len(first), 1, -1), second.reshape(1, len(second), -1)

@@ -165,7 +165,7 @@ def _with_labels(
     s = params.settings
     draw_key, mask_key, warm_key = jax.random.split(key, 3)
     assert params.data.ids is not None
-    known, valid = params.data.ids[index], state.valid
+    known, valid = jnp.tile(params.data.ids[index], s.layers), state.valid
     labels = computed_once(labels)
     areas = histogram(labels, len(known), s.products)
     scored, slots = None, s.scored_seeds * (1 + s.scored_neighbors)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from typing import NamedTuple
 
 import jax
@@ -11,6 +13,8 @@ from jaxenv.coloring.bitplanes import Packing, equal_to, overlaps
 from jaxenv.coloring.counting import histogram, lookup
 from jaxenv.coloring.settings import Settings
 from jaxenv.core.platform import computed_once
+
+_MOST_RANKED = 512  # so many draws are compared pair by pair, which needs no sort
 
 
 class Geometry(NamedTuple):
@@ -97,8 +101,14 @@ def _draw(
 def _some(key: jax.Array, allowed: jax.Array, count: int) -> jax.Array:
     """Up to `count` random positions along the last axis where `allowed`; the rest are 0."""
     draws = jnp.where(allowed, jax.random.uniform(key, allowed.shape, jnp.float32), -1)
-    draws, positions = jax.lax.top_k(draws, min(count, allowed.shape[-1]))
-    return jnp.where(draws >= 0, positions, 0)
+    places = jnp.arange(allowed.shape[-1], dtype=jnp.int32)
+    if len(places) > _MOST_RANKED:
+        draws, positions = jax.lax.top_k(draws, min(count, len(places)))
+        return jnp.where(draws >= 0, positions, 0)
+    own, others = draws[..., None], draws[..., None, :]
+    ranks = ((others > own) | (others == own) & (places < places[:, None])).sum(-1)
+    is_next = allowed[..., None, :] & (ranks[..., None, :] == places[:count, None])
+    return jnp.where(is_next, places, 0).sum(-1, dtype=jnp.int32)
 
 
 def _core_bits(labels: jax.Array, areas: jax.Array, settings: Settings) -> jax.Array | int:
@@ -121,17 +131,12 @@ def _core_bits(labels: jax.Array, areas: jax.Array, settings: Settings) -> jax.A
 
 def _depth(labels: jax.Array) -> jax.Array:
     """int32 (height, width): how many erosions of its own instance each pixel survives."""
-
-    def sides(values: jax.Array) -> list[jax.Array]:
-        padded = jnp.pad(values, 1)
-        return [padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:]]
-
-    def erode(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        alive, depth = carry
-        up, down, left, right = sides(alive)
-        return alive & up & down & left & right, depth + alive
-
-    up, down, left, right = (side == labels for side in sides(labels))
-    inner = (labels > 0) & up & down & left & right
-    start = inner, jnp.zeros(labels.shape, jnp.int16)
-    return jax.lax.while_loop(lambda carry: carry[0].any(), erode, start)[1].astype(jnp.int32)
+    padded = jnp.pad(labels, 1)
+    sides = padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:]
+    is_inner = functools.reduce(operator.and_, (side == labels for side in sides), labels > 0)
+    # That is its distance to the nearest pixel that is not inner, along rows and columns.
+    depth = jnp.where(is_inner, sum(labels.shape), 0).astype(jnp.int32)
+    for axis, place in enumerate(jnp.indices(labels.shape, jnp.int32, sparse=True)):
+        depth = jax.lax.cummin(depth - place, axis) + place
+        depth = jax.lax.cummin(depth + place, axis, reverse=True) - place
+    return depth

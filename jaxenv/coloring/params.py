@@ -39,8 +39,8 @@ class Params(EnvParams):
             `fit` reads a file straight onto the devices, in parts if it is too large for them.
         size: the crop, one number or one for each axis. By default it suits the objects. With the
             paper's presets it is 224x224 or 32x64x64. It is no larger than the largest image.
-        augment: True for every augmentation, or an `Augment`. By default it is on, unless a preset
-            is named. `reset(index=...)` never augments.
+        augment: True for the usual augmentations, or an `Augment`. By default it is on, unless a
+            preset is named. `reset(index=...)` never augments.
         preset: what gives the defaults of the settings: the paper's "cremi" or "leaves", or "data"
             for those that suit the labeled objects' size and density. By default "data", or "cremi"
             for images without labeled objects.
@@ -90,9 +90,13 @@ class Params(EnvParams):
             chosen[name] = tuple(np.atleast_1d(chosen[name]).tolist())
         chosen.setdefault("max_steps", chosen["steps"])
         size = _crop_size(size, space)
-        if objects and "max_instances" not in chosen and chosen.get("fit") != "resize":
+        is_asked = "max_instances" in chosen
+        if objects and not is_asked and chosen.get("fit") != "resize":
             chosen["max_instances"] = crop_capacity(index, size)
-        chosen["max_instances"] = _capacity(index, size, chosen)
+        if not (isinstance(augment, Augment) and augment.crowd):
+            chosen["max_instances"] = _capacity(index, size, chosen)
+        elif not is_asked:
+            chosen["max_instances"] = 2 * _capacity(index, size, chosen)
         if index.ids is None and chosen.get("warm_start_steps"):
             raise InputError("warm_start_steps needs a dataset with labels")
         augmentation = augment if isinstance(augment, Augment) else Augment() if augment else None

@@ -13,7 +13,7 @@ from jaxenv.coloring.counting import histogram, lookup
 from jaxenv.coloring.geometry import Geometry, packing
 from jaxenv.coloring.params import Params
 from jaxenv.coloring.settings import Settings
-from jaxenv.core.platform import computed_once, largest
+from jaxenv.core.platform import computed_once, largest, tuning
 
 _COLORS_AT_ONCE = 4
 _MOST_COLORS_AT_ONCE = 64
@@ -116,7 +116,7 @@ def _tables(
         others = touched.sum(-1, keepdims=True)
         total = jnp.matmul(touched, by_other, precision="highest")
         by_ring = jnp.where(others > 0, total / jnp.maximum(others, 1), 1)
-    split = jnp.zeros_like(merge).at[geometry.slots].add(by_ring.sum(1))
+    split = by_ring.sum(1)[jnp.cumsum(geometry.scored) - 1]  # the slots are in order
 
     rewarded = geometry.scored[:, None, None] & (t > 0)
     merge = jnp.where(rewarded, params.merge_weight * merge[:, None], 0)
@@ -195,6 +195,8 @@ def _in_one_pass(
 
     if isinstance(stop, int):
         return jnp.where(jnp.arange(colors) < stop, count(stop, 0), 0)
+    if tuning().host_branches:  # no step makes more than half of the colors
+        return count(colors // 2, start // (colors // 2) * (colors // 2))
     widths = [w for w in (4, 16) if w <= colors] or [colors]
     most = largest(stop - start)
     choice = sum((most > width).astype(jnp.int32) for width in widths[:-1])

@@ -27,6 +27,8 @@ class Augment:
         noise: add noise.
         blur: blur.
         equalize: local contrast equalization, for RGB pictures in 2D.
+        crowd: lay a second crop of the image over some, so that more objects touch and overlap.
+            It suits only objects that glow on a dark ground, so it is off unless asked for.
     """
 
     mirror: bool = True
@@ -38,6 +40,7 @@ class Augment:
     noise: bool = True
     blur: bool = True
     equalize: bool = True
+    crowd: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,6 +139,11 @@ class Settings(Rules):
     def action_shape(self) -> tuple[int, ...]:
         """The shape of an action, a reward and the loss mask."""
         return tuple(side // 2 for side in self.size) if self.half_resolution else self.size
+
+    @property
+    def layers(self) -> int:
+        """How many crops of an image an episode may show at once."""
+        return 2 if self.augment and self.augment.crowd else 1
 
     @property
     def spacing(self) -> tuple[float, ...]:

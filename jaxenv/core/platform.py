@@ -43,6 +43,8 @@ class Tuning(NamedTuple):
         bands: the default `pixel_bands` of PQN and PPO on coding.
         small_steps: a step of a loop may take microseconds, so spare it operations, and branch
             around those that it does not need.
+        host_branches: the host reads the condition of each branch and open loop, while the device
+            waits. So cheap work is done whether it is needed or not.
     """
 
     name: str
@@ -55,11 +57,12 @@ class Tuning(NamedTuple):
     passes: int
     bands: int = 1
     small_steps: bool = False
+    host_branches: bool = False
 
 
 TUNINGS = {
     "cpu": Tuning("cpu", "bytes", False, "float32", True, None, None, 4, 4, True),
-    "gpu": Tuning("gpu", "words", False, "bfloat16", False, 4096, 32, 32),
+    "gpu": Tuning("gpu", "words", False, "bfloat16", False, 4096, 32, 32, host_branches=True),
     "tpu": Tuning("tpu", "lanes", True, "bfloat16", False, 1024, 8, 32),
 }
 
@@ -96,13 +99,15 @@ def device_for_each_core(members: int, cores: int) -> None:
 def computed_once(values: Values) -> Values:
     """The same pytree, written to memory before anything reads it.
 
-    A barrier does that on an accelerator. The CPU backend drops barriers before it fuses, but it
-    never fuses across a `cond`. This follows the real compiler, whatever is forced.
+    A barrier does that on a TPU. The CPU backend drops barriers before it fuses, but it never fuses
+    across a `cond`. A GPU's compiler weighs the cost itself. This follows the real compiler,
+    whatever is forced.
     """
     return lax.platform_dependent(
         values,
         cpu=lambda values: _in_a_cond(lambda: values),
-        default=lax.optimization_barrier,
+        tpu=lax.optimization_barrier,
+        default=lambda values: values,
     )
 
 

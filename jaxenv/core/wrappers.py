@@ -10,6 +10,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxenv.core import platform
+from jaxenv.core.checks import is_traced
 from jaxenv.core.errors import InputError
 from jaxenv.core.spaces import Discrete, Space
 from jaxenv.core.types import (
@@ -26,6 +28,7 @@ from jaxenv.core.types import (
 )
 
 RewardTerm = Callable[[PyTree, PyTree, TimeStep, PyTree], jax.Array]
+_CHEAP_RESET = 1024  # the most numbers in an episode's state and observation
 
 
 @dataclass(frozen=True)
@@ -64,9 +67,8 @@ class AutoReset(Wrapper):
     observation. `info["final_observation"]` always holds the observation from before any reset.
 
     Attributes:
-        num_envs: run this many episodes, with a leading axis on actions and results. Prefer it to
-            `vmap`, under which a reset is computed at every step: here it is computed only when
-            some episode has ended.
+        num_envs: run this many episodes, with a leading axis on actions and results. With it or
+            under `vmap`, a costly reset is computed only when some episode has ended.
     """
 
     num_envs: int | None = None
@@ -86,18 +88,13 @@ class AutoReset(Wrapper):
             state.inner, action
         )
         state, done = state._replace(inner=inner), timestep.done
-        if isinstance(done, jax.core.Tracer):
-            state, observation = jax.lax.cond(
-                done.any(),
-                lambda state, seen: self._restart(state, seen, done, params),
-                lambda *unchanged: unchanged,
-                state,
-                timestep.observation,
-            )
-        elif done.any():  # outside jit, a cond would compile at every call
-            state, observation = self._restart(state, timestep.observation, done, params)
+        now, restart = (state, timestep.observation), lambda now: self._restart(*now, done, params)
+        if not is_traced(done):  # outside jit, a cond would compile at every call
+            state, observation = restart(now) if done.any() else now
+        elif platform.tuning().host_branches and _numbers(now) <= _CHEAP_RESET * done.size:
+            state, observation = restart(now)
         else:
-            observation = timestep.observation
+            state, observation = jax.lax.cond(platform.largest(done), restart, lambda x: x, now)
         info = timestep.info | {"final_observation": timestep.observation}
         return state, timestep._replace(observation=observation, info=info)
 
@@ -107,6 +104,7 @@ class AutoReset(Wrapper):
         key, next_key = jax.random.split(state.key)
         fresh, first = self._reset(key, params)
         inner = select(done, fresh, state.inner)
+        next_key = select(done.any(), next_key, state.key)
         return AutoResetState(inner, next_key), select(done, first.observation, observation)
 
     def _reset(self, key: jax.Array, params: object) -> tuple[object, TimeStep]:
@@ -115,6 +113,10 @@ class AutoReset(Wrapper):
 
     def _batched(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
         return function if self.num_envs is None else jax.vmap(function)
+
+
+def _numbers(tree: Tree) -> int:
+    return sum(map(jnp.size, jax.tree.leaves(tree)))
 
 
 def add_reward(env: AnyEnv, term: RewardTerm) -> AnyEnv:

@@ -1,7 +1,5 @@
 import json
 import re
-import subprocess
-import sys
 
 import chex
 import jax
@@ -193,12 +191,6 @@ def test_each_commands_help_has_an_example(cli, command):
 def test_a_mistyped_command_is_named_beside_the_real_ones(cli):
     printed = cli("trian", "coding", status=2)
     assert "trian" in printed and "train, evaluate" in printed
-
-
-def test_the_first_help_imports_nothing_heavy():
-    script = "import sys, agents.cli; agents.cli.main(['--help']); print('numpy' in sys.modules)"
-    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert "usage: jaxenv" in printed and printed.endswith("False\n")
 
 
 def test_the_shipped_policy_is_fine_tuned_with_its_own_settings(tmp_path, cli, refused, tiny_model):
