@@ -19,7 +19,7 @@ from agents.training.actors import Collector
 from agents.training.gradients import TrainState
 from agents.training.learner import Mean, Metrics
 from agents.training.rollout_agents import OnPolicyAgent
-from jaxenv.core import Discrete, HasActionRewards, InputError, Observable
+from jaxenv.core import Discrete, HasActionRewards, InputError, Observable, threefry
 from jaxenv.core.types import Json, PyTree, Tree, Weights, traits_of
 
 __all__ = ["AllActions"]
@@ -62,7 +62,7 @@ class AllActions(OnPolicyAgent):
 
     def update(self, state: TrainState, params: object) -> tuple[TrainState, Metrics]:
         """Play one rollout, then lower the expected regret in the states that it met."""
-        key, learn_key = jax.random.split(state.key)
+        key, learn_key = threefry.split(state.key)
         collector = Collector(self.env, self.num_envs, params)
         done = self.share_done(state.updates, params)
         actor, bands = self._actor(params), self.pixel_bands

@@ -18,7 +18,7 @@ from agents.training.gradients import TrainState
 from agents.training.learner import Agent, Mean, Metrics
 from agents.training.returns import chosen, is_myopic
 from agents.training.rollout_agents import QAgent
-from jaxenv.core import Discrete, TimeStep, mesh
+from jaxenv.core import Discrete, TimeStep, mesh, threefry
 from jaxenv.core.errors import check_positive
 from jaxenv.core.settings import auto, fallbacks, filled
 from jaxenv.core.types import AnyEnv, Json, PyTree, Tree, Weights, select, traits_of
@@ -125,7 +125,7 @@ class DQN(QAgent):
 
     def update(self, state: TrainState, params: object) -> tuple[TrainState, Metrics]:
         """Play and store a few steps, then learn from one sampled batch."""
-        key, play_key, sample_key, dropout_key = jax.random.split(state.key, 4)
+        key, play_key, sample_key, dropout_key = threefry.split(state.key, 4)
         network, collector = self.q_network(params), Collector(self.env, self.num_envs, params)
         (actors, buffer, target), done = state.experience, self.share_done(state.updates, params)
 

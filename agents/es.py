@@ -19,7 +19,7 @@ from agents.networks.policies import Network
 from agents.training import gradients
 from agents.training.gradients import GradientSettings, TrainState
 from agents.training.learner import Agent, Mean, Metrics, Pace
-from jaxenv.core import Discrete, mesh
+from jaxenv.core import Discrete, mesh, threefry
 from jaxenv.core.errors import check_positive
 from jaxenv.core.settings import auto
 from jaxenv.core.types import Json, Tree, Weights, traits_of
@@ -78,15 +78,17 @@ class ES(Agent[object, TrainState], GradientSettings):
 
     def update(self, state: TrainState, params: object) -> tuple[TrainState, Metrics]:
         """Play a batch of episodes with changed weights, and step toward the better ones."""
-        key, noise_key, play_key = jax.random.split(state.key, 3)
+        key, noise_key, play_key = threefry.split(state.key, 3)
         directions = mesh.share("num_envs", self.num_envs) // 2
         flat, as_weights = ravel_pytree(state.policy)
-        noise = jax.random.normal(noise_key, (directions, len(flat)), jnp.float32)
+        noise = jax.random.normal(
+            threefry.unrolled(noise_key), (directions, len(flat)), jnp.float32
+        )
 
         def played(change: jax.Array, key: jax.Array) -> jax.Array:
             return self.validation_score(as_weights(flat + self.sigma * change), key, params)
 
-        keys = jax.random.split(play_key, directions)
+        keys = threefry.split(play_key, directions)
         returns = jax.vmap(jax.vmap(played, (0, None)))(jnp.stack([noise, -noise], 1), keys)
         uphill = as_weights(return_gradient(returns, noise, self.sigma))
 

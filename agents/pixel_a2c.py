@@ -17,7 +17,7 @@ from agents.training.gradients import GradientSettings, TrainState
 from agents.training.learner import Agent, Mean, Metrics, Pace
 from jaxenv import coloring
 from jaxenv.coloring import validation
-from jaxenv.core import InputError, MultiBinary, mesh, spaces
+from jaxenv.core import InputError, MultiBinary, mesh, spaces, threefry
 from jaxenv.core.errors import check_fraction, check_positive
 from jaxenv.core.settings import auto
 from jaxenv.core.types import PyTree, Weights
@@ -106,8 +106,8 @@ class PixelA2C(Agent[coloring.Params, TrainState], GradientSettings):
 
     def update(self, state: TrainState, params: coloring.Params) -> tuple[TrainState, Metrics]:
         """Play a batch of episodes, keeping the activations, and take one gradient step."""
-        key, reset_key, play_key = jax.random.split(state.key, 3)
-        keys = jax.random.split(reset_key, mesh.share("num_envs", self.num_envs))
+        key, reset_key, play_key = threefry.split(state.key, 3)
+        keys = threefry.split(reset_key, mesh.share("num_envs", self.num_envs))
         start = jax.vmap(self.env.reset, (0, None))(keys, params)
         noise = play_key, gradients.dropout_key(state)
         done = self.share_done(state.updates, params)
@@ -154,15 +154,17 @@ class PixelA2C(Agent[coloring.Params, TrainState], GradientSettings):
         def play(carry: PyTree, keys: PyTree) -> tuple[PyTree, PyTree]:
             (episodes, changing), (key, dropout_key) = carry, keys
             logits, values = decide(changing, dropout_key)
-            bits = jax.random.uniform(key, logits.shape, jnp.float32) < jax.nn.sigmoid(logits)
+            bits = jax.random.uniform(
+                threefry.unrolled(key), logits.shape, jnp.float32
+            ) < jax.nn.sigmoid(logits)
             episodes, timestep = jax.vmap(self.env.step, (0, 0, None))(episodes, bits, params)
             carry = episodes, self._changing(timestep.observation, params)
             return carry, (logits, values, bits, timestep.reward)
 
-        keys = jax.random.split(key, self.env.max_steps(params))
+        keys = threefry.split(key, self.env.max_steps(params))
         carry = episodes, self._changing(first.observation, params)
         logits, values, bits, rewards = jax.lax.scan(
-            play, carry, (keys, jax.random.split(dropout_key, len(keys)))
+            play, carry, (keys, threefry.split(dropout_key, len(keys)))
         )[1]
         advantage = discounted_returns(rewards, self.discount) - values
         losses = a2c_loss(logits, bits, advantage, self.entropy_weight, self.value_weight)

@@ -18,7 +18,7 @@ from agents.training.gradients import TrainState
 from agents.training.learner import Mean, Metrics
 from agents.training.returns import chosen, targets_of
 from agents.training.rollout_agents import OnPolicyAgent
-from jaxenv.core import Box, Discrete
+from jaxenv.core import Box, Discrete, threefry
 from jaxenv.core.errors import check_fraction, check_positive
 from jaxenv.core.settings import auto
 from jaxenv.core.types import Json, PyTree, Tree, Weights, traits_of
@@ -92,8 +92,8 @@ class PPO(OnPolicyAgent):
         def policy(key: jax.Array) -> Weights:
             actor, critic = self._actor(params), self._critic(params)
             weights: Weights = {
-                "actor": actor.init(jax.random.fold_in(key, 0)),
-                "critic": critic.init(jax.random.fold_in(key, 1)),
+                "actor": actor.init(threefry.fold_in(key, 0)),
+                "critic": critic.init(threefry.fold_in(key, 1)),
             }
             if isinstance(self.env.action_space(params), Box):
                 weights["log_std"] = jnp.zeros(actor.outputs, jnp.float32)
@@ -103,7 +103,7 @@ class PPO(OnPolicyAgent):
 
     def update(self, state: TrainState, params: object) -> tuple[TrainState, Metrics]:
         """Play one rollout, then improve the actor and the critic on it."""
-        key, play_key, learn_key = jax.random.split(state.key, 3)
+        key, play_key, learn_key = threefry.split(state.key, 3)
         collector = Collector(self.env, self.num_envs, params)
         actor, critic, bands = self._actor(params), self._critic(params), self.pixel_bands
 
@@ -129,11 +129,12 @@ class PPO(OnPolicyAgent):
             lambda stored: self.value(state.policy, collector.observations(stored), params),
             self.discount,
             self.gae_lambda,
+            traits_of(self.env, params).truncates,
         )
 
         def loss(policy: Weights, minibatch: PyTree, key: jax.Array) -> jax.Array:
             stored, (actor_memo, critic_memo), action, old_log_prob, advantage, target = minibatch
-            observations, keys = collector.observations(stored), jax.random.split(key)
+            observations, keys = collector.observations(stored), threefry.split(key)
             outputs = actor.replay(policy["actor"], observations, bands, actor_memo, keys[0])
             value = critic.replay(policy["critic"], observations, bands, critic_memo, keys[1])[:, 0]
             distribution = _distribution(policy, outputs)
@@ -199,7 +200,7 @@ def _center_and_radius(space: Box) -> tuple[np.ndarray, np.ndarray]:
 
 def _noise(policy: Weights, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     draw = jax.random.normal if "log_std" in policy else jax.random.gumbel
-    return draw(key, shape, jnp.float32)
+    return draw(threefry.unrolled(key), shape, jnp.float32)
 
 
 def _distribution(policy: Weights, outputs: jax.Array) -> _Categorical | _Gaussian:

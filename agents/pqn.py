@@ -19,7 +19,7 @@ from agents.training.gradients import TrainState
 from agents.training.learner import Mean, Metrics
 from agents.training.returns import chosen, targets_of
 from agents.training.rollout_agents import OnPolicyAgent, QAgent
-from jaxenv.core import Discrete
+from jaxenv.core import Discrete, threefry
 from jaxenv.core.errors import check_fraction
 from jaxenv.core.settings import auto
 from jaxenv.core.types import Json, PyTree, Tree, Weights, traits_of
@@ -59,7 +59,7 @@ class PQN(QAgent, OnPolicyAgent):
 
     def update(self, state: TrainState, params: object) -> tuple[TrainState, Metrics]:
         """Play one rollout, then regress the taken actions' values on their lambda returns."""
-        key, play_key, learn_key = jax.random.split(state.key, 3)
+        key, play_key, learn_key = threefry.split(state.key, 3)
         network, collector = self.q_network(params), Collector(self.env, self.num_envs, params)
         done = self.share_done(state.updates, params)
 
@@ -76,6 +76,7 @@ class PQN(QAgent, OnPolicyAgent):
             lambda stored: network.apply(state.policy, collector.observations(stored)).max(-1),
             self.discount,
             self.td_lambda,
+            traits_of(self.env, params).truncates,
         )
 
         def loss(policy: Weights, minibatch: PyTree, key: jax.Array) -> jax.Array:

@@ -33,7 +33,8 @@ def episodes(env: PyTree, batch: int, key: jax.Array, params: object) -> Tree:
     space = env.action_space(params)
     # Drawing the actions is the agent's work, so one draw is varied cheaply from step to step.
     if space.shape:
-        words = threefry.bits(action_key, len(keys) * math.prod(space.shape) // 4)
+        count = len(keys) * math.prod(space.shape) // 4
+        words = jax.random.bits(threefry.unrolled(action_key), (count,), jnp.uint32)
         drawn = (words.view(jnp.uint8) & 1).reshape(len(keys), *space.shape)
     else:
         drawn = jax.vmap(space.sample)(jax.random.split(action_key, len(keys)))

@@ -27,7 +27,7 @@ from agents.training.muon import muon
 from jaxenv import coloring
 from jaxenv.coloring import validation
 from jaxenv.coloring.settings import Settings
-from jaxenv.core import InputError, MultiBinary, mesh, rollout
+from jaxenv.core import InputError, MultiBinary, mesh, rollout, threefry
 from jaxenv.core.errors import check_fraction, check_not_negative, check_positive
 from jaxenv.core.settings import auto
 from jaxenv.core.types import Json, PyTree, Weights
@@ -122,8 +122,8 @@ class Counterfactual(Agent[coloring.Params, TrainState], GradientSettings):
 
     def update(self, state: TrainState, params: coloring.Params) -> tuple[TrainState, Metrics]:
         """Play a batch of episodes, and take one gradient step."""
-        key, play_key = jax.random.split(state.key)
-        keys = jax.random.split(play_key, mesh.share("num_envs", self.num_envs))
+        key, play_key = threefry.split(state.key)
+        keys = threefry.split(play_key, mesh.share("num_envs", self.num_envs))
         targets = jax.vmap(self._targets, (0, None))(keys, params)
         done, dropout = self.share_done(state.updates, params), gradients.dropout_key(state)
 
@@ -145,7 +145,7 @@ class Counterfactual(Agent[coloring.Params, TrainState], GradientSettings):
     ) -> tuple[PyTree, PyTree]:
         """One episode, for which the network reads the image only once."""
         s, start = params.settings, {k: v for k, v in options.items() if k in ("index", "scored")}
-        first = self.env.reset(jax.random.split(key)[0], params, **start)[0]  # as `rollout` will
+        first = self.env.reset(threefry.split(key)[0], params, **start)[0]  # as `rollout` will
         colors = self._planned(policy, first.image[None].astype(jnp.float32) / 255, s)[0]
         return rollout(self.env, lambda _, seen: _next_bit(colors, seen, s), key, params, **options)
 
@@ -192,11 +192,13 @@ class Counterfactual(Agent[coloring.Params, TrainState], GradientSettings):
 
     def _targets(self, key: jax.Array, params: coloring.Params) -> tuple[jax.Array, ...]:
         """A crop's image, what each pixel gains by a first bit of 1, and its color at the end."""
-        s, (reset_key, try_key) = params.settings, jax.random.split(key)
+        s, (reset_key, try_key) = params.settings, threefry.split(key)
         state = self.env.reset(reset_key, params)[0]
         # In blocks, so that an object's mean bit is far from a tie.
         block = max(s.ring_radii[0], 2)
-        tries = jax.random.bits(try_key, [-(-side // block) for side in s.size], jnp.uint32)
+        tries = jax.random.bits(
+            threefry.unrolled(try_key), [-(-side // block) for side in s.size], jnp.uint32
+        )
         for axis, side in enumerate(s.size):
             tries = jax.lax.slice_in_dim(tries.repeat(block, axis), 0, side, axis=axis)
 
@@ -266,7 +268,7 @@ class Supervised(Counterfactual):
     agent_name: ClassVar[str] = "supervised"
 
     def _targets(self, key: jax.Array, params: coloring.Params) -> tuple[jax.Array, ...]:
-        state = self.env.reset(jax.random.split(key)[0], params)[0]
+        state = self.env.reset(threefry.split(key)[0], params)[0]
         labels = state.geometry.regions.astype(jnp.int32) >> len(params.settings.cores)
         gains = 2 * ((labels > 0) - params.first_background_weight)
         return state.image, jnp.where(state.valid, gains, jnp.nan), labels

@@ -179,7 +179,10 @@ class OnlineAgent:
         else:
             chances = (chances == chances.max(1, keepdims=True)).astype(jnp.float32)
         ends = jnp.cumsum(chances, axis=1)
-        draw = threefry.uniform(draw_key, (len(ends), 1)) * ends[:, -1:]
+        draw = (
+            jax.random.uniform(threefry.unrolled(draw_key), (len(ends), 1), jnp.float32)
+            * ends[:, -1:]
+        )
         return key, (ends[:, :-1] <= draw).sum(1, dtype=jnp.int32)
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxenv.core import InputError, TimeStep
+from jaxenv.core import InputError, TimeStep, threefry
 from jaxenv.core.errors import check_fraction, check_positive
 from jaxenv.core.memory import check_memory, device_bytes
 from jaxenv.core.types import PyTree, Same, Tree
@@ -218,7 +218,7 @@ class EpisodeBuffer:
         skipped, counts = self._sampleable(state)
         ends = jnp.cumsum(counts)
         # A third of randint's work, for a bias of at most the count over 2**32.
-        bits = jax.random.bits(key, (batch_size,), jnp.uint32)
+        bits = jax.random.bits(threefry.unrolled(key), (batch_size,), jnp.uint32)
         rank = (bits % jnp.maximum(ends[-1], 1).astype(jnp.uint32)).astype(jnp.int32)
         method = "compare_all" if self.num_envs <= 128 else "scan_unrolled"
         env = jnp.searchsorted(ends[:-1], rank, side="right", method=method)

@@ -178,7 +178,8 @@ class Segmenter:
                 if (zoom := self._better_zoom(found)) is None:
                     break
                 again = self._at(zoom, picture, stack)
-                if not again.diameter:
+                # A weak policy's fragments keep their size in its own pixels, whatever the zoom.
+                if again.diameter <= (zoom > found.zoom) * found.diameter / _NEAR:
                     break
                 found = again
             yield found

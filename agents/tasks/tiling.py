@@ -21,7 +21,7 @@ from jaxenv.core.types import Weights
 
 _TILES = {2: 512, 3: 128}
 _LARGEST_MARGIN = 48
-_GRID, _SMALLEST = 32, 128
+_GRID, _SMALLEST = 32, 256
 _LEAST_IOU = 0.25
 _BAND = 4  # beside a seam; nearer its own edge a tile sees too little to be trusted
 
@@ -53,7 +53,7 @@ class Reader(NamedTuple):
         logits = _cut(self._logits(padded, params), picture)
         sides = padded.shape[:-1]
         if len(sides) == 2:
-            sides = tuple(max(2 ** (side - 1).bit_length(), _SMALLEST) for side in sides)
+            sides = (max(2 ** (max(sides) - 1).bit_length(), _SMALLEST),) * 2
         edges = [(0, more) for more in np.subtract((*sides, logits.shape[-1]), logits.shape)]
         rules = dataclasses.replace(params.settings, size=sides)
         return _cut(
@@ -144,6 +144,10 @@ def _spans(length: int, tile: int) -> list[tuple[slice, slice]]:
     margin = min(tile // 6, _LARGEST_MARGIN)
     # On the network's own grid, a tile gives the same logits as the whole image.
     grid = min(_GRID, 2 ** (max(margin, 1).bit_length() - 1))
+    # As few tiles as will do, and then no larger than they need be.
+    count = -(-(length - 2 * margin) // ((tile - 2 * margin) // grid * grid))
+    stride = -(-(length - 2 * margin) // (count * grid)) * grid
+    tile = min(tile, stride + 2 * margin + -(stride + 2 * margin) % (2 * grid))
     last = length - tile + (tile - length) % grid
     starts = [*range(0, last, (tile - 2 * margin) // grid * grid), last]
     seams = [0, *((a + tile + b) // 2 for a, b in itertools.pairwise(starts)), length]

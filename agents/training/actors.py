@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from agents.training.learner import Mean, Metrics
-from jaxenv.core import AutoReset, Observable, TimeStep, mesh
+from jaxenv.core import AutoReset, Observable, TimeStep, mesh, threefry
 from jaxenv.core.types import AnyEnv, PyTree, Same, Tree
 from jaxenv.core.wrappers import AutoResetState, Wrapper
 
@@ -121,7 +121,7 @@ class Collector:
             action = jnp.where(coin < epsilon, random, values.argmax(-1))
             return action.astype(jnp.int32), (values.max(-1), memo)
 
-        noise = jax.random.uniform(key, (steps, 2, self.count), jnp.float32)
+        noise = jax.random.uniform(threefry.unrolled(key), (steps, 2, self.count), jnp.float32)
         return self.collect(actors, choose, noise, steps)
 
     @property

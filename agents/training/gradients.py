@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from agents.networks.own import with_statistics, without_statistics
 from agents.training.optimizers import Optimizer, at_rate, is_made
-from jaxenv.core import InputError, mesh, platform
+from jaxenv.core import InputError, mesh, platform, threefry
 from jaxenv.core.errors import check_choice, check_not_negative, check_positive
 from jaxenv.core.types import PyTree, Same, Tree, Weights
 
@@ -83,8 +83,8 @@ def start(
     experience: Callable[[jax.Array], object],
 ) -> TrainState:
     """The first state, from functions that each take a key."""
-    shared, own = jax.random.split(key)
-    own, experience_key = jax.random.split(mesh.own_key(own))
+    shared, own = threefry.split(key)
+    own, experience_key = threefry.split(mesh.own_key(own))
     weights = policy(shared)
     state = TrainState(weights, (), own, jnp.zeros((), jnp.int32), experience(experience_key))
     return with_fresh_optimizer(settings, state)
@@ -147,14 +147,14 @@ def minibatch_steps(
         )
         return state, value
 
-    keys = jax.random.split(dropout_key(state), len(orders))
+    keys = threefry.split(dropout_key(state), len(orders))
     state, losses = jax.lax.scan(one, state, (orders, keys))
     return state, losses.mean()
 
 
 def dropout_key(state: TrainState) -> jax.Array:
     """This update's key for a user's network. It leaves the learner's own draws as they are."""
-    return jax.random.fold_in(state.key, _DROPOUT_STREAM)
+    return threefry.fold_in(state.key, _DROPOUT_STREAM)
 
 
 def shuffled(key: jax.Array, count: int, epochs: int, minibatches: int) -> jax.Array:
@@ -166,7 +166,7 @@ def shuffled(key: jax.Array, count: int, epochs: int, minibatches: int) -> jax.A
         )
     # Random high bits over each row's number: sorting one array is faster than sorting two.
     low = jnp.uint32(2 ** (count - 1).bit_length() - 1)
-    noise = jax.random.bits(key, (epochs, count), jnp.uint32) & ~low
+    noise = jax.random.bits(threefry.unrolled(key), (epochs, count), jnp.uint32) & ~low
     orders = jnp.sort(noise | jnp.arange(count, dtype=jnp.uint32), stable=False) & low
     return orders.reshape(-1, count // minibatches)
 

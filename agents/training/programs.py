@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 from agents.training import sweeps
 from agents.training.gradients import with_fresh_optimizer
 from agents.training.learner import Learner, Mean, Metrics
-from jaxenv.core import EnvParams, mesh
+from jaxenv.core import EnvParams, mesh, threefry
 from jaxenv.core.types import PyTree
 
 _EPISODES = 32  # a validation's, where the environment has no dataset
@@ -57,8 +57,8 @@ class Programs:
             zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), update.eval_shape(state)[1])
             # The count is traced, so a shorter last chunk does not compile again.
             state, metrics = jax.lax.fori_loop(0, updates, advance, (state, zeros))
-            weights = [leaf for leaf in jax.tree.leaves(state.policy) if leaf.dtype.kind == "f"]
-            poison = sum((leaf.sum() * 0 for leaf in weights), jnp.float32(0))
+            weights = [x.ravel() for x in jax.tree.leaves(state.policy) if x.dtype.kind == "f"]
+            poison = (jnp.concatenate([jnp.zeros(1), *weights], dtype=jnp.float32) * 0).sum()
             return state, mesh.mean(metrics | {"weights": Mean(poison, jnp.float32(1))}, params)
 
         return self._mapped(chunk, donate_argnums=0)
@@ -73,7 +73,7 @@ class Programs:
 
             def one(row: jax.Array) -> jax.Array:
                 # An example keeps its key, so that scores compare over time and over devices.
-                key = jax.random.fold_in(jax.random.key(0), first + row)
+                key = threefry.fold_in(jax.random.key(0), first + row)
                 return learner.validation_score(
                     policy, key, params.only(row) if has_data else params
                 )

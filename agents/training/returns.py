@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from agents.training.actors import Experience
 from agents.training.gradients import merge_time
+from jaxenv.core import platform
 from jaxenv.core.checks import is_traced
 from jaxenv.core.types import Tree
 
@@ -44,20 +45,30 @@ def targets_of(
     value_of: Callable[[Tree], jax.Array],
     discount: float,
     td_lambda: float,
+    truncates: bool = True,
 ) -> jax.Array:
     """`lambda_returns` for a rollout.
 
     `values` belong to `steps.stored`, and `value_of` gives those of a batch of stored
-    observations. A truncated episode bootstraps from its own final observation.
+    observations. A truncated episode bootstraps from its own final observation. Where the
+    environment `truncates` none, that case is not compiled.
     """
     if is_myopic(discount):
         return steps.reward
-    last = value_of(jax.tree.map(lambda leaf: leaf[-1], steps.successor))
-    next_values = jax.lax.cond(
-        steps.truncated.any(),
-        lambda: value_of(merge_time(steps.successor)).reshape(values.shape),
-        lambda: jnp.concatenate([values[1:], last[None]]),
-    )
+
+    def of_each() -> jax.Array:
+        return value_of(merge_time(steps.successor)).reshape(values.shape)
+
+    def of_the_last() -> jax.Array:
+        last = value_of(jax.tree.map(lambda leaf: leaf[-1], steps.successor))
+        return jnp.concatenate([values[1:], last[None]])
+
+    if not truncates:
+        next_values = of_the_last()
+    elif platform.tuning().host_branches:
+        next_values = of_each()
+    else:
+        next_values = jax.lax.cond(platform.largest(steps.truncated), of_each, of_the_last)
     ends = steps.terminated, steps.truncated
     return lambda_returns(steps.reward, *ends, next_values, discount, td_lambda)
 

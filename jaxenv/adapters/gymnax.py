@@ -97,7 +97,7 @@ class _FromGymnax:
         return f"gymnax {importlib.metadata.version('gymnax').rpartition('.')[0]}"
 
     def reset(self, key: jax.Array, params: object) -> tuple[_State, TimeStep]:
-        key, reset_key = jax.random.split(key)
+        key, reset_key = threefry.split(key)
         observation, inner = self.env.reset_env(reset_key, params)
         no = jnp.zeros((), bool)
         state = _State(key, _strong(inner), self._cast(observation), no, no)

@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxenv.coding.params import Params
+from jaxenv.core import threefry
 from jaxenv.core.checks import checked_integers, checked_weight, is_traced
 from jaxenv.core.errors import InputError
 from jaxenv.core.spaces import Box, Discrete
@@ -153,7 +154,8 @@ def max_steps(params: Params) -> int:
 
 def traits(params: Params) -> Traits:
     """Only a budget links one step to the next."""
-    return Traits(params.budget_range is not None, tabulated=True, pixels=not params.features_only)
+    linked = params.budget_range is not None
+    return Traits(linked, tabulated=True, pixels=not params.features_only, truncates=False)
 
 
 def initial_state(
@@ -164,7 +166,7 @@ def initial_state(
     budget: ArrayLike | None,
 ) -> State:
     """The state that `reset` returns."""
-    key, index_key, weight_key, budget_key = jax.random.split(key, 4)
+    key, index_key, weight_key, budget_key = threefry.split(key, 4)
     if index is None:
         index = params.draw(index_key)
     else:
@@ -199,7 +201,9 @@ def _given_or_drawn(
         return None
     if given is not None:
         return checked_weight(name, given).reshape(())
-    return bounds[0] * (bounds[1] / bounds[0]) ** jax.random.uniform(key, (), jnp.float32)
+    return bounds[0] * (bounds[1] / bounds[0]) ** jax.random.uniform(
+        threefry.unrolled(key), (), jnp.float32
+    )
 
 
 @jax.jit

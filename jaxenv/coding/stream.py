@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from jaxenv import coding
 from jaxenv.coding.tables import LaneTables, Tables
-from jaxenv.core import Box, Discrete, EnvParams, InputError, TimeStep, Traits
+from jaxenv.core import Box, Discrete, EnvParams, InputError, TimeStep, Traits, threefry
 from jaxenv.core.checks import checked_integers, checked_weight, is_traced
 from jaxenv.core.errors import check_choice, check_positive
 from jaxenv.core.types import PyTree, select
@@ -160,13 +160,15 @@ def reset(
         pictures: int (length,), positions in the dataset.
         rates: float (periods,), the link's rate over its mean.
     """
-    key, pictures_key, rates_key = jax.random.split(key, 3)
+    key, pictures_key, rates_key = threefry.split(key, 3)
     if pictures is None:
         pictures = params.draw(pictures_key, (params.length,))
     else:
         pictures = checked_integers("pictures", pictures, len(params), (params.length,))
     if rates is None:
-        rates = rates_from(jax.random.normal(rates_key, (params.periods,), jnp.float32), params)
+        rates = rates_from(
+            jax.random.normal(threefry.unrolled(rates_key), (params.periods,), jnp.float32), params
+        )
     elif (rates := checked_weight("rates", rates)).shape != (params.periods,):
         raise InputError(f"rates must have shape ({params.periods},), not {rates.shape}")
     return _reset(key, pictures, rates, params)
@@ -204,7 +206,7 @@ def max_steps(params: Params) -> int:
 
 def traits(params: Params) -> Traits:
     """The buffer links every step to the later ones."""
-    return Traits(linked=True, tabulated=True)
+    return Traits(linked=True, tabulated=True, truncates=False)
 
 
 @jax.jit

@@ -134,7 +134,8 @@ def _reset(
     key: jax.Array, params: Params, index: jax.Array | None, ids: jax.Array | None
 ) -> tuple[State, TimeStep[jax.Array]]:
     s = params.settings
-    key, pick_key, crop_key, label_key = jax.random.split(key, 4)
+    key, *others = threefry.split(key, 4)
+    pick_key, crop_key, label_key = map(threefry.unrolled, others)
     if index is None:
         index = params.draw(pick_key)
         image, labels = augment.random_crop(crop_key, params.data, index, s)
@@ -186,7 +187,7 @@ def _with_labels(
     built = geometry.build(draw_key, labels, areas, scored, slots, s)
 
     share = jnp.where(built.scored, areas, 0).sum() / math.prod(s.size)
-    sampled_background = threefry.uniform(mask_key, s.size) < share
+    sampled_background = jax.random.uniform(mask_key, s.size, jnp.float32) < share
     mask = jnp.where(labels > 0, lookup(built.scored, labels, s.products), sampled_background)
     colors = state.colors
     if s.warm_start_steps:

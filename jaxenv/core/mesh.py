@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxenv.core import threefry
 from jaxenv.core.errors import InputError
 from jaxenv.core.params import EnvParams
 from jaxenv.core.types import PyTree
@@ -36,7 +37,7 @@ def share(setting: str, total: int) -> int:
 
 def own_key(key: jax.Array) -> jax.Array:
     """A key that differs on each device."""
-    return jax.random.fold_in(key, jax.lax.axis_index(AXIS) if _is_inside() else 0)
+    return threefry.fold_in(key, jax.lax.axis_index(AXIS) if _is_inside() else 0)
 
 
 def mean(tree: Values, params: object = None) -> Values:

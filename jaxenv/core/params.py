@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxenv.core import threefry
 from jaxenv.core.checks import checked_weight
 from jaxenv.core.errors import InputError, check_choice
 from jaxenv.core.sources import Source, hash_of
@@ -97,9 +98,9 @@ class EnvParams:
     def draw(self, key: jax.Array, shape: tuple[int, ...] = ()) -> jax.Array:
         """int32 `shape`: random rows of `data`, never its padding."""
         if self.shard is None:
-            return jax.random.randint(key, shape, 0, len(self), jnp.int32)
+            return jax.random.randint(threefry.unrolled(key), shape, 0, len(self), jnp.int32)
         first, rows, _ = (leaf[0] for leaf in self.shard)
-        return first + jax.random.randint(key, shape, 0, rows, jnp.int32)
+        return first + jax.random.randint(threefry.unrolled(key), shape, 0, rows, jnp.int32)
 
     def only(self, row: ArrayLike) -> Self:
         """A copy, sharing the data, from which `draw` always gives this row."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 from jax.typing import ArrayLike
 
+from jaxenv.core import threefry
 from jaxenv.core.types import AnyEnv, PyTree, TimeStep, Tree
 
 Policy = Callable[[jax.Array, PyTree], ArrayLike]
@@ -55,7 +56,7 @@ def rollout(
     Returns:
         The last state, and the records stacked along a leading axis of steps.
     """
-    reset_key, policy_key = jax.random.split(key)
+    reset_key, policy_key = threefry.split(key)
     state, timestep = env.reset(reset_key, params, **reset_options)
 
     act: Callable[..., PyTree] = policy
@@ -66,7 +67,7 @@ def rollout(
         state, timestep = env.step(state, action, params)
         return (state, timestep.observation, memory), record(action, timestep)
 
-    keys = jax.random.split(policy_key, env.max_steps(params) if num_steps is None else num_steps)
+    keys = threefry.split(policy_key, env.max_steps(params) if num_steps is None else num_steps)
     start: PyTree = state, timestep.observation, memory
     (state, *_), records = jax.lax.scan(play, start, keys)
     return state, records

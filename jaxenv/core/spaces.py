@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxenv.core import threefry
+
 
 @dataclass(frozen=True)
 class Discrete:
@@ -21,7 +23,7 @@ class Discrete:
 
     def sample(self, key: jax.Array) -> jax.Array:
         """A uniform draw, int32 ()."""
-        return jax.random.randint(key, (), 0, self.n, jnp.int32)
+        return jax.random.randint(threefry.unrolled(key), (), 0, self.n, jnp.int32)
 
     def contains(self, value: ArrayLike) -> bool:
         """Whether a concrete value belongs to the space."""
@@ -38,7 +40,7 @@ class MultiBinary:
 
     def sample(self, key: jax.Array) -> jax.Array:
         """Fair coins, uint8 `shape`."""
-        return jax.random.bits(key, self.shape, jnp.uint8) & 1
+        return jax.random.bits(threefry.unrolled(key), self.shape, jnp.uint8) & 1
 
     def contains(self, value: ArrayLike) -> bool:
         """Whether a concrete value belongs to the space."""
@@ -58,11 +60,15 @@ class Box:
         """A uniform draw; a clipped normal one where a bound is infinite."""
         if np.issubdtype(self.dtype, np.integer):
             low, high = np.asarray(self.low, np.int32), np.asarray(self.high, np.int32)
-            return jax.random.randint(key, self.shape, low, high + 1).astype(self.dtype)
+            return jax.random.randint(threefry.unrolled(key), self.shape, low, high + 1).astype(
+                self.dtype
+            )
         bounded = np.isfinite(self.low) & np.isfinite(self.high)
         low, high = np.where(bounded, self.low, 0), np.where(bounded, self.high, 0)
-        unit = jax.random.uniform(key, self.shape, jnp.float32)
-        normal = jnp.clip(jax.random.normal(key, self.shape, jnp.float32), self.low, self.high)
+        unit = jax.random.uniform(threefry.unrolled(key), self.shape, jnp.float32)
+        normal = jnp.clip(
+            jax.random.normal(threefry.unrolled(key), self.shape, jnp.float32), self.low, self.high
+        )
         return jnp.where(bounded, low * (1 - unit) + high * unit, normal).astype(self.dtype)
 
     def contains(self, value: ArrayLike) -> bool:

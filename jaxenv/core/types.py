@@ -103,12 +103,14 @@ class Traits(NamedTuple):
         tabulated: rewards are looked up in tables that were measured on a dataset's examples.
         pixels: the observation holds pixels of those examples.
         simulated: each step runs a neural network, and so is slow.
+        truncates: an episode may be cut off before it terminates.
     """
 
     linked: bool = True
     tabulated: bool = False
     pixels: bool = False
     simulated: bool = False
+    truncates: bool = True
 
 
 @runtime_checkable

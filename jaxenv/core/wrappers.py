@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxenv.core import platform
+from jaxenv.core import platform, threefry
 from jaxenv.core.checks import is_traced
 from jaxenv.core.errors import InputError
 from jaxenv.core.spaces import Discrete, Space
@@ -75,7 +75,7 @@ class AutoReset(Wrapper):
 
     def reset(self, key: jax.Array, params: object) -> tuple[AutoResetState, TimeStep]:
         """Start the first episodes."""
-        key, first = jax.random.split(key)
+        key, first = threefry.split(key)
         inner, timestep = self._reset(first, params)
         info = timestep.info | {"final_observation": timestep.observation}
         return AutoResetState(inner, key), timestep._replace(info=info)
@@ -101,14 +101,14 @@ class AutoReset(Wrapper):
     def _restart(
         self, state: AutoResetState, observation: Tree, done: jax.Array, params: object
     ) -> tuple[AutoResetState, PyTree]:
-        key, next_key = jax.random.split(state.key)
+        key, next_key = threefry.split(state.key)
         fresh, first = self._reset(key, params)
         inner = select(done, fresh, state.inner)
         next_key = select(done.any(), next_key, state.key)
         return AutoResetState(inner, next_key), select(done, first.observation, observation)
 
     def _reset(self, key: jax.Array, params: object) -> tuple[object, TimeStep]:
-        keys = key if self.num_envs is None else jax.random.split(key, self.num_envs)
+        keys = key if self.num_envs is None else threefry.split(key, self.num_envs)
         return self._batched(lambda key: self.env.reset(key, params))(keys)
 
     def _batched(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxenv.core import HasActionRewards, Observable, TimeStep
+from jaxenv.core import HasActionRewards, Observable, TimeStep, threefry
 from jaxenv.core.types import AnyEnv, Json, Named, PyTree, Tree
 from jaxenv.core.wrappers import Wrapper
 from jaxenv.io import animation
@@ -98,5 +98,5 @@ def _states(env: AnyEnv, key: jax.Array, actions: jax.Array, params: object) -> 
     def step(state: PyTree, action: jax.Array) -> tuple[PyTree, PyTree]:
         return env.step(state, action, params)[0], state._replace(key=None)
 
-    first, _ = env.reset(jax.random.split(key)[0], params)
+    first, _ = env.reset(threefry.split(key)[0], params)
     return jax.lax.scan(step, first, jnp.concatenate([actions, actions[:1]]))[1]

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from etils import epy
 
-from jaxenv.core import Discrete, InputError
+from jaxenv.core import Discrete, InputError, threefry
 from jaxenv.core.checks import checked_integers
 from jaxenv.core.spaces import Space
 from jaxenv.core.types import Json, Tree
@@ -112,7 +112,7 @@ def evaluate(
     env, params, episodes, random, baselines = (
         _test(task, settings) if settings else _standard(task)
     )
-    keys = jax.random.split(jax.random.key(0), len(episodes.groups))
+    keys = threefry.split(jax.random.key(0), len(episodes.groups))
     actions = np.asarray(actions_of(env, params, policy, memory, keys, episodes.options))
     space = env.action_space(params)
     checked_integers("the policy's action", actions, _count(space), actions.shape)
