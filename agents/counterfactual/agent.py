@@ -117,8 +117,12 @@ class Counterfactual(Agent[coloring.Params, TrainState], GradientSettings):
                 "half_resolution, warm_start_steps and hidden actions need the agent pixel-a2c"
             )
         image = jnp.zeros((1, *s.size, params.row.images.shape[-1]), jnp.float32)
-        network, settings = self._network(s), self._gradient_settings()
-        return gradients.start(settings, key, lambda k: dict(network.init(k, image)), lambda _: ())
+
+        def policy(key: jax.Array) -> Weights:
+            key = key if self.network else threefry.unrolled(key)
+            return dict(self._network(s).init(key, image))
+
+        return gradients.start(self._gradient_settings(), key, policy, lambda _: ())
 
     def update(self, state: TrainState, params: coloring.Params) -> tuple[TrainState, Metrics]:
         """Play a batch of episodes, and take one gradient step."""

@@ -18,7 +18,7 @@ from agents.networks.dense import Dense, product
 from agents.networks.own import NetworkFactory, OwnNetwork
 from agents.networks.textures import Memo, pooled_textures
 from jaxenv import coding
-from jaxenv.core import Discrete, InputError, spaces
+from jaxenv.core import Discrete, InputError, spaces, threefry
 from jaxenv.core.types import PyTree, Spaces, Tree, Weights
 
 _SMALLEST_IMAGE = 32
@@ -58,7 +58,7 @@ class Network:
         """Fresh weights."""
         batch = jax.tree.map(lambda leaf: leaf[None], spaces.zeros(self.space))
         if self.own is None:
-            return dict(_Layers(self).init(key, batch))
+            return dict(_Layers(self).init(threefry.unrolled(key), batch))
         return OwnNetwork(self.own, self.outputs + self.dueling).init(key, batch)
 
     def apply(

@@ -80,7 +80,7 @@ class DeviceEngine(Engine):
 
     def compile(self) -> None:
         """Compile every program, and place the validation data."""
-        options = {"init": platform.single_use_options()}
+        options = {"init": platform.single_use_options(self._layout)}
         self.programs = {k: v.lower().compile(options.get(k)) for k, v in self._traced.items()}
         if "validation" in self.programs:
             self._validation = self._held_out.part(0)

@@ -22,6 +22,7 @@ from jaxenv.core.errors import check_choice
 from jaxenv.core.types import PyTree
 
 Values = TypeVar("Values")
+_FEW_NUMBERS = 2**21
 
 
 class Tuning(NamedTuple):
@@ -148,12 +149,11 @@ def short_call_options() -> dict[str, str]:
     return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if is_cpu else {}
 
 
-def single_use_options() -> dict[str, bool | int]:
-    """Compiler options for a program that runs once, where compiling is the whole wait."""
-    if jax.default_backend() != "cpu":
-        return {}
-    older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-    return {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True} | older
+def single_use_options(results: PyTree) -> dict[str, int]:
+    """Compiler options for a program that runs once. For small results, compiling is the wait."""
+    is_large = sum(leaf.size for leaf in jax.tree.leaves(results)) > _FEW_NUMBERS
+    is_cpu = jax.default_backend() == "cpu"
+    return {"xla_backend_optimization_level": int(is_large)} if is_cpu else {}
 
 
 def on_host(function: Callable[..., PyTree], like: PyTree, *values: jax.Array) -> PyTree:
