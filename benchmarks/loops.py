@@ -35,12 +35,12 @@ def episodes(env: PyTree, batch: int, key: jax.Array, params: object) -> Tree:
     if space.shape:
         count = len(keys) * math.prod(space.shape) // 4
         words = jax.random.bits(threefry.unrolled(action_key), (count,), jnp.uint32)
-        drawn = (words.view(jnp.uint8) & 1).reshape(len(keys), *space.shape)
+        drawn = words.view(jnp.uint8).reshape(len(keys), *space.shape)
     else:
         drawn = jax.vmap(space.sample)(jax.random.split(action_key, len(keys)))
 
     def step(carry: PyTree, t: jax.Array) -> tuple[PyTree, None]:
-        action = (drawn + t) % space.n if drawn.ndim == 1 else jnp.roll(drawn, t, axis=1)
+        action = (drawn + t) % space.n if drawn.ndim == 1 else drawn >> (t % 8).astype(np.uint8) & 1
         state, timestep = jax.vmap(env.step, (0, 0, None))(carry[0], action, params)
         return keep((state, timestep.observation, timestep.reward)), None
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,33 +18,55 @@ from jaxenv.core.types import PyTree
 _LANES = 128
 
 
-class Tables(NamedTuple):
-    """For a CPU or GPU. Arrays with leading axes (pictures, CTUs)."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Tables:
+    """For a CPU or GPU. Arrays with leading axes (pictures, CTUs).
+
+    A block's numbers lie together, so that a step reads few lines of the cache.
+    """
 
     pixels: jax.Array | None  # uint8 (side, side, 2), or the same bytes as flat uint32
-    features: jax.Array  # float32 (11,): features 0 to 10, and any log sensitivity; or the cues
-    bpp: jax.Array  # float32 (QPs,)
-    distortion: jax.Array  # float32 (QPs,)
+    numbers: jax.Array  # float32: the features or the cues, then each QP's bpp and distortion
+    features: int = field(metadata={"static": True})
+
+    @property
+    def bpp(self) -> jax.Array:
+        """float32 (pictures, CTUs, QPs), a copy."""
+        return self.numbers[..., self.features :: 2]
+
+    @property
+    def distortion(self) -> jax.Array:
+        """The same."""
+        return self.numbers[..., self.features + 1 :: 2]
 
     def picture(self, index: jax.Array) -> tuple[jax.Array, jax.Array]:
         """One picture's bits per pixel and distortion, each float32 (blocks, QPs)."""
-        return self.bpp[index], self.distortion[index]
+        own = Tables(None, self.numbers[index], self.features)
+        return own.bpp, own.distortion
 
     def seen(self, index: jax.Array, position: jax.Array) -> tuple[jax.Array | None, jax.Array]:
         """A block's uint8 (side, side, 2) pixels, zero after the last, and its fixed features."""
         pixels = None
         if self.pixels is not None:
-            pixels = jnp.where(position < self.bpp.shape[1], _at(self.pixels, index, position), 0)
+            pixels = jnp.where(
+                position < self.pixels.shape[1], _at(self.pixels, index, position), 0
+            )
             pixels = jax.lax.bitcast_convert_type(pixels, jnp.uint8)
             pixels = pixels.reshape(-1, math.isqrt(pixels.size // 2), 2)
-        return pixels, _at(self.features, index, position)
+        return pixels, self._run(index, position, 0, self.features)
 
     def costs(
         self, index: jax.Array, position: jax.Array, action: jax.Array
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """float32 (): bits per pixel at the finest QP, and this action's bits and distortion."""
-        finest, bpp = (_at(self.bpp, index, position, column) for column in (0, action))
-        return finest, bpp, _at(self.distortion, index, position, action)
+        bpp, distortion = self._run(index, position, self.features + 2 * action, 2)
+        return self._run(index, position, self.features, 1)[0], bpp, distortion
+
+    def _run(self, index: jax.Array, position: jax.Array, first: ArrayLike, size: int) -> jax.Array:
+        start = [jnp.asarray(each, jnp.int32) for each in (index, position, first)]
+        run = jax.lax.dynamic_slice(self.numbers, start, (1, 1, size), allow_negative_indices=False)
+        return run[0, 0]
 
 
 @jax.tree_util.register_dataclass
@@ -120,7 +141,8 @@ def laid_out(
     if tiles != "lanes":
         if pixels is not None and tiles == "words":
             pixels = np.ascontiguousarray(pixels).reshape(count, ctus, -1).view(np.uint32)
-        arrays = pixels, features, *(table.astype(np.float32, order="C") for table in costs)
+        pairs = np.stack(costs, -1).reshape(count, ctus, -1)
+        arrays = pixels, np.concatenate([features, pairs], -1, dtype=np.float32), features.shape[-1]
         return Tables(*arrays)
     numbers = np.concatenate([*costs, features], axis=-1, dtype=np.float32)
     numbers = np.pad(numbers, ((0, 0), (0, 8 - ctus % 8), (0, -numbers.shape[-1] % _LANES)))
