@@ -8,16 +8,20 @@ channels-last ones.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
 from agents.networks.blocks import space_to_depth
-from agents.networks.dense import bilinear, precision_for, product
+from agents.networks.dense import precision_for, product
 from jaxenv.core import platform
 
+Product = Callable[[jax.Array, jax.Array], jax.Array]
+Gradient = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 _LAYOUTS = {2: ("NHWC", "HWIO", "NHWC"), 3: ("NDHWC", "DHWIO", "NDHWC")}
 
 
@@ -56,7 +60,7 @@ def convolve(inputs: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
         return forward(inputs, kernel)
     for_inputs = functools.partial(_input_gradient, stride=stride)
     for_kernel = functools.partial(_kernel_gradient, stride=stride)
-    return bilinear(forward, for_inputs, for_kernel)(inputs, kernel)
+    return _bilinear(forward, for_inputs, for_kernel)(inputs, kernel)
 
 
 def plain(inputs: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
@@ -70,6 +74,29 @@ def plain(inputs: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
         dimension_numbers=_LAYOUTS[axes],
         precision=precision_for(inputs),
     )
+
+
+def _bilinear(forward: Product, *gradients: Gradient) -> Product:
+    """`forward(inputs, kernel)` with its own `gradient(inputs, kernel, cotangent)` for each.
+
+    The tangent is written as each gradient's transpose. `jax.grad` transposes that again, and gets
+    our gradient; `jax.jvp` works too, which a `custom_vjp` would forbid.
+    """
+    function = jax.custom_jvp(forward)
+
+    def tangent(
+        primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
+        outputs = function(*primals)
+        first, *rest = (
+            jax.linear_transpose(functools.partial(gradient, *primals), outputs)(change)[0]
+            for gradient, change in zip(gradients, tangents, strict=True)
+            if not isinstance(change, SymbolicZero)
+        )
+        return outputs, sum(rest, first)
+
+    function.defjvp(tangent, symbolic_zeros=True)
+    return function
 
 
 def _geometry(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 
 import jax
@@ -147,11 +148,11 @@ def _source_points(
         strength = jnp.maximum(next(draws), 0)  # so that half of the crops stay undistorted
         fields = jax.random.normal(field_key, (3, _CONTROL_POINTS, _CONTROL_POINTS), jnp.float32)
         down, across = (_smooth_weights(side) for side in size[-2:])
-        elastic = 0.02 * span * strength * _exactly(_exactly(down, fields[:2]), across.T)
+        elastic = 0.02 * span * strength * _blended(across, _blended(down, fields[:2].mT).mT)
         grid = 0.02 * span * strength * fields[2]
         optical = 1 + 0.2 * strength * next(draws) * (y**2 + x**2) / span**2
-        y = y * optical + elastic[0] + _exactly(down, grid[0])[:, None]
-        x = x * optical + elastic[1] + _exactly(across, grid[1])
+        y = y * optical + elastic[0] + _blended(down, grid[0])[:, None]
+        x = x * optical + elastic[1] + _blended(across, grid[1])
     if augment.affine:
         strength = (next(draws) > 0).astype(jnp.float32)
         angle, scale = 0.5 * strength * next(draws), _LARGEST_ZOOM ** (strength * next(draws))
@@ -183,9 +184,9 @@ def _smooth_weights(length: int, knots: int = _CONTROL_POINTS) -> np.ndarray:
     return (np.cos(np.pi / 2 * np.minimum(distance, 1)) ** 2).astype(np.float32)
 
 
-def _exactly(first: jax.Array | np.ndarray, second: jax.Array | np.ndarray) -> jax.Array:
-    """A matrix product in float32, which an accelerator would otherwise round."""
-    return jnp.matmul(first, second, precision="highest")
+def _blended(weights: np.ndarray, knots: jax.Array) -> jax.Array:
+    """(..., length) from (..., knots). So short a sum needs no kernel of its own."""
+    return functools.reduce(jnp.add, (knots[..., k, None] * w for k, w in enumerate(weights.T)))
 
 
 def _labels_at(
@@ -241,7 +242,7 @@ def _equalized(image: jax.Array, products: bool) -> jax.Array:
     shares += (1 - shares.sum(1, keepdims=True)) / _EQUALIZE_BINS
     if products:  # how much of each bin lies below the level
         below = jnp.clip(level[..., None] - jnp.arange(_EQUALIZE_BINS, dtype=jnp.float32), 0, 1)
-        mapped = _exactly(below, shares.T)
+        mapped = jnp.matmul(below, shares.T, precision="highest")
     else:
         mapped = jnp.cumsum(shares, 1).T[bins] - shares.T[bins] * (bins + 1 - level)[..., None]
     blend = (down[:, None, :, None] * jnp.asarray(across)[:, None]).reshape(*gray.shape, -1)

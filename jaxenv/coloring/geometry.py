@@ -57,7 +57,7 @@ def build(
     if scored is None:
         scored = present if settings.score_all else _draw(key, labels, digits, areas, settings)
     scored &= present
-    slots = jnp.nonzero(scored, size=slot_count)[0].astype(jnp.int32)
+    slots = _places(scored, jnp.cumsum(scored) - 1, slot_count)
     bodies = equal_to(digits, slots) & foreground
     dilations = jnp.stack(
         [_dilated(labels, slots, bodies, r, settings) for r in settings.ring_radii], 1
@@ -95,7 +95,7 @@ def _draw(
     reached = overlaps(computed_once(dilated), equal_to(digits, everyone), settings.products) > 0
     reached &= (seeds[:, None] > 0) & (everyone > 0) & (everyone != seeds[:, None])
     neighbors = _some(neighbor_key, reached, settings.scored_neighbors)
-    return jnp.zeros(len(areas), bool).at[jnp.append(seeds, neighbors)].set(True)
+    return (jnp.append(seeds, neighbors) == everyone[:, None]).any(1)
 
 
 def _some(key: jax.Array, allowed: jax.Array, count: int) -> jax.Array:
@@ -107,8 +107,13 @@ def _some(key: jax.Array, allowed: jax.Array, count: int) -> jax.Array:
         return jnp.where(draws >= 0, positions, 0)
     own, others = draws[..., None], draws[..., None, :]
     ranks = ((others > own) | (others == own) & (places < places[:, None])).sum(-1)
-    is_next = allowed[..., None, :] & (ranks[..., None, :] == places[:count, None])
-    return jnp.where(is_next, places, 0).sum(-1, dtype=jnp.int32)
+    return _places(allowed, ranks, min(count, len(places)))
+
+
+def _places(chosen: jax.Array, ranks: jax.Array, count: int) -> jax.Array:
+    """int32 (..., count): where along the last axis each rank is among the chosen, or 0."""
+    is_it = chosen[..., None, :] & (ranks[..., None, :] == jnp.arange(count)[:, None])
+    return jnp.where(is_it, jnp.arange(chosen.shape[-1]), 0).sum(-1, dtype=jnp.int32)
 
 
 def _core_bits(labels: jax.Array, areas: jax.Array, settings: Settings) -> jax.Array | int:

@@ -136,7 +136,9 @@ def start_tally(geometry: Geometry, colors: jax.Array, settings: Settings) -> Ta
     """The tally for an episode's first colors; None for the instance split, which needs none."""
     if geometry.rings is None:
         return None
-    digits = computed_once(packing(settings).pack_digits(colors, settings.steps))
+    digits = jnp.zeros((settings.steps, *geometry.rings.shape[2:]), jnp.uint32)
+    if settings.warm_start_steps:
+        digits = computed_once(packing(settings).pack_digits(colors, settings.steps))
     started = 2**settings.warm_start_steps
     return Tally(digits, _ring_counts(geometry.rings, digits, 0, started, settings.products))
 

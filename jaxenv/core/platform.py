@@ -35,7 +35,7 @@ class Tuning(NamedTuple):
         products: count, look up and resample with matrix products. A TPU moves kilobytes for each
             element that it scatters or gathers.
         precision: what convolutions compute in, unless an agent says otherwise.
-        channels_last_gradients: use our own gradients for convolutions and dense layers.
+        channels_last_gradients: use our own gradients for convolutions.
         episodes: the default batch of coding or control episodes on each device; None keeps an
             agent's own, however many devices there are.
         crops: the same for coloring episodes, and for a world model's.
