@@ -18,6 +18,8 @@ import tyro
 
 import jaxenv
 from agents.cli.common import Output
+from agents.networks.policies import Network
+from agents.pqn import PQN
 from agents.tasks import default_agent
 from jaxenv.adapters.gymnax import from_gymnax
 from jaxenv.core.types import Json, PyTree
@@ -40,6 +42,28 @@ def main(total_steps: int = 262_144, output: Output = Path("results")) -> None:
     timing.report("ppo", rows, output)
 
 
+def bare_gradients(agent: PyTree, key: jax.Array, params: object) -> PyTree:
+    """A limit: as many gradients of the same networks, with no play, targets or optimizer."""
+    policy, rows = agent.init(key, params).policy, agent.steps_per_update(params)
+    space = agent.env.observation_space(params)
+    count = rows // agent.minibatches
+    seen = jax.tree.map(lambda box: jax.random.normal(key, (count, *box.shape)), space)
+
+    def outputs(policy: PyTree) -> PyTree:
+        if isinstance(agent, PQN):
+            return agent.q_network(params).apply(policy, seen)
+        shape = agent.env.action_space(params).n, agent.hidden, agent.architecture, agent.dtype
+        actor = Network(space, *shape, None, layer_norm=False)
+        return actor.apply(policy["actor"], seen) + agent.value(policy, seen, params)[:, None]
+
+    def step(policy: PyTree, _: None) -> tuple[PyTree, None]:
+        slopes = jax.grad(lambda p: (outputs(p) ** 2).mean())(policy)
+        return jax.tree.map(lambda weight, slope: weight - 1e-6 * slope, policy, slopes), None
+
+    steps = agent.num_updates(params) * agent.epochs * agent.minibatches
+    return jax.lax.scan(step, policy, length=steps)[0]
+
+
 def compared(agent: PyTree, params: PyTree) -> Json:
     """Steps per second of ours and, if it is installed, of Rejax."""
     trainers: Json = {"jaxenv": (lambda key, params: agent.train(key, params)[0], params)}
@@ -47,6 +71,7 @@ def compared(agent: PyTree, params: PyTree) -> Json:
         import rejax_peers
 
         trainers["Rejax"] = rejax_peers.peer_of(agent, params)
+    trainers["bare gradients"] = functools.partial(bare_gradients, agent), params
     runs, row, key = {}, {}, jax.random.PRNGKey(0)
     for name, (train, data) in trainers.items():
         program, row[f"{name}, compile s"] = timing.compiled(train, key, data)

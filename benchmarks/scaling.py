@@ -6,20 +6,25 @@ Usage: python benchmarks/scaling.py [--num-envs 4096]
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import tempfile
-import warnings
 from pathlib import Path
 
 import jax
+import loops
 import numpy as np
 import timing
 import tyro
 
+import jaxenv
 from agents.cli.common import Output
 from agents.pixel_a2c import PixelA2C
 from agents.pqn import PQN
+from agents.tasks import default_agent
 from agents.training import Learner, fit
+from agents.training.device_engine import DeviceEngine
+from agents.training.sweeps import members_of
 from jaxenv import coding, coloring
 from jaxenv.core.types import Json, PyTree
 
@@ -39,6 +44,23 @@ def from_disk(path: Path) -> coding.Params:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     return coding.Params(path)
+
+
+def swept() -> dict[str, Json]:
+    """Steps per second over all members, of one run on Coding-v0 and of a sweep of 16, in turns."""
+    params = jaxenv.make("Coding-v0")[1]
+    learner, jobs = default_agent("Coding-v0", params), {}
+    rates = {"learning_rate": [1e-3, 2e-3, 3e-3, 4e-3]}
+    for name, members, updates in (
+        ("Coding-v0, one run", members_of(range(1), {}), 160),
+        ("Coding-v0, a sweep of 16", members_of(range(4), rates), 10),
+    ):
+        engine = DeviceEngine(learner, params, members)
+        engine.compile()
+        engine.start(None)
+        steps = len(members) * updates * learner.steps_per_update(params)
+        jobs[name] = loops.Job(functools.partial(engine.advance, 0, updates), steps)
+    return loops.in_turns(jobs, 1)
 
 
 def main(num_envs: int = 128, pictures: int = 240, output: Output = Path("results")) -> None:
@@ -73,11 +95,7 @@ def main(num_envs: int = 128, pictures: int = 240, output: Output = Path("result
         tenth = path.stat().st_size / 10 / jax.device_count() / 1e9
         rows["fit, 10 x dataset"] = fitted(usual, coding.Params(path))
         rows["fit, in a tenth of its memory"] = fitted(usual, from_disk(path), data_memory=tenth)
-    short = dataclasses.replace(usual, total_steps=usual.total_steps // 10)
-    warnings.filterwarnings("ignore", "total_steps")  # too few to learn, but enough to time
-    sweep = {"learning_rate": [1e-3, 2e-3, 3e-3, 4e-3], "distortion_weight": [0.05, 0.1]}
-    rows["fit, 8 seeds"] = fitted(short, params, seeds=8)
-    rows["fit, a sweep of 8"] = fitted(short, params, sweep=sweep)
+    rows |= swept()
     timing.report("scaling", rows, output)
 
 

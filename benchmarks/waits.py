@@ -1,10 +1,12 @@
-"""What a user waits for: training, compiling, building and encoding."""
+"""What a user waits for: starting, a first run, building and encoding.
+
+Usage: python benchmarks/waits.py PHOTOS [--against ANOTHER_CHECKOUT]
+"""
 
 from __future__ import annotations
 
 import functools
 import itertools
-import json
 import os
 import resource
 import shutil
@@ -28,75 +30,71 @@ from jaxenv.coding import bitstream
 from jaxenv.core.types import Json
 from jaxenv.io import images
 
-Part = Literal["training", "compiling", "building", "encoding"]
-_BUILT = 12
-_DATA = """
-from jaxenv import coding
-sample = coding.sample_dataset()
-sample.subset([i % len(sample) for i in range(240)]).save("data")
-"""
-_UPDATE = """
-import sys, time, jax
-from agents.tasks import default_task
-task = default_task(sys.argv[1])
-params, learner = task.training_params(), next(iter(task.learners().values()))
-state = jax.eval_shape(learner.init, jax.random.PRNGKey(0), params)
-start = time.perf_counter()
-jax.jit(learner.update).lower(state, params).compile()
-print(time.perf_counter() - start)
-"""
+Part = Literal["starting", "compiling", "building", "encoding"]
+HERE = Path(__file__).parents[1]
+_BUILT, _VIEWS = 4, 4
+_FIRST_STEPS = {
+    "jaxenv": """
+import jax, jaxenv
+env, params = jaxenv.make("Coding-v0")
+keys = jax.random.split(jax.random.key(0), 128)
+state, _ = jax.jit(jax.vmap(env.reset, (0, None)))(keys, params)
+step = jax.jit(jax.vmap(env.step, (0, 0, None)))
+jax.block_until_ready(step(state, jax.numpy.zeros(128, int), params))
+""",
+    "gymnax": """
+import jax, gymnax
+env, params = gymnax.make("CartPole-v1")
+keys = jax.random.split(jax.random.key(0), 128)
+_, state = jax.jit(jax.vmap(env.reset, (0, None)))(keys, params)
+step = jax.jit(jax.vmap(env.step, (0, 0, 0, None)))
+jax.block_until_ready(step(keys, state, jax.numpy.zeros(128, int), params))
+""",
+}
 
 
-def python(scratch: Path, *arguments: object) -> str:
-    """Run Python with a cache folder of its own. Returns what it printed."""
-    own = {"XDG_CACHE_HOME": str(scratch / "cache")}
+def python(checkout: Path, scratch: Path, *arguments: object) -> str:
+    """Run Python on a checkout, with a cache folder of its own. Returns what it printed."""
+    own = {"XDG_CACHE_HOME": str(scratch / "cache"), "PYTHONPATH": str(checkout.resolve())}
     own["HF_HOME"] = os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
+    usual = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(
-        command, cwd=scratch, env=os.environ | own, capture_output=True, text=True
-    )
+    done = subprocess.run(command, cwd=scratch, env=usual | own, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
     return done.stdout
 
 
-def training(run: Callable[..., str], scratch: Path) -> Json:
-    """Steps per second of the command's defaults, on 240 pictures of the sample."""
-    run("-c", _DATA)
-    rates = {}
-    for agent in ("pqn", "ppo"):
-        run("-m", "agents.cli", "train", "coding", "--data", "data", "--agent", agent, "-o", agent)
-        lines = (scratch / agent / "metrics.jsonl").read_text().splitlines()
-        steps, seconds = np.diff(
-            [[row["step"], row["seconds"]] for row in map(json.loads, lines)], axis=0
-        ).T
-        rates[f"{agent} on coding, steps/s"] = round(np.median(steps / seconds))
-    return rates
+def starting() -> dict[str, Json]:
+    """Seconds from a new process to a first vmapped step, beside gymnax's."""
+    with tempfile.TemporaryDirectory() as folder:
+        run = functools.partial(python, HERE, Path(folder), "-c")
+        spent = timing.in_turns({k: functools.partial(run, v) for k, v in _FIRST_STEPS.items()}, 5)
+    return {name: {"seconds": value} for name, value in spent.items()}
 
 
 def compiling(run: Callable[..., str], scratch: Path) -> Json:
-    """Seconds for each default update, and for the shortest run, first and then again."""
+    """Seconds for the shortest run, with an empty cache and then again."""
     times = {}
-    for task in ("coding", "coloring"):
-        times[f"compiling {task}'s update, s"] = float(run("-c", _UPDATE, task))
-        for attempt in ("first", "second"):
-            start = time.perf_counter()
-            run("-m", "agents.cli", "train", task, "--total-steps", 1, "-o", f"{task}-{attempt}")
-            times[f"one update of {task}, {attempt} command, s"] = time.perf_counter() - start
+    for task, attempt in itertools.product(("coding", "coloring"), ("first", "second")):
+        start = time.perf_counter()
+        run("-m", "agents.cli", "train", task, "--total-steps", 1, "-o", f"{task}-{attempt}")
+        times[f"one update of {task}, {attempt} command, s"] = time.perf_counter() - start
     return times
 
 
 def building(run: Callable[..., str], scratch: Path, photos: list[Path]) -> Json:
-    """Core-seconds for each photo beyond the first, so that starting up is left out."""
+    """Core-seconds for each view beyond the first photo's, so that starting up is left out."""
     spent = []
-    for name, count in (("warm", 1), ("one", 1), ("more", _BUILT + 1)):
+    for name, count, views in (("warm", 1, 1), ("one", 1, _VIEWS), ("more", _BUILT + 1, _VIEWS)):
         (scratch / name).mkdir()
         for photo in photos[:count]:
             shutil.copy(photo, scratch / name)
         before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-        run("-m", "agents.cli", "build", "coding", name, "--preset", "paper", "-o", f"{name}.data")
+        run("-m", "agents.cli", "build", "coding", name, "--views", views, "-o", f"{name}.data")
         spent.append(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before)
-    return {"build coding, core-s a photo": (spent[2] - spent[1]) / len(photos[1 : _BUILT + 1])}
+    views = _VIEWS * len(photos[1 : _BUILT + 1])
+    return {"build coding, core-s a view": (spent[2] - spent[1]) / views}
 
 
 def coding_a_folder(run: Callable[..., str], scratch: Path, photos: list[Path]) -> Json:
@@ -144,7 +142,8 @@ def encoding(photos: list[Path], enlargement: int) -> Json:
 
 def main(
     photos: tyro.conf.Positional[Path],
-    parts: tuple[Part, ...] = ("training", "compiling", "building", "encoding"),
+    parts: tuple[Part, ...] = ("starting", "compiling", "building", "encoding"),
+    against: Path | None = None,
     rounds: int = 3,
     output: Output = Path("results"),
 ) -> None:
@@ -153,20 +152,25 @@ def main(
     Args:
         photos: A folder with 40 or so JPEG photos of mixed sizes.
         parts: What to measure.
+        against: Another checkout, whose commands take turns with these.
         rounds: How often each command is run.
         output: The folder to write to.
     """
     found = sorted(p for p in photos.iterdir() if p.suffix.lower() in (".jpg", ".jpeg"))[:40]
-    jobs: Json = {"training": training, "compiling": compiling}
+    jobs: Json = {"compiling": compiling}
     jobs["building"] = functools.partial(building, photos=found)
     jobs["encoding"] = functools.partial(coding_a_folder, photos=found)
-    seen: dict[str, list[float]] = {}
+    checkouts = {"this": HERE} | ({"other": against} if against else {})
+    seen: dict[str, dict[str, list[float]]] = {}
     chosen = [job for name, job in jobs.items() if name in parts]
-    for job, _ in itertools.product(chosen, range(rounds)):
+    for job, _, (side, checkout) in itertools.product(chosen, range(rounds), checkouts.items()):
         with tempfile.TemporaryDirectory() as folder:
-            for name, value in job(functools.partial(python, Path(folder)), Path(folder)).items():
-                seen.setdefault(name, []).append(value)
-    rows = {name: {"median": float(np.median(values))} for name, values in seen.items()}
+            run = functools.partial(python, checkout, Path(folder))
+            for name, value in job(run, Path(folder)).items():
+                seen.setdefault(name, {}).setdefault(side, []).append(value)
+    rows = {name: {k: float(np.median(v)) for k, v in each.items()} for name, each in seen.items()}
+    if "starting" in parts:
+        timing.report("starting", starting(), output)
     if rows:
         timing.report("waits", rows, output)
     if "encoding" in parts:

@@ -39,6 +39,14 @@ def test_folding_gathers_blocks_and_unfolding_undoes_it(space):
     np.testing.assert_array_equal(depth_to_space(folded, space), values)
 
 
+def test_blocks_that_do_not_overlap_give_the_convolution():
+    inputs, layer = np.float32(np.random.RandomState(0).randn(2, 4, 6, 3)), conv.Conv(5, 2, 2)
+    outputs, weights = layer.init_with_output(jax.random.key(0), inputs)
+    np.testing.assert_allclose(
+        outputs, conv.plain(inputs, weights["params"]["kernel"], 2), atol=1e-5
+    )
+
+
 @pytest.mark.parametrize(
     ("ours", "flaxs"),
     [
