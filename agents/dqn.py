@@ -9,7 +9,8 @@ from typing import ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from agents.networks.policies import Network, is_allowed
+from agents.networks.policies import is_allowed
+from agents.q_learning import QAgent
 from agents.replay import EpisodeBuffer
 from agents.replay.episodes import BufferState
 from agents.training import gradients
@@ -17,11 +18,10 @@ from agents.training.actors import Actors, Collector, Experience, linear_epsilon
 from agents.training.gradients import TrainState
 from agents.training.learner import Agent, Mean, Metrics
 from agents.training.returns import chosen, is_myopic
-from agents.training.rollout_agents import QAgent
-from jaxenv.core import Discrete, TimeStep, mesh, threefry
+from jaxenv.core import TimeStep, mesh, threefry
 from jaxenv.core.errors import check_positive
 from jaxenv.core.settings import auto, fallbacks, filled
-from jaxenv.core.types import AnyEnv, Json, PyTree, Tree, Weights, select, traits_of
+from jaxenv.core.types import AnyEnv, Json, PyTree, Weights, select, traits_of
 
 __all__ = ["DQN"]
 
@@ -155,16 +155,6 @@ class DQN(QAgent):
         target = select((state.updates + 1) % self.target_period == 0, state.policy, target)
         state = gradients.finish_update(state, key, Memory(actors, buffer, target))
         return state, metrics | {"loss": Mean(value)}
-
-    def act(self, policy: Weights, observation: Tree, params: object) -> jax.Array:
-        """The action of highest value, int32 with the observation's leading axes."""
-        return self.q_network(params).apply(policy, observation).argmax(-1).astype(jnp.int32)
-
-    def q_network(self, params: object) -> Network:
-        """Its `apply(policy, observation)` gives float32 (..., actions) values."""
-        space, actions = self.env.observation_space(params), self._action_space(params, Discrete).n
-        layers = self.hidden, self.architecture, self.dtype, self.network
-        return Network(space, actions, *layers, dueling=self.dueling)
 
     def with_policy(self, state: TrainState, policy: Weights) -> TrainState:
         """The target starts from the same weights."""

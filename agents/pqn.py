@@ -10,19 +10,19 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import jax
-import jax.numpy as jnp
 
-from agents.networks.policies import Network, is_allowed
+from agents.networks.policies import is_allowed
+from agents.q_learning import QAgent
 from agents.training import gradients
 from agents.training.actors import Collector, linear_epsilon
 from agents.training.gradients import TrainState
 from agents.training.learner import Mean, Metrics
 from agents.training.returns import chosen, targets_of
-from agents.training.rollout_agents import OnPolicyAgent, QAgent
-from jaxenv.core import Discrete, threefry
+from agents.training.rollout_agents import OnPolicyAgent
+from jaxenv.core import threefry
 from jaxenv.core.errors import check_fraction
 from jaxenv.core.settings import auto
-from jaxenv.core.types import Json, PyTree, Tree, Weights, traits_of
+from jaxenv.core.types import Json, PyTree, Weights, traits_of
 
 __all__ = ["PQN"]
 
@@ -91,13 +91,3 @@ class PQN(QAgent, OnPolicyAgent):
             self, state, loss, (steps.stored, memos, steps.action, targets), orders, done, params
         )
         return gradients.finish_update(state, key, actors), metrics | {"loss": Mean(value)}
-
-    def act(self, policy: Weights, observation: Tree, params: object) -> jax.Array:
-        """The action of highest value, int32 with the observation's leading axes."""
-        return self.q_network(params).apply(policy, observation).argmax(-1).astype(jnp.int32)
-
-    def q_network(self, params: object) -> Network:
-        """Its `apply(policy, observation)` gives float32 (..., actions) values."""
-        space, actions = self.env.observation_space(params), self._action_space(params, Discrete).n
-        layers = self.hidden, self.architecture, self.dtype, self.network
-        return Network(space, actions, *layers, dueling=self.dueling)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxenv.core import InputError, TimeStep, threefry
+from jaxenv.core import InputError, TimeStep, platform, threefry
 from jaxenv.core.errors import check_fraction, check_positive
 from jaxenv.core.memory import check_memory, device_bytes
 from jaxenv.core.types import PyTree, Same, Tree
@@ -196,13 +197,10 @@ class EpisodeBuffer:
         state = self.add_step(
             state, final_observation, timestep.reward, timestep.terminated, timestep.truncated
         )
-        # A loop of at most one turn skips the work like a cond, but never copies the buffer.
-        return jax.lax.fori_loop(
-            0,
-            timestep.done.any().astype(jnp.int32),
-            lambda _, state: self.add_step(state, timestep.observation, where=timestep.done),
-            state,
+        restart = functools.partial(
+            self.add_step, observation=timestep.observation, where=timestep.done
         )
+        return platform.skipped_unless(timestep.done.any(), restart, state)
 
     def size(self, state: BufferState) -> jax.Array:
         """int32 (): the steps stored."""

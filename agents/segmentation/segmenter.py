@@ -178,8 +178,7 @@ class Segmenter:
                 if (zoom := self._better_zoom(found)) is None:
                     break
                 again = self._at(zoom, picture, stack)
-                # A weak policy's fragments keep their size in its own pixels, whatever the zoom.
-                if again.diameter <= (zoom > found.zoom) * found.diameter / _NEAR:
+                if not again.diameter:
                     break
                 found = again
             yield found

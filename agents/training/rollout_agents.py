@@ -10,7 +10,7 @@ from agents.networks.architectures import Architecture
 from agents.training.gradients import GradientSettings, TrainState
 from agents.training.learner import Agent, Pace
 from jaxenv.core import EnvParams, platform
-from jaxenv.core.errors import check_choice, check_fraction, check_positive
+from jaxenv.core.errors import check_choice, check_positive
 from jaxenv.core.settings import auto
 from jaxenv.core.types import Json, traits_of
 
@@ -98,31 +98,3 @@ class OnPolicyAgent(RolloutAgent):
         while is_even and each * self.rollout_steps % self.minibatches:
             each += 1
         return dataclasses.replace(self, num_envs=each * devices)
-
-
-@dataclass(frozen=True, kw_only=True)
-class QAgent(RolloutAgent):
-    """An agent that learns the values of discrete actions, and explores epsilon-greedily."""
-
-    dueling: bool = auto(False)
-    """Learn a state's value apart from its actions' advantages."""
-    discount: float = auto(0.99)
-    """Gamma: the worth of a reward one step later."""
-    final_epsilon: float = auto(0.05)
-    """The chance of a random action once exploration has wound down from 1."""
-    exploration_fraction: float = auto(0.3)
-    """The share of training over which exploration winds down."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_positive(exploration_fraction=self.exploration_fraction)
-        check_fraction(discount=self.discount, final_epsilon=self.final_epsilon)
-
-    def defaults(self, params: object) -> Json:
-        """Tabulated actions are nearly alike, so all keep being tried, unless one can overspend."""
-        traits, best = traits_of(self.env, params), dict[str, float]()
-        if traits.tabulated:
-            # Dueling would shift a user's outputs by one, and with them any mask of actions.
-            best = {"dueling": self.network is None, "final_epsilon": 0.3}
-            best |= {"final_epsilon": 0.03, "exploration_fraction": 0.1} if traits.linked else {}
-        return super().defaults(params) | best

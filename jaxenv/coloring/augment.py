@@ -57,7 +57,7 @@ def random_crop(
         image, labels = _cut(key, place_key, scenes, index, settings)
     else:
         keys = jax.random.split(place_key, (2, 2))
-        images, labels = jax.vmap(lambda pair: _cut(*pair, scenes, index, settings))(keys)
+        images, labels = jax.vmap(lambda k: _cut(k[0], k[1], scenes, index, settings))(keys)
         image, labels = _crowded(key, images.astype(jnp.float32), labels, scenes)
     if settings.augment:
         image = _restyled(look_key, image.astype(jnp.float32), settings.augment, settings.products)

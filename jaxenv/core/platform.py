@@ -10,7 +10,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable
-from typing import Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,9 @@ from jax import lax
 from jax.experimental.buffer_callback import buffer_callback
 
 from jaxenv.core.errors import check_choice
-from jaxenv.core.types import PyTree
+
+if TYPE_CHECKING:
+    from jaxenv.core.types import PyTree
 
 Values = TypeVar("Values")
 _FEW_NUMBERS = 2**21

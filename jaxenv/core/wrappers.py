@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -28,7 +29,6 @@ from jaxenv.core.types import (
 )
 
 RewardTerm = Callable[[PyTree, PyTree, TimeStep, PyTree], jax.Array]
-_CHEAP_RESET = 1024  # the most numbers in an episode's state and observation
 
 
 @dataclass(frozen=True)
@@ -88,10 +88,10 @@ class AutoReset(Wrapper):
             state.inner, action
         )
         state, done = state._replace(inner=inner), timestep.done
-        now, restart = (state, timestep.observation), lambda now: self._restart(*now, done, params)
+        now, restart = (state, timestep.observation), partial(self._restart, done, params)
         if not is_traced(done):  # outside jit, a cond would compile at every call
             state, observation = restart(now) if done.any() else now
-        elif platform.tuning().host_branches and _numbers(now) <= _CHEAP_RESET * done.size:
+        elif platform.tuning().host_branches and _is_cheap(now, done.size):
             state, observation = restart(now)
         else:
             state, observation = jax.lax.cond(platform.largest(done), restart, lambda x: x, now)
@@ -99,8 +99,9 @@ class AutoReset(Wrapper):
         return state, timestep._replace(observation=observation, info=info)
 
     def _restart(
-        self, state: AutoResetState, observation: Tree, done: jax.Array, params: object
+        self, done: jax.Array, params: object, now: tuple[AutoResetState, PyTree]
     ) -> tuple[AutoResetState, PyTree]:
+        state, observation = now
         key, next_key = threefry.split(state.key)
         fresh, first = self._reset(key, params)
         inner = select(done, fresh, state.inner)
@@ -115,8 +116,9 @@ class AutoReset(Wrapper):
         return function if self.num_envs is None else jax.vmap(function)
 
 
-def _numbers(tree: Tree) -> int:
-    return sum(map(jnp.size, jax.tree.leaves(tree)))
+def _is_cheap(results: object, episodes: int) -> bool:
+    """Whether a reset takes a GPU less time than it would wait for the host to read a branch."""
+    return sum(map(jnp.size, jax.tree.leaves(results))) <= 1024 * max(episodes, 16)
 
 
 def add_reward(env: AnyEnv, term: RewardTerm) -> AnyEnv:

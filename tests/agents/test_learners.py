@@ -54,9 +54,14 @@ def share_of_gap(agent, policy, test, **options):
 
 
 @pytest.mark.parametrize("truncates", [False, True])
-@pytest.mark.parametrize("kind", [PQN, DQN, PPO])
-def test_values_bootstrap_through_a_time_limit_from_the_final_observation(kind, truncates):
+@pytest.mark.parametrize(
+    ("kind", "platform"), [(PQN, "cpu"), (DQN, "cpu"), (PPO, "cpu"), (PQN, "gpu"), (DQN, "gpu")]
+)
+def test_values_bootstrap_through_a_time_limit_from_the_final_observation(
+    kind, platform, truncates, monkeypatch
+):
     """Every step pays 1, so at a discount of 0.5 a state is worth 1 only if it is the last."""
+    monkeypatch.setenv("JAXENV_TUNE_FOR", platform)
 
     @dataclass(frozen=True)
     class Blind(toys.Counter):

@@ -33,6 +33,16 @@ def test_instances_join_across_seams_though_tiles_color_them_differently(size, t
     assert coloring.scores(coloring.instances(truth, 1), labels)["aji"] == 1
 
 
+@pytest.mark.parametrize("side", [513, 696, 1000, 2048])
+def test_tiles_cover_an_image_and_read_little_of_it_twice(side):
+    shapes = []
+    found = tiled_instances(
+        np.ones((side, side, 1), np.uint8), lambda tile: shapes.append(tile.shape) or tile[..., 0]
+    )
+    assert found.min() == found.max() > 0
+    assert np.prod(shapes, 1).sum() < 1.8 * side**2 and np.max(shapes) <= 512
+
+
 def nuclei(labels):
     glow = ndimage.gaussian_filter(900.0 * (labels > 0), 1, axes=(-2, -1))
     return np.uint16(100 + glow + np.random.RandomState(0).normal(0, 15, labels.shape))

@@ -209,3 +209,23 @@ def test_a_large_image_numbers_only_its_crops_instances():
 def test_an_unknown_setting_names_the_nearest():
     with pytest.raises(InputError, match="did you mean 'split_weight'"):
         coloring.Params(coloring.touching_cells(1), split_wieght=2)
+
+
+def test_crowding_lays_other_objects_over_some_crops_and_keeps_them_apart():
+    labels = toys.discs(96, 6, 32)
+    still = dict.fromkeys(vars(coloring.Augment()), False)
+
+    def crops(crowd):
+        augment = coloring.Augment(**still | {"crowd": crowd})
+        params = one(np.uint8(200 * (labels > 0)), labels, 48, augment=augment, preset="data")
+        states, _ = jax.vmap(coloring.reset, (0, None))(jax.random.split(KEY, 64), params)
+        return states.image[..., 0], states.geometry.regions >> len(params.settings.cores)
+
+    def touching(found):
+        left, right = found[..., :-1], found[..., 1:]
+        return ((left != right) & (left > 0) & (right > 0)).any((1, 2)).mean()
+
+    (_, plain), (images, crowded) = crops(False), crops(True)
+    assert touching(plain) == 0 and 0.1 < touching(crowded) < 0.55
+    np.testing.assert_array_equal(images > 0, crowded > 0)
+    assert max(np.bincount(each.ravel())[1:].max() for each in crowded) == (labels == 1).sum()

@@ -46,6 +46,31 @@ def test_samples_lie_in_their_space(space):
     assert not space.contains(np.full(space.shape, 300))
 
 
+def test_auto_reset_plays_the_same_whether_or_not_it_branches(monkeypatch):
+    env, keys = AutoReset(coding), jax.random.split(jax.random.key(0), 4)
+    dataset = toys.coding_dataset(grid=(1, 2))
+
+    def played(platform):
+        monkeypatch.setenv("JAXENV_TUNE_FOR", platform)
+        params = coding.Params(dataset, features_only=True)
+
+        def play(key, delay):  # so that the episodes end at different steps
+            state = env.reset(key, params)[0]
+            state = jax.lax.cond(delay, lambda s: env.step(s, 0, params)[0], lambda s: s, state)
+            return jax.lax.scan(lambda s, a: env.step(s, a, params), state, np.arange(7))[1]
+
+        delays = np.array([True, False, True, False])
+        alone = jax.jit(lambda *both: jax.lax.map(lambda each: play(*each), both))(keys, delays)
+        toys.same_trees(jax.jit(jax.vmap(play))(keys, delays), alone)
+        return alone, "cond[" in str(
+            jax.make_jaxpr(env.step)(env.reset(keys[0], params)[0], 0, params)
+        )
+
+    (plain, branches), (ours, still_branches) = played("cpu"), played("gpu")
+    toys.same_trees(ours, plain)
+    assert (plain.done[0] != plain.done[1]).all() and branches and not still_branches
+
+
 def test_auto_reset_outside_jit_compiles_nothing_after_one_episode():
     env, params = AutoReset(coding, 2), coding.Params(toys.coding_dataset(grid=(1, 2)))
     state, _ = env.reset(jax.random.key(0), params)
