@@ -16,8 +16,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import ArrayLike
 
-from agents.counterfactual import superpixels
+from agents.counterfactual import reading, superpixels
+from agents.counterfactual.reading import Offsets
 from agents.networks.own import OwnNetwork
 from agents.networks.unet import ImageNetwork
 from agents.training import gradients
@@ -41,14 +43,14 @@ _PIXELS_SEEN = (40e6, 240e6)
 _COSTS = {2: 1, 3: 2}  # a voxel's time over a pixel's
 
 
-def offsets_of(settings: Settings) -> list[superpixels.Offset]:
+def offsets_of(settings: Settings) -> Offsets:
     """A pixel's partners: a step along each axis, then at each ring's radius in every direction."""
     axes = np.eye(len(settings.size), dtype=int)
     diagonals = (axes[-2] + axes[-1]) * 0.5**0.5, (axes[-2] - axes[-1]) * 0.5**0.5
     found = axes.tolist()
     for radius, direction in itertools.product(settings.ring_radii, (*axes, *diagonals)):
         found.append(np.rint(max(radius, 0) * direction / settings.spacing).astype(int).tolist())
-    return [offset for offset in dict.fromkeys(map(tuple, found)) if any(offset)]
+    return tuple(offset for offset in dict.fromkeys(map(tuple, found)) if any(offset))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +122,7 @@ class Counterfactual(Agent[coloring.Params, TrainState], GradientSettings):
 
         def policy(key: jax.Array) -> Weights:
             key = key if self.network else threefry.unrolled(key)
-            return dict(self._network(s).init(key, image))
+            return dict(self._network(offsets_of(s)).init(key, image))
 
         return gradients.start(self._gradient_settings(), key, policy, lambda _: ())
 
@@ -153,36 +155,23 @@ class Counterfactual(Agent[coloring.Params, TrainState], GradientSettings):
         colors = self._planned(policy, first.image[None].astype(jnp.float32) / 255, s)[0]
         return rollout(self.env, lambda _, seen: _next_bit(colors, seen, s), key, params, **options)
 
-    @functools.partial(jax.jit, static_argnums=(0, 3))
-    def logits(self, policy: Weights, images: jax.Array, settings: Settings) -> jax.Array:
+    def logits(self, policy: Weights, images: ArrayLike, settings: Settings) -> jax.Array:
         """float32 (batch, *space, 1 + offsets), from float32 (batch, *space, channels) in 0..1."""
-        forward = self._outputs(policy, images, settings)
-        if not self.test_time_augmentation:
-            return forward
-        axes = range(1, images.ndim - 1)
-        first, *pairs = jnp.unstack(
-            jnp.flip(self._outputs(policy, jnp.flip(images, axes), settings), axes), axis=-1
-        )
-        # Turned around, a pair is seen from its other pixel.
-        return (
-            forward
-            + jnp.stack([first, *map(superpixels.partners, pairs, offsets_of(settings))], -1)
-        ) / 2
+        offsets = offsets_of(settings)
+        if self.test_time_augmentation:
+            return reading.both_ways(self._network(offsets), offsets, policy, images)
+        return reading.outputs(self._network(offsets), policy, images)
 
-    @functools.partial(jax.jit, static_argnums=(0, 2))
-    def objects(self, logits: jax.Array, settings: Settings) -> jax.Array:
-        """int32 (*space): a number for each object that an episode colors, from its image's logits.
-
-        A first logit of NaN marks a pixel as padding.
-        """
-        return superpixels.objects(logits, offsets_of(settings), self.join, self.sure)[0]
+    def objects(self, logits: np.ndarray, settings: Settings) -> np.ndarray:
+        """int32 (*space): a number for each object that an episode colors, from its logits."""
+        return reading.objects(logits, offsets_of(settings), self.join, self.sure)
 
     def task_score(self, policy: Weights, params: coloring.Params) -> float:
         """The accuracy at IoU 0.5; where cells fill the image, 1 less the adapted Rand error."""
 
-        def colors(picture: np.ndarray, alone: coloring.Params) -> jax.Array:
+        def colors(picture: np.ndarray, alone: coloring.Params) -> np.ndarray:
             logits = self.logits(policy, picture[None] / np.float32(255), alone.settings)
-            return self.objects(logits[0], alone.settings)
+            return self.objects(np.asarray(logits)[0], alone.settings)
 
         return validation.score(params, colors)
 
@@ -226,8 +215,10 @@ class Counterfactual(Agent[coloring.Params, TrainState], GradientSettings):
         self, policy: Weights, targets: PyTree, settings: Settings, key: jax.Array
     ) -> jax.Array:
         images, gains, colors = targets
-        logits = self._outputs(policy, images.astype(jnp.float32) / 255, settings, key)
         own, offsets = colors[..., None], offsets_of(settings)
+        logits = reading.outputs(
+            self._network(offsets), policy, images.astype(jnp.float32) / 255, key
+        )
         others = jnp.stack([superpixels.partners(colors, offset) for offset in offsets], -1)
         # Scores count objects, so the pixels of small ones and of rims count more.
         rims = 1 + _RIMS * (own > 0)[..., 0] * (others != own).mean(-1)
@@ -235,14 +226,6 @@ class Counterfactual(Agent[coloring.Params, TrainState], GradientSettings):
         later = optax.sigmoid_binary_cross_entropy(logits[..., 1:], others == own)
         weights = jnp.where(others == own, 1, _APART) * ((own > 0) & (others > 0))
         return (rims * (first + self.pair_weight * (weights * later).mean(-1))).mean()
-
-    def _outputs(
-        self, policy: Weights, images: jax.Array, settings: Settings, key: jax.Array | None = None
-    ) -> jax.Array:
-        network = self._network(settings)
-        if isinstance(network, OwnNetwork):
-            return network.expecting((*images.shape[:-1], network.outputs), policy, images, key)
-        return jnp.asarray(network.apply(policy, images))
 
     def _planned(self, policy: Weights, images: jax.Array, settings: Settings) -> jax.Array:
         """int32 (batch, *space): the colors that the episodes will end with."""
@@ -258,8 +241,8 @@ class Counterfactual(Agent[coloring.Params, TrainState], GradientSettings):
         own = self.optimizer or functools.partial(muon, self)
         return GradientSettings(learning_rate=self.learning_rate, anneal=self.anneal, optimizer=own)
 
-    def _network(self, settings: Settings) -> ImageNetwork | OwnNetwork:
-        outputs = 1 + len(offsets_of(settings))
+    def _network(self, offsets: Offsets) -> ImageNetwork | OwnNetwork:
+        outputs = 1 + len(offsets)
         if self.network is not None:
             return OwnNetwork(self.network, outputs)
         return ImageNetwork(self.widths, self.attention, outputs, self.dtype)

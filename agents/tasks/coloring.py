@@ -145,6 +145,12 @@ class ColoringTask(DatasetTask, coloring.Rules, coloring.Weights):
         examples: PyTree = [tuple(a[corner] for a in tuning.example(i)) for i in chosen]  # type: ignore[index]
         tuned_on = examples, measure_objects(tuning), self.smallest
         readers = [Reader(self.inference_params, learner, policy, self.zoom) for policy in policies]
+        if folder:
+            first = rescaled_dataset(first, self.zoom)
+            size = [min(side + side % 2, _CROPS[self.image_axes]) for side in first.shapes[0]]
+            settings: Json = self._settings() | {"max_instances": None}
+            params = coloring.Params(first, size, reward_parts=True, **settings)
+            draw_episode = coloring_scores.episode_drawer(readers[shown], params)
         simple = coloring_scores.baselines(*tuned_on)
         early = [coloring_scores.first_step(reader, *tuned_on) for reader in readers]
         whole = [coloring_scores.whole_episode(reader) for reader in readers]
@@ -163,11 +169,7 @@ class ColoringTask(DatasetTask, coloring.Rules, coloring.Weights):
             coloring_scores.draw_labels(
                 drawn, read, rows, self.smallest, folder / "segmentations.png"
             )
-            first = rescaled_dataset(first, self.zoom)
-            size = [min(side + side % 2, _CROPS[self.image_axes]) for side in first.shapes[0]]
-            settings: Json = self._settings() | {"max_instances": None}
-            params = coloring.Params(first, size, reward_parts=True, **settings)
-            coloring_scores.draw_episode(readers[shown], params, folder / "episode.png")
+            draw_episode(folder / "episode.png")
         notes = ("Otsu, the watershed and the first step were tuned on these images.",)
         title, count = f"Scores on {len(rows)} unseen images", {"images": len(rows)}
         return Report(title, table, count, notes * (not self.knows_its_data), own)

@@ -18,9 +18,10 @@ from jaxenv.coloring.metrics import pooled, tallied, without_small
 from jaxenv.coloring.objects import Objects
 from jaxenv.coloring.plots import overlay
 from jaxenv.coloring.rescaling import rescaled, resized_labels
-from jaxenv.core import sharding
+from jaxenv.core import platform, sharding
 from jaxenv.core.errors import import_extra
 from jaxenv.io import figures
+from jaxenv.io.workers import aside
 
 Labeler = Callable[[np.ndarray], np.ndarray]
 _SURE_LOGITS = (1, 2, 3, 4, 5, 6, 7, 8)
@@ -99,9 +100,16 @@ def draw_labels(
     figures.save(figure, path)
 
 
-def draw_episode(reader: Reader, params: coloring.Params, path: Path) -> None:
-    """Each action and reward on the first image."""
+def episode_drawer(reader: Reader, params: coloring.Params) -> Callable[[Path], None]:
+    """What draws each action and reward on the first image. Its episode compiles meanwhile."""
     play = functools.partial(reader.agent.play, index=0, record=lambda _, timestep: timestep)
-    state, stacked = jax.device_get(jax.jit(play)(reader.policy, jax.random.key(0), params))
-    steps = [jax.tree.map(lambda a, t=t: a[t], stacked) for t in range(len(stacked.reward))]
-    figures.save(coloring.render(state, steps, params), path)
+    given = reader.policy, jax.random.key(0), params
+    lowered = jax.jit(play).lower(*given)
+    program = aside(lowered.compile, platform.single_use_options(lowered.out_info))
+
+    def draw(path: Path) -> None:
+        state, stacked = jax.device_get(program.result()(*given))
+        steps = [jax.tree.map(lambda a, t=t: a[t], stacked) for t in range(len(stacked.reward))]
+        figures.save(coloring.render(state, steps, params), path)
+
+    return draw

@@ -15,6 +15,7 @@ from agents.training.scores import Report, seed_rows
 from jaxenv import coloring, suite
 from jaxenv.core import EnvParams
 from jaxenv.core.types import Named, Weights
+from jaxenv.io.workers import aside
 from jaxenv.suite.episodes import Played
 from jaxenv.suite.tasks import TASKS
 
@@ -52,11 +53,15 @@ class NamedTask(Task):
     ) -> Report:
         """`jaxenv.evaluate` for each policy."""
         assert isinstance(learner, Agent)
-        found = [suite.evaluate(self.name, Played(learner, policy)) for policy in policies]
+        played = [Played(learner, policy) for policy in policies]
         if folder:
             env, params = suite.make(self.name, "test")
-            played = Played(learner, policies[shown])
-            env.animate(played, jax.random.key(0), params, folder / "episode.gif")
+            gif = aside(
+                env.animate, played[shown], jax.random.key(0), params, folder / "episode.gif"
+            )
+        found = [suite.evaluate(self.name, each) for each in played]
+        if folder:
+            gif.result()
         each = [evaluation.table["policy"] for evaluation in found]
         *below, best = (row for row in found[0].table.items() if row[0] != "policy")
         table = dict(below) | seed_rows("agent", each) | dict([best])

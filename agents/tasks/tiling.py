@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable
@@ -21,7 +20,7 @@ from jaxenv.core.types import Weights
 
 _TILES = {2: 512, 3: 128}
 _LARGEST_MARGIN = 48
-_GRID, _SMALLEST = 32, 256
+_GRID = 32
 _LEAST_IOU = 0.25
 _BAND = 4  # beside a seam; nearer its own edge a tile sees too little to be trusted
 
@@ -49,24 +48,16 @@ class Reader(NamedTuple):
         padded, params = self._padded(picture)
         if not isinstance(self.agent, Counterfactual):
             return _cut(_play(self.agent, self.policy, params), picture)
-        # It plans every color before its first step. That compiles slowly, so few shapes are used.
-        logits = _cut(self._logits(padded, params), picture)
-        sides = padded.shape[:-1]
-        if len(sides) == 2:
-            sides = (max(2 ** (max(sides) - 1).bit_length(), _SMALLEST),) * 2
-        edges = [(0, more) for more in np.subtract((*sides, logits.shape[-1]), logits.shape)]
-        rules = dataclasses.replace(params.settings, size=sides)
-        return _cut(
-            self.agent.objects(np.pad(logits, edges, constant_values=np.nan), rules), picture
-        )
+        return self.agent.objects(_cut(self._logits(padded, params), picture), params.settings)
 
     def logits(self, picture: np.ndarray) -> np.ndarray:
         """float32 (*space, outputs), of a `Counterfactual` agent."""
         return _cut(self._logits(*self._padded(picture)), picture)
 
-    def _logits(self, padded: np.ndarray, params: coloring.Params) -> jax.Array:
+    def _logits(self, padded: np.ndarray, params: coloring.Params) -> np.ndarray:
         assert isinstance(self.agent, Counterfactual)
-        return self.agent.logits(self.policy, padded[None] / np.float32(255), params.settings)[0]
+        images = padded[None] / np.float32(255)
+        return np.asarray(self.agent.logits(self.policy, images, params.settings))[0]
 
     def _padded(self, picture: np.ndarray) -> tuple[np.ndarray, coloring.Params]:
         """Rounding the size up lets images of many sizes share a few compiled programs."""
@@ -76,7 +67,7 @@ class Reader(NamedTuple):
         return padded, self.params_for(coloring.Dataset(padded[None], shapes, None, None, ("",)))
 
 
-def _cut(values: jax.Array, picture: np.ndarray) -> np.ndarray:
+def _cut(values: jax.Array | np.ndarray, picture: np.ndarray) -> np.ndarray:
     return np.asarray(values)[tuple(map(slice, picture.shape[:-1]))]
 
 

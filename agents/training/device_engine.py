@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -78,10 +79,15 @@ class DeviceEngine(Engine):
                 )
         self._traced = traced
 
-    def compile(self) -> None:
-        """Compile every program, and place the validation data."""
-        options = {"init": platform.single_use_options(self._layout)}
-        self.programs = {k: v.lower().compile(options.get(k)) for k, v in self._traced.items()}
+    def compile(self, meanwhile: Callable[[], object] = tuple) -> None:
+        """Compile every program, side by side, and place the validation data."""
+        options, jobs = {"init": platform.single_use_options(self._layout)}, {}
+        # Hosts tune a GPU's kernels together, so they must compile in one order.
+        with ThreadPoolExecutor(None if jax.process_count() == 1 else 1) as pool:
+            for name in sorted(self._traced):
+                jobs[name] = pool.submit(self._traced[name].lower().compile, options.get(name))
+            meanwhile()
+        self.programs = {name: job.result() for name, job in jobs.items()}
         if "validation" in self.programs:
             self._validation = self._held_out.part(0)
 

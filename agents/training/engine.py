@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -65,8 +65,8 @@ class Engine(ABC):
     def close(self) -> None:
         """Stop any work in the background."""
 
-    def compile(self) -> None:  # noqa: B027
-        """Do all the slow work that precedes the first update."""
+    def compile(self, meanwhile: Callable[[], object] = tuple) -> None:  # noqa: B027
+        """Do all the slow work that precedes the first update. It may call `meanwhile` too."""
 
     def place(self, updates: int) -> Place:
         """Where the update after so many is played."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import importlib
 import inspect
 import numbers
 import os
@@ -126,7 +127,7 @@ def fit(
         scheduled = dataclasses.replace(learner, total_steps=updates * batch)
         engine = _engine(scheduled, params, members, validation, data_memory)
         stack.callback(engine.close)
-        engine.compile()
+        engine.compile(meanwhile=tuple if store is None else _import_writers)
         if store is not None and at.updates:
             store.checkpoints.restore(engine, at.updates)
             if at.best and store.config()["chosen_by"] != described["chosen_by"]:
@@ -223,6 +224,11 @@ def _engine(
     if validation is not None or jax.process_count() > 1:
         raise InputError("a gym: environment takes one process, and no validation data")
     return learner.engine(members)
+
+
+def _import_writers() -> None:
+    for name in ("orbax.checkpoint", "matplotlib.figure"):  # each takes up to a second
+        importlib.import_module(name)
 
 
 def _store(run: Run, store: RunFolder, at: Progress) -> None:
