@@ -82,7 +82,7 @@ _PPO, _PIXELS, _TRAINING, _STEPS = _JOBS
 _COLORING = [f"jaxenv.coloring.{name}" for name in ("bitplanes", "geometry", "rewards", "env")]
 _TRICKS: dict[str, tuple[tuple[str, ...], Patches]] = {
     "storing states": ((_PIXELS,), {"agents.training.actors.Observable": type(None)}),
-    "skipping resets": ((_PPO,), tuned("jaxenv.core.wrappers", host_branches=True)),
+    "skipping resets": ((_PPO,), tuned("jaxenv.core.wrappers", kernel_launches=True)),
     "computed_once": ((_STEPS,), {f"{module}.computed_once": same for module in _COLORING}),
     "counting new colors alone": (
         (_STEPS,),
@@ -92,7 +92,7 @@ _TRICKS: dict[str, tuple[tuple[str, ...], Patches]] = {
     "the convolutions' gradient": ((_TRAINING,), {"agents.networks.conv.convolve": conv.plain}),
     "nested patches": (
         (_PIXELS,),
-        tuned("agents.networks.textures", channels_last_gradients=False),
+        tuned("agents.networks.textures", products=True),
     ),
     "one flat optimizer": ((_PPO,), {"optax.flatten": same}),
     "unrolled random numbers": ((_PPO,), {"jaxenv.core.threefry.unrolled": same}),

@@ -57,7 +57,7 @@ def _textures(pixels: jax.Array, dtype: DTypeLike) -> jax.Array:
     batch, rows, columns = len(pixels), *(side // _PATCH for side in pixels.shape[1:3])
     # A dense layer on 4x4 pixels is a stride-4 convolution with a much cheaper gradient.
     layers = Dense(_WIDTH, dtype=dtype), Conv(_WIDTH, 2, 2), Conv(_WIDTH, 2, 2)
-    if platform.tuning().channels_last_gradients and layers[0].has_variable("params", "bias"):
+    if not platform.tuning().products and layers[0].has_variable("params", "bias"):
         # With the bytes in nested 2x2 order, each layer reads the last one's rows four at a time.
         nested = pixels.reshape(batch * rows, 2, 2, 4, columns, 2, 2, 8)
         hidden = nested.transpose(0, 4, 1, 5, 2, 6, 3, 7).reshape(-1, 32).astype(dtype) / 64 - 2

@@ -65,7 +65,7 @@ def targets_of(
 
     if not truncates:
         next_values = of_the_last()
-    elif platform.tuning().host_branches:
+    elif platform.tuning().kernel_launches:
         next_values = of_each()
     else:
         next_values = jax.lax.cond(platform.largest(steps.truncated), of_each, of_the_last)

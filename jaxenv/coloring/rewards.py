@@ -197,7 +197,7 @@ def _in_one_pass(
 
     if isinstance(stop, int):
         return jnp.where(jnp.arange(colors) < stop, count(stop, 0), 0)
-    if tuning().host_branches:  # no step makes more than half of the colors
+    if tuning().kernel_launches:  # no step makes more than half of the colors
         return count(colors // 2, start // (colors // 2) * (colors // 2))
     widths = [w for w in (4, 16) if w <= colors] or [colors]
     most = largest(stop - start)

@@ -46,8 +46,8 @@ class Tuning(NamedTuple):
         bands: the default `pixel_bands` of PQN and PPO on coding.
         small_steps: a step of a loop may take microseconds, so spare it operations, and branch
             around those that it does not need.
-        host_branches: the host reads the condition of each branch and open loop, while the device
-            waits. So cheap work is done whether it is needed or not.
+        kernel_launches: the host launches each kernel, and reads the condition of each branch and
+            open loop while the device waits. So cheap work is done whether it is needed or not.
     """
 
     name: str
@@ -60,12 +60,12 @@ class Tuning(NamedTuple):
     passes: int
     bands: int = 1
     small_steps: bool = False
-    host_branches: bool = False
+    kernel_launches: bool = False
 
 
 TUNINGS = {
     "cpu": Tuning("cpu", "bytes", False, "float32", True, None, None, 4, 4, True),
-    "gpu": Tuning("gpu", "words", False, "bfloat16", False, 4096, 32, 32, host_branches=True),
+    "gpu": Tuning("gpu", "words", False, "bfloat16", False, 4096, 32, 32, kernel_launches=True),
     "tpu": Tuning("tpu", "lanes", True, "bfloat16", False, 1024, 8, 32),
 }
 

@@ -91,7 +91,7 @@ class AutoReset(Wrapper):
         now, restart = (state, timestep.observation), partial(self._restart, done, params)
         if not is_traced(done):  # outside jit, a cond would compile at every call
             state, observation = restart(now) if done.any() else now
-        elif platform.tuning().host_branches and _is_cheap(now, done.size):
+        elif platform.tuning().kernel_launches and _is_cheap(now, done.size):
             state, observation = restart(now)
         else:
             state, observation = jax.lax.cond(platform.largest(done), restart, lambda x: x, now)

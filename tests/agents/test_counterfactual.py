@@ -1,6 +1,7 @@
 import functools
 import json
 
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -168,12 +169,17 @@ def test_test_time_augmentation_averages_each_pair_with_itself():
     )
 
 
-def test_muon_on_stacks_takes_the_steps_of_muon_on_each_array():
-    random, shapes = np.random.RandomState(0), [(6, 4), (4,), (6, 4), (2, 7), (5,)]
-    weights, gradients = ([random.randn(*s).astype(np.float32) for s in shapes] for _ in range(2))
-    plain = optax.contrib.muon(0.1, ns_steps=3, beta=0.9, consistent_rms=0.2)
-    both = muon(GradientSettings(max_gradient_norm=1e9), 0.1), plain
-    steps = jax.jit(
-        lambda: [each.update(gradients, each.init(weights), weights)[0] for each in both]
-    )
+@pytest.mark.parametrize("shapes", [[(6, 4), (4,), (6, 4), (2, 7), (5,)], [(9, 3), (2, 2)], [(3,)]])
+def test_muon_on_stacks_takes_the_steps_of_muon_on_each_array(shapes, tuned_for):
+    random = np.random.RandomState(0)
+    weights, *gradients = ([random.randn(*s).astype(np.float32) for s in shapes] for _ in range(3))
+    plain = optax.contrib.muon(0.1, ns_steps=3, beta=0.9, weight_decay=0.1, consistent_rms=0.2)
+    both = muon(GradientSettings(max_gradient_norm=1e9, weight_decay=0.1), 0.1), plain
+
+    def second_step(optimizer):
+        state = optimizer.update(gradients[0], optimizer.init(weights), weights)[1]
+        chex.assert_trees_all_equal_shapes(state, optimizer.init(weights))
+        return optimizer.update(gradients[1], state, weights)[0]
+
+    steps = jax.jit(lambda: list(map(second_step, both)))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), *steps())
