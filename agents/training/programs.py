@@ -32,8 +32,12 @@ class Programs:
     devices: Mesh
 
     def init(self) -> jax.stages.Wrapped:
-        """(keys, params, values) to the state before any learning."""
-        return self._mapped(lambda learner, key, params: learner.init(key, params))
+        """(keys, params, values) to the state before any learning.
+
+        Members start in turn. On a CPU a batch of orthogonal weights waits for free threads, and
+        two such batches can wait for each other forever.
+        """
+        return self._mapped(lambda learner, key, params: learner.init(key, params), in_turn=True)
 
     def fresh_optimizer(self) -> jax.stages.Wrapped:
         """(state, params, values) to the state with an optimizer that starts from its policy."""
@@ -88,13 +92,18 @@ class Programs:
         return self._mapped(score)
 
     def _mapped(
-        self, function: Callable[..., PyTree], donate_argnums: int | None = None
+        self,
+        function: Callable[..., PyTree],
+        donate_argnums: int | None = None,
+        in_turn: bool = False,
     ) -> jax.stages.Wrapped:
         def over_members(state: PyTree, params: object, values: PyTree, *shared: PyTree) -> PyTree:
             def one(state: PyTree, values: PyTree) -> PyTree:
                 learner, own_params = sweeps.applied(self.learner, params, values)
                 return function(learner, state, own_params, *shared)
 
+            if self.members > 1 and in_turn:
+                return jax.lax.map(lambda both: one(*both), (state, values))
             if self.members > 1:
                 return jax.vmap(one)(state, values)
             # vmap would run both branches of every cond, even for one member.

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import shutil
 import threading
 from dataclasses import dataclass
@@ -21,7 +22,9 @@ from agents.hierarchy import Hierarchy
 from agents.pqn import PQN
 from agents.tasks import default_agent, default_task
 from agents.training import fit
+from agents.training.device_engine import DeviceEngine
 from agents.training.feed import Feed
+from agents.training.sweeps import members_of
 from jaxenv import coding
 from jaxenv.core import InputError, add_reward
 from jaxenv.core.errors import naming
@@ -194,6 +197,12 @@ def test_the_command_validates_on_data_that_neither_trains_nor_tests(tmp_path):
         30,
     )
     assert (len(task.training_params()), len(task.validation_params())) == (40, 4)
+
+
+def test_members_start_in_turn_as_two_batches_of_orthogonal_weights_can_deadlock():
+    engine = DeviceEngine(AGENT.resolved(PARAMS), PARAMS, members_of(range(3), {}))
+    text = engine._traced["init"].lower().as_text()
+    assert set(re.findall(r'geqrf.*num_batch_dims = "(\d)"', text)) == {"0"}
 
 
 def test_each_member_of_a_sweep_is_the_run_that_it_would_be_alone(first, tmp_path):
