@@ -10,6 +10,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.nn.initializers import orthogonal
 from jax.typing import DTypeLike
 
 from agents.networks.architectures import Architecture
@@ -130,7 +131,7 @@ class _Layers(nn.Module):
             hidden = self._dense(hidden)
         else:
             hidden = self._dense(self._embed(batch))
-        head = functools.partial(Dense, kernel_init=_orthogonal(self.net.output_scale))
+        head = functools.partial(Dense, kernel_init=orthogonal(self.net.output_scale))
         if isinstance(batch, coding.Cues) and self.net.outputs > 1:
             outputs = self._peak(batch.features, hidden)
         elif is_coding and self.net.architecture == "small" and self.net.outputs > _QP_KNOTS:
@@ -142,14 +143,14 @@ class _Layers(nn.Module):
 
     def _peak(self, cues: jax.Array, hidden: jax.Array) -> jax.Array:
         """A parabola over the QPs. Cues are logs, so its linear part holds far from the data."""
-        head = functools.partial(Dense, 1, kernel_init=_orthogonal(self.net.output_scale))
+        head = functools.partial(Dense, 1, kernel_init=orthogonal(self.net.output_scale))
         peak, sharpness = head()(cues) + nn.tanh(head()(hidden)), nn.softplus(head()(hidden))
         places = jnp.linspace(-2, 2, self.net.outputs, dtype=jnp.float32)
         return -sharpness * (places - peak) ** 2
 
     def _dense(self, hidden: jax.Array) -> jax.Array:
         for width in self.net.hidden:
-            hidden = Dense(width, kernel_init=_orthogonal(2**0.5))(hidden)
+            hidden = Dense(width, kernel_init=orthogonal(2**0.5))(hidden)
             hidden = nn.relu(nn.LayerNorm()(hidden)) if self.net.layer_norm else nn.tanh(hidden)
         return hidden
 
@@ -188,10 +189,6 @@ def _squashed(features: jax.Array) -> jax.Array:
     position, count = features[:, 13:14], features[:, 14:15]
     share = position / jnp.maximum(count, 1)
     return jnp.concatenate([2 * features[:, :13], share, features[:, 15:] / 2], axis=-1)
-
-
-def _orthogonal(scale: float) -> nn.initializers.Initializer:
-    return nn.initializers.orthogonal(scale)
 
 
 def _smooth_basis(knots: int, outputs: int) -> jax.Array:
