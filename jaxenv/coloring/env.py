@@ -22,6 +22,8 @@ from jaxenv.core.platform import computed_once
 from jaxenv.core.spaces import Box, MultiBinary
 from jaxenv.core.types import TimeStep, select
 
+_CANDIDATES = 64
+
 
 class State(NamedTuple):
     """An episode in progress.
@@ -137,7 +139,7 @@ def _reset(
     key, *others = threefry.split(key, 4)
     pick_key, crop_key, label_key = map(threefry.unrolled, others)
     if index is None:
-        index = params.draw(pick_key)
+        index = _drawn(pick_key, params)
         image, labels = augment.random_crop(crop_key, params.data, index, s)
     else:
         image, labels = augment.fitted(params.data, jnp.maximum(index, 0), s)
@@ -153,6 +155,17 @@ def _reset(
         "reward": jnp.where(state.valid, zeros, jnp.nan)
     }
     return state, _timestep(state, maps, s)
+
+
+def _drawn(key: jax.Array, params: Params) -> jax.Array:
+    """int32 (): an image. Scores count objects, so aimed crops favor the images that hold more."""
+    share, ids = params.settings.object_share, params.data.ids
+    if not share or ids is None:
+        return params.draw(key)
+    rows = params.draw(key, (_CANDIDATES,))  # not all rows, or a reset would grow with the dataset
+    counts = jnp.count_nonzero(ids[rows], axis=1).astype(jnp.float32)
+    weights = share * counts + (1 - share) * counts.mean()
+    return rows[jax.random.categorical(jax.random.fold_in(key, 1), jnp.log(weights))]
 
 
 def _with_labels(

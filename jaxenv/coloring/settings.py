@@ -94,7 +94,7 @@ class Rules:
     anisotropy: float = auto(1.0)
     """A voxel's depth over its width, which flattens the rings."""
     object_share: float = auto(0.0)
-    """The share of crops that are aimed at an object."""
+    """The share of crops that are aimed at an object; those favor images with many."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -48,3 +48,18 @@ def test_crops_aim_at_objects_and_have_room_for_the_densest_place():
     states = jax.vmap(coloring.reset, (0, None))(keys, params)[0]
     assert states.valid.all() and np.mean(states.image.any((1, 2, 3))) > 0.6
     assert params.settings.max_instances < 64
+
+
+@pytest.mark.parametrize("share", [0.0, 0.8])
+def test_aimed_crops_draw_an_image_by_its_objects(share):
+    counts = np.array([0, 1, 3, 12])
+    labels = [np.arange(1, 17).reshape(4, 4).repeat(4, 0).repeat(4, 1) for _ in counts]
+    labels = [np.where(each <= count, each, 0) for each, count in zip(labels, counts, strict=True)]
+    images = [np.full((16, 16), number, np.uint8) for number in range(len(counts))]
+    dataset = coloring.Dataset.from_arrays(images, labels, intensity="range")
+    params = coloring.Params(dataset, 16, preset="cremi", ring_radii=2, object_share=share)
+
+    keys = jax.random.split(jax.random.key(0), 4000)
+    drawn = jax.jit(jax.vmap(lambda key: coloring.reset(key, params)[0].image[0, 0, 0]))(keys)
+    expected = share * counts / counts.sum() + (1 - share) / len(counts)
+    np.testing.assert_allclose(np.bincount(drawn) / len(keys), expected, atol=0.025)
