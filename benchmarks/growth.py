@@ -79,14 +79,14 @@ def main(
         nuclei: The same for an image of nuclei.
         output: The folder to write to.
     """
-    rows = {name: task(name) for name in jaxenv.registered()}
+    rows = {}  # commands come first, as a child process inherits this one's peak of memory
     commands = {"encode": photo, "segment": nuclei}.items()
     with tempfile.TemporaryDirectory() as folder:
         for (name, picture), (count, side) in itertools.product(commands, ((8, 512), (1, 1024))):
             words = [name, *["--scale", "1"] * (name == "encode" and count == 1)]
             row = command(words, picture, count, side, Path(folder))
             rows[f"{' '.join(words)}, {count} x {side}x{side}"] = row
-    timing.report("growth", rows, output)
+    timing.report("growth", {name: task(name) for name in jaxenv.registered()} | rows, output)
 
 
 if __name__ == "__main__":
