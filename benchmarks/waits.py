@@ -27,12 +27,15 @@ from PIL import Image
 from agents.cli.common import Output
 from agents.hevc import Encoder
 from jaxenv.coding import bitstream
+from jaxenv.coding.build.measure import RECIPE_QPS
 from jaxenv.core.types import Json
 from jaxenv.io import images
 
 Part = Literal["starting", "compiling", "building", "encoding"]
 HERE = Path(__file__).parents[1]
 _BUILT, _VIEWS = 4, 4
+# The default, spelled out, as another checkout may have another.
+_RECIPE = "--size", 224, 224, "--block", 32, "--qps", *RECIPE_QPS
 _FIRST_STEPS = {
     "jaxenv": """
 import jax, jaxenv
@@ -91,7 +94,8 @@ def building(run: Callable[..., str], scratch: Path, photos: list[Path]) -> Json
         for photo in photos[:count]:
             shutil.copy(photo, scratch / name)
         before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-        run("-m", "agents.cli", "build", "coding", name, "--views", views, "-o", f"{name}.data")
+        flags = *_RECIPE, "--views", views, "-o", f"{name}.data"
+        run("-m", "agents.cli", "build", "coding", name, *flags)
         spent.append(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before)
     views = _VIEWS * len(photos[1 : _BUILT + 1])
     return {"build coding, core-s a view": (spent[2] - spent[1]) / views}
