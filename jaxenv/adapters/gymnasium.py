@@ -2,7 +2,7 @@
 
 Importing this module registers each named task, as in `jaxenv/Coding-v0`, for both `make` and
 `make_vec`. They take `split=` or `dataset=` (a `Dataset` or a path), `flatten=`, and the settings
-of `Params`. `make` also takes `render_mode="rgb_array"`, and `make_vec` takes `autoreset_mode=`.
+of `Params`. Both also take `render_mode=`, and `make_vec` takes `autoreset_mode=`.
 """
 
 from __future__ import annotations
@@ -17,12 +17,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxenv.adapters.observations import as_dict, as_vector, vector_space
+from jaxenv.adapters.processes import check_not_forked, picklable
 from jaxenv.core import Box, Discrete, InputError, MultiBinary
 from jaxenv.core.checks import checked_integers
 from jaxenv.core.errors import check_choice, check_positive, import_extra
 from jaxenv.core.types import AnyEnv, Json, PyTree, Tree, select
 from jaxenv.suite import Environment, make
-from jaxenv.suite.tasks import TASKS, params_over
+from jaxenv.suite.tasks import SPLITS, TASKS, params_over
 
 if TYPE_CHECKING:
     import gymnasium
@@ -32,21 +33,53 @@ else:
 __all__ = ["GymnasiumEnv", "GymnasiumVectorEnv"]
 
 View = Callable[[PyTree], PyTree]
+_PROGRAMS = ("_step", "_reset")
+_RENDERING: Json = {"render_modes": ["rgb_array"], "render_fps": 10}
 _MODES = gymnasium.vector.AutoresetMode
 _FOR_ANY_DATASET = ("Coding-v0", "Coloring-v0")  # with `dataset=`, its own defaults hold
 
 
-class _Copyable:
+class _Adapter:
+    """What both kinds share: their parts, pictures and copies."""
+
+    def _adapt(
+        self, env: AnyEnv, params: object, flatten: bool, render_mode: str | None
+    ) -> tuple[gymnasium.Space, gymnasium.Space]:
+        """Returns one episode's observation and action spaces."""
+        modes = ["rgb_array"] * isinstance(env, Environment)
+        if render_mode not in (None, *modes):
+            raise InputError(f"render_mode must be in {modes}, not {render_mode!r}")
+        self.metadata, self.render_mode = _RENDERING | {"render_modes": modes}, render_mode
+        self._env, self._params, self._view = env, params, as_vector if flatten else as_dict
+        self._state: PyTree = None
+        observations = env.observation_space(params)
+        observations = vector_space(observations) if flatten else as_dict(observations)
+        return _convert(observations), _convert(env.action_space(params))
+
+    def _picture(self, state: Tree, actions: list[ArrayLike]) -> np.ndarray:
+        assert isinstance(self._env, Environment)
+        return self._env.render(state, self._params, np.array(actions))
+
+    def __getstate__(self) -> dict[str, object]:
+        """Programs are compiled again, and the parameters keep only their arrays."""
+        own = {name: value for name, value in vars(self).items() if name not in _PROGRAMS}
+        params = jax.tree.map(lambda leaf: leaf, self._params)
+        return own | {"_env": picklable(self._env), "_params": params}
+
+    def __copy__(self) -> Self:
+        vars(twin := object.__new__(type(self))).update(vars(self))
+        return twin
+
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
-        """Share what never changes: the dataset, and a module, which cannot be copied."""
-        shared = ("_env", "_params", "_state", "_step", "_reset", "_view")
+        """Share what never changes: the dataset, the programs, and the arrays of the state."""
+        shared = ("_env", "_params", "_state", *_PROGRAMS)
         twin = memo[id(self)] = copy.copy(self)
         own = {name: value for name, value in vars(self).items() if name not in shared}
         vars(twin).update(copy.deepcopy(own, memo))
         return twin
 
 
-class GymnasiumEnv(_Copyable, gymnasium.Env):
+class GymnasiumEnv(_Adapter, gymnasium.Env):
     """One episode at a time. `reset(options=...)` passes options such as `index` to ours.
 
     Args:
@@ -59,17 +92,16 @@ class GymnasiumEnv(_Copyable, gymnasium.Env):
     def __init__(
         self, env: AnyEnv, params: object, flatten: bool = False, render_mode: str | None = None
     ) -> None:
-        modes = ["rgb_array"] * isinstance(env, Environment)
-        if render_mode not in (None, *modes):
-            raise InputError(f"render_mode must be in {modes}, not {render_mode!r}")
-        self.metadata, self.render_mode = {"render_modes": modes, "render_fps": 10}, render_mode
-        self._env, self._params, self._actions = env, params, list[ArrayLike]()
-        self._view, self.observation_space, self.action_space = _interface(env, params, flatten)
-        self._step = jax.jit(functools.partial(_step, env, self._view))
-        self._state = None
+        self.observation_space, self.action_space = self._adapt(env, params, flatten, render_mode)
+        self._actions: list[ArrayLike] = []
+
+    @functools.cached_property
+    def _step(self) -> jax.stages.Wrapped:
+        return jax.jit(functools.partial(_step, self._env, self._view))
 
     def reset(self, *, seed: int | None = None, options: Json | None = None) -> tuple[PyTree, Json]:
         """Start an episode."""
+        check_not_forked()
         super().reset(seed=seed)
         self._actions = []
         self._state, timestep = self._env.reset(
@@ -87,12 +119,10 @@ class GymnasiumEnv(_Copyable, gymnasium.Env):
 
     def render(self) -> PyTree:
         """The state as uint8 (height, width, 3); None without a `render_mode`."""
-        if self.render_mode and isinstance(self._env, Environment):
-            return self._env.render(self._state, self._params, np.array(self._actions))
-        return None
+        return self._picture(self._state, self._actions) if self.render_mode else None
 
 
-class GymnasiumVectorEnv(_Copyable, gymnasium.vector.VectorEnv):
+class GymnasiumVectorEnv(_Adapter, gymnasium.vector.VectorEnv):
     """`num_envs` episodes in one compiled step. Takes the arguments of `GymnasiumEnv` too.
 
     Args:
@@ -110,22 +140,28 @@ class GymnasiumVectorEnv(_Copyable, gymnasium.vector.VectorEnv):
         num_envs: int,
         flatten: bool = False,
         autoreset_mode: gymnasium.vector.AutoresetMode | str = _MODES.NEXT_STEP,
+        render_mode: str | None = None,
     ) -> None:
         check_positive(num_envs=num_envs)
         if not isinstance(autoreset_mode, _MODES):
             check_choice("autoreset_mode", autoreset_mode, [mode.value for mode in _MODES])
         self.autoreset_mode = _MODES(autoreset_mode)
-        self.metadata = {"autoreset_mode": self.autoreset_mode}
-        self.num_envs, self._env, self._params = num_envs, env, params
-        view, observations, actions = _interface(env, params, flatten)
+        observations, actions = self._adapt(env, params, flatten, render_mode)
+        self.metadata["autoreset_mode"], self.num_envs = self.autoreset_mode, num_envs
         self.single_observation_space, self.single_action_space = observations, actions
         self.observation_space = gymnasium.vector.utils.batch_space(observations, num_envs)
         self.action_space = gymnasium.vector.utils.batch_space(actions, num_envs)
-        self._step = jax.jit(jax.vmap(functools.partial(_step, env, view), (0, 0, None)))
-        self._reset = jax.jit(functools.partial(_reset_some, env, view))
-        self._state: PyTree = None  # the episodes, their observations, and the key of the next
+        self._actions: list[list[ArrayLike]] = [[] for _ in range(num_envs)]
         self._own_seeds: dict[int, np.random.Generator] = {}
         self._ended = np.zeros(num_envs, bool)
+
+    @functools.cached_property
+    def _step(self) -> jax.stages.Wrapped:
+        return jax.jit(jax.vmap(functools.partial(_step, self._env, self._view), (0, 0, None)))
+
+    @functools.cached_property
+    def _reset(self) -> jax.stages.Wrapped:
+        return jax.jit(functools.partial(_reset_some, self._env, self._view))
 
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: Json | None = None
@@ -134,6 +170,7 @@ class GymnasiumVectorEnv(_Copyable, gymnasium.vector.VectorEnv):
 
         With a list of seeds, each plays the episodes that a `GymnasiumEnv` with its seed would.
         """
+        check_not_forked()
         for name in options or {}:
             check_choice("reset option of the vector environment:", name, ["reset_mask"])
         mask = np.asarray((options or {}).get("reset_mask", np.ones(self.num_envs, bool)))
@@ -159,6 +196,9 @@ class GymnasiumVectorEnv(_Copyable, gymnasium.vector.VectorEnv):
     def step(self, actions: ArrayLike) -> tuple[PyTree, np.ndarray, np.ndarray, np.ndarray, Json]:
         """Play one action in each episode."""
         actions = _checked_action(self._env, self._params, self._state, actions, (self.num_envs,))
+        if self.render_mode:
+            for played, action in zip(self._actions, np.asarray(actions), strict=True):
+                played.append(action)
         episodes, (seen, *results) = self._step(self._state[0], actions, self._params)
         self._state = episodes, seen, self._state[2]
         reward, terminated, truncated, values = _to_host(results)
@@ -178,11 +218,23 @@ class GymnasiumVectorEnv(_Copyable, gymnasium.vector.VectorEnv):
                 info |= _to_host(select(ended, first, {name: values[name] for name in first}))
         return _to_host(self._state[1]), reward, terminated, truncated, info
 
+    def render(self) -> PyTree:
+        """A uint8 (height, width, 3) picture of each episode; None without a `render_mode`."""
+        if not self.render_mode:
+            return None
+        return tuple(
+            self._picture(jax.tree.map(lambda leaf, i=i: leaf[i], self._state[0]), actions)
+            for i, actions in enumerate(self._actions)
+        )
+
     def _restart(self, mask: np.ndarray, key: jax.Array, following: jax.Array) -> Json:
         """Reset some episodes, and give every first info."""
         seeds = np.full(self.num_envs, -1, np.int32)
         for i, random in self._own_seeds.items():
             seeds[i] = random.integers(2**31) if mask[i] else -1
+        for ended in np.flatnonzero(mask) if self.render_mode else ():
+            self._actions[ended] = []
+        # The state is the episodes, their observations, and the key of the next.
         old = self._state and self._state[:2]
         (episodes, seen), info = self._reset(old, mask, key, seeds, self._params)
         self._state, self._ended = (episodes, seen, following), self._ended & ~mask
@@ -213,16 +265,6 @@ def _step(
     return state, (view(observation), reward, terminated, truncated, info)
 
 
-def _interface(
-    env: AnyEnv, params: object, flatten: bool
-) -> tuple[View, gymnasium.Space, gymnasium.Space]:
-    """The function that presents an observation, then the observation and action spaces."""
-    observations = env.observation_space(params)
-    observations = vector_space(observations) if flatten else as_dict(observations)
-    view = as_vector if flatten else as_dict
-    return view, _convert(observations), _convert(env.action_space(params))
-
-
 def _convert(space: PyTree) -> gymnasium.Space:
     if isinstance(space, dict):
         return gymnasium.spaces.Dict({name: _convert(part) for name, part in space.items()})
@@ -238,6 +280,7 @@ def _checked_action(
     env: AnyEnv, params: object, state: object, action: ArrayLike, batch: tuple[int, ...]
 ) -> np.ndarray | jax.Array:
     """The compiled step cannot raise, so a bad action is caught here."""
+    check_not_forked()
     if state is None:
         raise gymnasium.error.ResetNeeded("call reset before step")
     space = env.action_space(params)
@@ -259,33 +302,42 @@ def _masked(info: Json, mask: np.ndarray) -> Json:
     return info | {f"_{name}": mask.copy() for name in info}
 
 
-def _make(
-    task: str,
-    dataset: object = None,
-    split: str = "train",
-    num_envs: int | None = None,
-    flatten: bool = False,
-    render_mode: str | None = None,
-    autoreset_mode: gymnasium.vector.AutoresetMode | str = _MODES.NEXT_STEP,
-    **settings: object,
-) -> GymnasiumEnv | GymnasiumVectorEnv:
-    kind = TASKS[task].kind
+def _task_over(
+    task: str, dataset: object = None, split: str = "train", **settings: object
+) -> tuple[Environment, object]:
     if dataset is None:
-        env, params = make(task, split, **settings)
-    else:
-        env = Environment(kind.env, task, kind.painter, settings)
-        params = (
-            kind.params(dataset, **settings)
-            if task in _FOR_ANY_DATASET
-            else params_over(task, dataset, settings, split == "train")
-        )
-    if num_envs is None:
-        return GymnasiumEnv(env, params, flatten, render_mode)
-    if render_mode is not None:
-        raise InputError("only a single environment renders; use gymnasium.make")
-    return GymnasiumVectorEnv(env, params, num_envs, flatten, autoreset_mode)
+        return make(task, split, **settings)
+    check_choice("split", split, SPLITS)
+    kind = TASKS[task].kind
+    env = Environment(kind.env, task, kind.painter, settings)
+    if task not in _FOR_ANY_DATASET:
+        return env, params_over(task, dataset, settings, split == "train")
+    if split != "train":
+        raise InputError(f"with dataset=, {task} plays all of it; split it yourself")
+    return env, kind.params(dataset, **settings)
 
 
+def _make(flatten: bool = False, render_mode: str | None = None, **task: PyTree) -> GymnasiumEnv:
+    return GymnasiumEnv(*_task_over(**task), flatten, render_mode)
+
+
+def _make_vec(
+    num_envs: int,
+    flatten: bool = False,
+    autoreset_mode: gymnasium.vector.AutoresetMode | str = _MODES.NEXT_STEP,
+    render_mode: str | None = None,
+    **task: PyTree,
+) -> GymnasiumVectorEnv:
+    if render_mode in ("human", "rgb_array_list"):  # Gymnasium's wrappers, around each episode
+        raise InputError(f'render_mode={render_mode!r} needs vectorization_mode="sync"')
+    return GymnasiumVectorEnv(*_task_over(**task), num_envs, flatten, autoreset_mode, render_mode)
+
+
+_make.metadata = _RENDERING  # type: ignore[attr-defined]  # to which Gymnasium adds its own modes
 for _task in TASKS:
-    _entry = f"{__name__}:_make"
-    gymnasium.register(f"jaxenv/{_task}", _entry, vector_entry_point=_entry, kwargs={"task": _task})
+    gymnasium.register(
+        f"jaxenv/{_task}",
+        f"{__name__}:_make",
+        vector_entry_point=f"{__name__}:_make_vec",
+        kwargs={"task": _task},
+    )

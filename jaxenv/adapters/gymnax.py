@@ -17,7 +17,7 @@ from jaxenv.core import Box, Discrete, InputError, MultiBinary, TimeStep, threef
 from jaxenv.core.checks import checked_integers, is_traced
 from jaxenv.core.errors import check_choice, import_extra
 from jaxenv.core.spaces import Space
-from jaxenv.core.types import AnyEnv, PyTree, Spaces, Tree, select
+from jaxenv.core.types import AnyEnv, Json, PyTree, Spaces, Tree, select
 
 if TYPE_CHECKING:
     import gymnax
@@ -26,19 +26,24 @@ else:
     gymnax = import_extra("gymnax", "gymnax")
 
 __all__ = ["from_gymnax", "to_gymnax", "with_one_done_flag"]
+_GYMNAX_INFO = ("final_observation", "terminated", "truncated")
 
 
 def from_gymnax(env: Environment | str, params: PyTree = None) -> tuple[AnyEnv, object]:
-    """A gymnax environment, or its name, as one of ours and its parameters."""
+    """A gymnax environment with any wrappers, or its name, as one of ours and its parameters."""
     if isinstance(env, str):
         check_choice("gymnax environment", env, gymnax.registered_envs)
     made = gymnax.make(env)[0] if isinstance(env, str) else env
     params = made.default_params if params is None else params
     spaces = _from_space(made.observation_space(params)), _from_space(made.action_space(params))
     parts = made, *spaces, int(params.max_steps_in_episode)
-    return _Registered(*parts, f"gymnax:{env}") if isinstance(env, str) else _FromGymnax(
-        *parts
-    ), params
+    if isinstance(env, str):
+        return _Registered(*parts, f"gymnax:{env}"), params
+    plain = gymnax.environments.environment.Environment
+    if all(getattr(type(env), name, None) is getattr(plain, name) for name in ("reset", "step")):
+        return _FromGymnax(*parts), params
+    _check_wrapped(made, params)
+    return _Wrapped(*parts), params
 
 
 def to_gymnax(env: AnyEnv, params: object) -> tuple[Environment, PyTree]:
@@ -77,7 +82,7 @@ class _OneDoneFlag:
 
 class _State(NamedTuple):
     key: jax.Array
-    inner: object
+    inner: Tree
     observation: Tree
     terminated: jax.Array
     truncated: jax.Array
@@ -98,10 +103,10 @@ class _FromGymnax:
 
     def reset(self, key: jax.Array, params: object) -> tuple[_State, TimeStep]:
         key, reset_key = threefry.split(key)
-        observation, inner = self.env.reset_env(reset_key, params)
+        observation, inner, info = self._started(reset_key, params)
         no = jnp.zeros((), bool)
         state = _State(key, _strong(inner), self._cast(observation), no, no)
-        return state, TimeStep(state.observation, jnp.zeros((), jnp.float32), no, no, {})
+        return state, TimeStep(state.observation, jnp.zeros((), jnp.float32), no, no, info)
 
     def step(self, state: _State, action: jax.Array, params: object) -> tuple[_State, TimeStep]:
         poison: jax.Array | int = 0
@@ -109,16 +114,15 @@ class _FromGymnax:
             action = checked_integers("action", action, self.actions.n)
             poison = jnp.where(action < 0, jnp.nan, 0)
         key, step_key = threefry.split(state.key)
-        observation, inner, reward, terminated, _ = self.env.step_env(
+        observation, inner, reward, *ends, info = self._stepped(
             step_key, state.inner, action, params
         )
         inner = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), inner, state.inner)
-        truncated = jnp.asarray(self.env.is_truncated(inner, params))
-        advanced = _State(key, inner, self._cast(observation), jnp.asarray(terminated), truncated)
+        advanced = _State(key, inner, self._cast(observation), *map(jnp.asarray, ends))
         over = state.terminated | state.truncated
         state = select(over, state, advanced)
         reward = jnp.where(over, 0, jnp.reshape(reward, ()) + poison).astype(jnp.float32)
-        return state, TimeStep(state.observation, reward, state.terminated, state.truncated, {})
+        return state, TimeStep(state.observation, reward, state.terminated, state.truncated, info)
 
     def observation_space(self, params: object) -> Spaces:
         return self.observations
@@ -127,7 +131,22 @@ class _FromGymnax:
         return self.actions
 
     def max_steps(self, params: object) -> int:
+        asked = getattr(params, "max_steps_in_episode", 0)
+        if isinstance(asked, int) and asked > self.length:
+            raise InputError(
+                f"max_steps_in_episode was {self.length} and is now {asked}; give the longer "
+                "episodes' parameters to from_gymnax"
+            )
         return self.length
+
+    def _started(self, key: jax.Array, params: object) -> tuple[Tree, Tree, Json]:
+        observation, inner = self.env.reset_env(key, params)
+        return observation, inner, {}
+
+    def _stepped(self, key: jax.Array, inner: Tree, action: jax.Array, params: object) -> PyTree:
+        """As gymnax's `step`, without the cost of its reset."""
+        observation, inner, *results, _ = self.env.step_env(key, inner, action, params)
+        return observation, inner, *results, self.env.is_truncated(inner, params), {}
 
     def _cast(self, observation: Tree) -> Tree:
         return jax.tree.map(
@@ -135,6 +154,37 @@ class _FromGymnax:
             self.observations,
             observation,
         )
+
+
+class _Wrapped(_FromGymnax):
+    """A wrapper acts in `reset` and `step`, so those are called. It begins anew in each episode."""
+
+    def _started(self, key: jax.Array, params: object) -> tuple[Tree, Tree, Json]:
+        observation, inner = self.env.reset(key, params)
+        action = self.actions.sample(key)
+        info = jax.eval_shape(lambda: self._stepped(key, inner, action, params)[-1])
+        return observation, inner, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), info)
+
+    def _stepped(self, key: jax.Array, inner: Tree, action: jax.Array, params: object) -> PyTree:
+        _, *results, info = self.env.step(key, inner, action, params)
+        own = {name: value for name, value in info.items() if name not in _GYMNAX_INFO}
+        return info["final_observation"], *results, _strong(own)
+
+
+def _check_wrapped(env: Environment, params: object) -> None:
+    """Its `step` resets, so an episode's last observation has to come from `info`."""
+    key = jax.random.key(0)
+    action = env.action_space(params).sample(key)
+    seen, *results, info = env.step(key, env.reset(key, params)[1], action, params)
+    if len(results) != 4 or "final_observation" not in info:
+        cause = 'must give terminated, truncated and info["final_observation"]'
+    elif not any(results[2:]) and not jax.tree.all(
+        jax.tree.map(np.array_equal, seen, info["final_observation"])
+    ):
+        cause = 'changes the observation, so it must change info["final_observation"] too'
+    else:
+        return
+    raise InputError(f"{type(env).__name__}.step {cause}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -220,7 +270,7 @@ class _ToGymnax(gymnax.environments.environment.Environment):
         return state.terminated
 
     def is_truncated(self, state: _ToGymnaxState, params: _ToGymnaxParams) -> jax.Array:
-        return state.truncated
+        return state.truncated | (state.time >= params.max_steps_in_episode) & ~state.terminated
 
     def observation_space(
         self, params: _ToGymnaxParams | None = None

@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import gymnasium
 import numpy as np
@@ -52,11 +53,52 @@ def test_the_vector_env_resets_in_the_same_step():
     assert not info["final_obs"][0]["pixels"].any() and info["final_info"]["bits_saved"].all()
 
 
+def test_gymnasiums_own_render_modes(monkeypatch):
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    listed, shown = (
+        gymnasium.make("jaxenv/Coding-v0", render_mode=m) for m in ("rgb_array_list", "human")
+    )
+    for env in (listed, shown):
+        env.reset(seed=0)
+        env.step(3)
+    frames = listed.render()
+    assert len(frames) == 2 and shown.window.get_size() == frames[0].shape[1::-1]
+    shown.close()
+    envs = gymnasium.make_vec("jaxenv/Coding-v0", 2, render_mode="rgb_array")
+    envs.reset(seed=[1, 0])
+    envs.step([9, 3])
+    np.testing.assert_array_equal(envs.render()[1], frames[1])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"autoreset_mode": "SameStep"}, "autoreset_mode"),
+        ({"dataset": toys.coding_dataset(), "split": "test"}, "split it yourself"),
+    ],
+)
+def test_a_setting_that_cannot_apply_is_refused(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        gymnasium.make("jaxenv/Coding-v0", **options)
+
+
+@pytest.mark.parametrize(("context", "status"), [("fork", 1), ("spawn", 0)])
+def test_workers_step_or_say_why_they_cannot(context, status, spawn):
+    script = f"""import gymnasium, jaxenv.adapters.gymnasium
+envs = gymnasium.make_vec("jaxenv/Coding-v0", 1, "async", {{"context": "{context}"}})
+envs.reset(seed=0), envs.step([0]), envs.close()"""
+    assert ('"spawn"' in toys.finished(spawn("-c", script), status=status)) == bool(status)
+
+
 @pytest.mark.parametrize("make", [gymnasium.make, gymnasium.make_vec])
-def test_a_copy_plays_on_by_itself(make):
-    env = make("jaxenv/Coding-v0", dataset=toys.coding_dataset())
+@pytest.mark.parametrize("name", ["Coding", "CodingStream", "Coloring"])
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))])
+def test_a_copy_plays_on_by_itself(make, name, copied):
+    data = {"Coding": toys.coding_dataset(), "Coloring": coloring.touching_cells(4, (16, 16), 3)}
+    env = make(f"jaxenv/{name}-v0", dataset=data.get(name))
     env.reset(seed=0)
-    twin, action = copy.deepcopy(env), env.action_space.sample()
+    env.step(action := env.action_space.sample())
+    twin = copied(env)
     toys.same_trees(env.step(action)[:2], twin.step(action)[:2])
     toys.same_trees(env.reset()[0], twin.reset()[0])
 

@@ -10,6 +10,9 @@ from jaxenv import coding, coloring
 from jaxenv.core import InputError, rollout
 
 pytest.importorskip("gymnax")
+import gymnax
+from gymnax import wrappers
+
 from jaxenv.adapters.gymnax import from_gymnax, to_gymnax, with_one_done_flag
 
 KEY = jax.random.key(0)
@@ -41,6 +44,40 @@ def test_a_time_limit_is_not_a_termination(name, truncates):
     steps = rollout(env, lambda key, _: env.action_space(params).sample(key), KEY, params)[1]
     assert (steps.truncated[-1], steps.terminated[-1]) == (truncates, not truncates)
     assert not steps.truncated[:-1].any()
+
+
+def test_wrappers_are_played_and_keep_their_info():
+    inner, params = gymnax.make("CartPole-v1")
+    env, params = from_gymnax(wrappers.LogWrapper(wrappers.StickyActionWrapper(inner, 1.0)), params)
+    left, right = (
+        rollout(env, lambda *_, a=a: a, KEY, params, record=lambda _, step: step)[1] for a in (0, 1)
+    )
+    toys.same_trees(left.observation, right.observation)
+    end = left.terminated.argmax()
+    assert abs(left.observation[end, 2]) > params.theta_threshold_radians  # not the next episode's
+    assert left.info["returned_episode_returns"][end] == left.reward.sum() > 0
+
+
+def test_a_wrapper_that_hides_the_last_observation_is_refused():
+    class Doubled(wrappers.purerl.GymnaxWrapper):
+        def step(self, *given):
+            seen, *rest = self._env.step(*given)
+            return 2 * seen, *rest
+
+    inner, params = gymnax.make("CartPole-v1")
+    for wrapped in (Doubled(inner), with_one_done_flag(inner)):
+        with pytest.raises(InputError, match="final_observation"):
+            from_gymnax(wrapped, params)
+
+
+def test_a_changed_time_limit_is_never_ignored():
+    env, params = to_gymnax(coding, coding.Params(toys.coding_dataset(1, (1, 2))))
+    state = env.reset(KEY, params)[1]
+    limits = (params.replace(max_steps_in_episode=n) for n in (1, 2))
+    assert [env.step(KEY, state, 9, limit)[4] for limit in limits] == [True, False]
+    env, params = from_gymnax("CartPole-v1")
+    with pytest.raises(InputError, match="was 500 and is now 900"):
+        env.max_steps(params.replace(max_steps_in_episode=900))
 
 
 def test_an_unknown_name_gets_the_nearest():
