@@ -11,7 +11,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxenv.core.errors import InputError, first_line, import_extra
+from jaxenv.core.errors import InputError, first_line, import_extra, remark
+from jaxenv.io.color_spaces import in_srgb
 
 _PARAMETER_SETS = (32, 33, 34)  # the NAL types of the VPS, SPS and PPS
 _SRGB = struct.pack(">HHHB", 1, 13, 6, 0)  # primaries, transfer, BT.601's matrix, limited range
@@ -63,11 +64,10 @@ def wrap(
 
 
 def decode(content: bytes) -> np.ndarray:
-    """uint8 (height, width, 3) from any HEIC file."""
+    """uint8 (height, width, 3) in sRGB, from any HEIC file."""
     try:
-        return np.asarray(
-            import_extra("pillow_heif", "build").open_heif(content).to_pillow().convert("RGB")
-        )
+        picture = import_extra("pillow_heif", "build").open_heif(content).to_pillow()
+        return np.asarray(in_srgb(picture.convert("RGB"), picture, remark))
     except (ValueError, EOFError, SyntaxError, RuntimeError, OSError) as error:
         raise InputError(f"not a whole HEIC file ({first_line(error)})") from error
 

@@ -13,6 +13,7 @@ from jaxenv.core.errors import InputError
 Shape = tuple[int, ...]
 Note = Callable[[str], None]
 FRAMES, SPACE, CHANNELS = "PT", "ZYX", "CS"
+COLORS = ("red", "green", "blue")
 _USUAL = {2: ("YX",), 3: ("ZYX", "YXC", "CYX"), 4: ("ZYXC", "CZYX", "ZCYX")}
 _MOST_UNNAMED_CHANNELS = 4
 

@@ -13,7 +13,8 @@ import numpy as np
 from etils import epy
 
 from jaxenv.core.errors import InputError, first_line, import_extra, remark
-from jaxenv.io.color import as_8_bit, in_srgb, white_of
+from jaxenv.io.color_spaces import in_srgb
+from jaxenv.io.depths import as_8_bit, white_of
 from jaxenv.io.files import PathLike, find_files, is_hidden, is_searched
 from jaxenv.io.logs import quiet
 from jaxenv.io.manifest import results_among
@@ -52,7 +53,13 @@ def find_images(
     With `is_result=None`, results count as pictures.
     """
     found: dict[str, Path] = {}
-    for place in map(Path, places):
+    given = list(map(Path, places))
+    # A shell's wildcard names results too.
+    named = {place for place in given if is_result and place.is_file() and is_result(place)}
+    if 0 < len(named) < len(set(given)):
+        remark(f"passed over {len(named):,} results, such as {min(named)}")
+        given = [place for place in given if place not in named]
+    for place in given:
         if not place.exists():
             raise InputError(f"{place}: no such file or folder")
         is_folder = is_searched(place, suffixes)
@@ -155,7 +162,7 @@ def read_rgb(
         if (count := frame_count(stored)) > 1:
             note(f"only the first of its {count} frames is read")
         image, alpha = _upright_bytes(stored, white, note)
-        image = in_srgb(image, stored.info, note)
+        image = in_srgb(image, stored, note)
         return np.asarray(_on(background, image, alpha))
 
 

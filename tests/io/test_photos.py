@@ -10,8 +10,9 @@ import tifffile
 import toys
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, PngImagePlugin
 
+from jaxenv.coding import bitstream
 from jaxenv.coding.build.photos import find_masks, read_mask
 from jaxenv.core import InputError, InputWarning
 from jaxenv.io import images
@@ -30,7 +31,7 @@ def swapped_profile():
     """sRGB with its red and blue primaries exchanged."""
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     profile = profile.replace(b"rXYZ", b"????").replace(b"bXYZ", b"rXYZ").replace(b"????", b"bXYZ")
-    return profile.replace("sRGB".encode("utf-16-be"), "Mine".encode("utf-16-be"))
+    return profile  # which still calls itself sRGB
 
 
 @pytest.mark.parametrize(
@@ -80,11 +81,66 @@ def test_heic_is_read_upright_without_changing_pillow(tmp_path, name, monkeypatc
     assert "HEIF" not in Image.OPEN
 
 
-def test_heic_in_display_p3(tmp_path):
-    """This is sRGB's pure red."""
-    heif = pillow_heif.from_pillow(Image.new("RGB", (64, 64), (234, 51, 35)))
-    heif.save(tmp_path / "a.heic", quality=-1, color_primaries=12, transfer_characteristics=13)
-    near(tmp_path / "a.heic", (255, 0, 0), 5)
+def coded(path, color, primaries, transfer):
+    """A flat picture whose file states its color space by the codes of H.273."""
+    picture = Image.new("RGB", (64, 64), color)
+    if path.suffix == ".heic":
+        codes = {"color_primaries": primaries, "transfer_characteristics": transfer}
+        pillow_heif.from_pillow(picture).save(path, quality=-1, **codes)
+    elif path.suffix == ".avif":
+        codes = {"primaries": primaries, "transfer": transfer}
+        path.write_bytes(imagecodecs.avif_encode(np.asarray(picture), level=99, **codes))
+    else:
+        (chunks := PngImagePlugin.PngInfo()).add(b"cICP", bytes([primaries, transfer, 0, 1]))
+        picture.save(path, pnginfo=chunks, icc_profile=swapped_profile())
+    return path
+
+
+@pytest.mark.parametrize("suffix", ["heic", "avif", "png"])
+@pytest.mark.parametrize(
+    ("stored", "primaries", "transfer", "shown"),
+    [
+        ((234, 51, 35), 12, 13, (255, 0, 0)),  # Display P3
+        ((128, 55, 13), 1, 8, (188, 128, 64)),  # linear
+        ((200, 90, 30), 1, 1, (200, 90, 30)),
+    ],
+)
+def test_coded_color_spaces(tmp_path, suffix, stored, primaries, transfer, shown):
+    near(path := coded(tmp_path / f"a.{suffix}", stored, primaries, transfer), shown, 5)
+    if suffix == "heic":
+        np.testing.assert_array_equal(bitstream.decode(path.read_bytes()), images.read_rgb(path))
+
+
+@pytest.mark.parametrize("suffix", ["heic", "avif", "png"])
+@pytest.mark.parametrize(("transfer", "white", "peak"), [(16, 148, 192), (18, 191, 255)])
+def test_hdr_is_tone_mapped(tmp_path, suffix, transfer, white, peak):
+    """The signals of 203 and 1,000 nits are BT.2408's. Reinhard's curve takes the first to 0.52."""
+    for stored, shown in ((white, 191), (peak, 255)):
+        with pytest.warns(InputWarning, match="tone-mapped"):
+            near(coded(tmp_path / f"a.{suffix}", (stored,) * 3, 9, transfer), (shown,) * 3, 2)
+
+
+@pytest.mark.parametrize("tags", [{0xA001: 0xFFFF, 0xA005: {1: "R03"}}, {0xA001: 2}])
+def test_adobe_rgb_by_exif(tmp_path, tags):
+    (exif := Image.Exif())[0x8769] = tags
+    Image.new("RGB", (16, 16), (190, 90, 60)).save(tmp_path / "a.jpg", quality=99, exif=exif)
+    near(tmp_path / "a.jpg", (217, 90, 56), 1.5)
+
+
+@pytest.mark.parametrize(
+    ("chunks", "shown"),
+    [
+        ({b"gAMA": [100_000]}, (188, 128, 64)),
+        ({b"gAMA": [45_455]}, (128, 55, 13)),
+        ({b"cHRM": [31270, 32900, 15000, 6000, 30000, 60000, 64000, 33000]}, (13, 55, 128)),
+    ],
+)
+def test_a_pngs_gamma_and_chromaticities(tmp_path, chunks, shown):
+    info = PngImagePlugin.PngInfo()
+    for name, numbers in chunks.items():
+        info.add(name, struct.pack(f">{len(numbers)}I", *numbers))
+    Image.new("RGB", (8, 8), (128, 55, 13)).save(tmp_path / "a.png", pnginfo=info)
+    near(tmp_path / "a.png", shown)
 
 
 @pytest.mark.filterwarnings("error")
