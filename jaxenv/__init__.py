@@ -25,7 +25,7 @@ __all__ = [
     "suite",
     "testing",
 ]
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 
 def __getattr__(name: str) -> object:

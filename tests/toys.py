@@ -1,5 +1,6 @@
 """Small made-up data and environments."""
 
+import csv
 import socket
 import time
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from PIL import Image
+from scipy import ndimage
 
 from jaxenv import coding, sequences
 from jaxenv.core import Box, Discrete, TimeStep
@@ -142,3 +144,15 @@ def discs(side=64, radius=8, step=32):
     y, x = np.indices((side, side))
     inside = (y % step - step // 2) ** 2 + (x % step - step // 2) ** 2 <= radius**2
     return ((y // step * (side // step) + x // step + 1) * inside).astype(np.uint16)
+
+
+def table(path):
+    """The rows of a CSV file."""
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def nuclei(labels, ground=100, glow=900):
+    """A uint16 picture of labels, as a fluorescence microscope would take it."""
+    light = ground + ndimage.gaussian_filter(glow * (labels > 0) * 1.0, 1, axes=(-2, -1))
+    return np.uint16(np.clip(light + np.random.RandomState(0).normal(0, 15, labels.shape), 0, None))

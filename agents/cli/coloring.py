@@ -3,37 +3,27 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
-import numpy as np
 import tyro
-from PIL import Image
 from tyro.conf import Positional
 
 from agents import runs
 from agents.cli.common import Output, command, print_outcomes, save_dataset
 from agents.cli.tables import print_table
-from agents.measurements import places, roi_set, table_csv
+from agents.segmentation import folders
 from agents.segmentation.segmenter import Segmenter
-from agents.segmentation.summaries import OBJECTS, PREVIEW, TABLE, png, preview, write_summaries
+from agents.segmentation.summaries import TABLE
 from agents.training.progress import progress_bar
 from jaxenv import coloring
 from jaxenv.coloring.intensity import Intensity
 from jaxenv.coloring.labels import Splitting
-from jaxenv.coloring.plots import outlined, overlay
 from jaxenv.coloring.stacks import checked_channels
-from jaxenv.core.errors import remark
 from jaxenv.core.types import Json
-from jaxenv.io import manifest, ome, rasters
-from jaxenv.io.batches import Batch, Made, Outcome
-from jaxenv.io.calibration import label_tiff
+from jaxenv.io import manifest
 from jaxenv.io.files import as_path, check_output, write_text
-from jaxenv.io.images import find_images
 
-_LABELS, _OVERLAY, _OUTLINES, _ROIS = "_labels.tif", "_overlay.png", "_outlines.png", "_rois.zip"
-_PICTURES = _LABELS, _OVERLAY, _OUTLINES, PREVIEW
 _INVERT = {"auto": None, "yes": True, "no": False}
 
 
@@ -116,7 +106,7 @@ def segment(
         output: The folder to write to.
         run: A run folder of `jaxenv train coloring`; by default the shipped policy, for
             fluorescent nuclei.
-        diameter: The objects' usual width in pixels; by default it is estimated for each image.
+        diameter: The objects' usual width in pixels; by default like images decide it together.
         anisotropy: A voxel's depth over its width, in place of what the files say.
         invert: Swap dark and bright. auto does it for the shipped policy, where nuclei are dark.
         csv: Also measure each object, into a table for each image and objects.csv for all.
@@ -132,10 +122,7 @@ def segment(
         network: module:Name of your own network, if the run used one.
         agent: The same for your own agent.
     """
-    found = find_images(images, rasters.SUFFIXES, lambda path: path.name.endswith(_PICTURES))
-    sets = ome.sets_among(found.values())
-    found = {name: path for name, path in found.items() if path in sets}
-    names = {path: name for name, path in found.items()}
+    found = folders.images_in(images)
     options: Json = {
         "tile": tile,
         "min_pixels": min_pixels,
@@ -144,66 +131,12 @@ def segment(
     }
     options["channels"] = checked_channels(channels) if channels else None
     options |= {"diameter": diameter, "anisotropy": anisotropy}
-    skipped: dict[str, str] = {}
-
-    def noted(outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
-        for (name, path), outcome in zip(found.items(), outcomes, strict=True):
-            if outcome.status == "skipped":
-                skipped[name] = outcome.line.removeprefix(f"{path}: ")
-            yield outcome
-        results.flush()
-        if written := write_summaries(results, skipped):
-            print(f"All of them are in {', '.join(str(results.folder / name) for name in written)}")
-
-    with manifest.writing(as_path(output), images) as results:
+    asked = {folders.OUTLINES: outlines, TABLE: csv, folders.ROIS: rois}
+    with manifest.writing(as_path(output)) as results:
         segmenter = Segmenter(run and runs.load(run, network=network, agent=agent), **options)
-        csv = csv or results.writer_of(OBJECTS) is not None  # or that would lack the new images
-        optional = [*[_OUTLINES] * outlines, *[TABLE] * csv, *[_ROIS] * rois]
-        batch = Batch(
-            make=lambda path, endings: _labeled(segmenter, names[path], path, image_key, endings),
-            endings=[_LABELS, _OVERLAY, PREVIEW, *optional],
-            settings=options | {"image_key": image_key, "policy": segmenter.run.fingerprint},
-            inputs=lambda path: {other.name: other for other in sets[path] if other.exists()},
-            overwrite=overwrite,
-            workers=1,
-        )
-        print_outcomes(noted(batch.run(found, results)))
-
-
-def _labeled(
-    segmenter: Segmenter, name: str, path: Path, key: str | None, endings: Sequence[str]
-) -> Made:
-    notes: list[str] = []
-
-    def note(message: str) -> None:
-        notes.append(message)
-        remark(message, path)
-
-    series, firsts, rows = [], list[tuple[np.ndarray, np.ndarray]](), list[Json]()
-    for whole, seen in segmenter.read(path, key, note):
-        labels, before = np.empty(seen.frames.shape[:-1], np.int32), len(firsts)
-        for own, place, frame in zip(labels, places(seen), segmenter.frames(seen), strict=True):
-            own[...] = frame.labels
-            firsts += [(frame.picture, own)] * (not place["frame"])
-            warnings = [*dict.fromkeys(notes), *["no objects were found"] * (not frame.diameter)]
-            row = {"file": name, "position": before + place["position"], "frame": place["frame"]}
-            row |= {"count": int(own.max()), "diameter": round(frame.diameter, 1)}
-            row |= {"zoom": round(frame.zoom, 2), "channel": " ".join(seen.channel_names)}
-            rows.append(row | {"warnings": "; ".join(warnings)})
-        series.append((whole, labels.reshape(seen.pixels.shape[:-1])))
-    files: dict[str, Callable[[], bytes]] = {
-        _LABELS: lambda: label_tiff([(n, s.axes, s.calibration) for s, n in series], "jaxenv"),
-        _OVERLAY: lambda: png(Image.fromarray(overlay(*firsts[0]))),
-        _OUTLINES: lambda: png(Image.fromarray(outlined(*firsts[0]))),
-        PREVIEW: lambda: preview(firsts),
-        TABLE: lambda: table_csv(name, series),
-        _ROIS: lambda: roi_set(series),
-    }
-    line = f"{sum(row['count'] for row in rows)} instances"
-    line += f" in {len(rows)} frames" * (len(rows) > 1)
-    if diameters := [row["diameter"] for row in rows if row["count"]]:
-        line += f", about {np.median(diameters):.0f} pixels wide"
-    return Made([files[ending]() for ending in endings], line, rows)
+        settings = options | {"image_key": image_key, "policy": segmenter.run.fingerprint}
+        folder = folders.Folder(segmenter, found, image_key, results, settings)
+        print_outcomes(folder.run([ending for ending in asked if asked[ending]], overwrite))
 
 
 @command("score")

@@ -15,6 +15,7 @@ from jaxenv.core import InputError
 from jaxenv.io.batches import Outcome
 from jaxenv.io.files import as_path
 
+_MOST_NAMED = 20
 Output = Annotated[Path, tyro.conf.arg(aliases=["-o"])]
 
 
@@ -39,12 +40,19 @@ def warn(message: str) -> None:
 def print_outcomes(outcomes: Iterable[Outcome]) -> None:
     """A line for each picture that was written or skipped. It fails at the end if any was."""
     lines = collections.defaultdict(list)
-    for status, line in outcomes:
+    for status, line, _ in outcomes:
         lines[status].append(line)
         if status == "written":
             print(line, flush=True)
         elif status == "skipped":
             warn(f"skipped {line}")
+    for line in lines.pop("summary", ()):
+        print(f"All of them are in {line}")
+    others = list(filter(None, lines.pop("other", ())))
+    for line in others[:_MOST_NAMED]:
+        warn(line)
+    if more := others[_MOST_NAMED:]:
+        warn(f"and likewise {len(more):,} more results")
     count, skipped = sum(map(len, lines.values())), lines["skipped"]
     if kept := lines["kept"]:
         print(f"Kept the results of {len(kept):,} pictures, which are up to date")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import dataclasses
 import io
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,8 +17,8 @@ from agents import hevc, runs
 from agents.cli.common import Output, command, print_outcomes, warn
 from agents.hevc import totals
 from agents.hevc.encoder import DEFAULT_QUALITY, check_target
+from agents.hevc.room import Room
 from agents.hevc.sizes import check_size, default_scale
-from agents.training.progress import progress_bar
 from jaxenv.codec import heic, x265
 from jaxenv.coding import bitstream
 from jaxenv.coding.build.photos import find_masks, read_mask
@@ -66,7 +66,7 @@ def encode(
         run: A run folder of `jaxenv train coding`; by default the shipped policy.
         quality: From 0 to 100; by default 50.
         bpp: Aim for this many bits for each pixel of the original instead.
-        total_size: Or fit all the files into this size, such as 800kB or 2MB, at one price.
+        total_size: Or fit the folder's coded files into this size, such as 2MB, at one price.
         scale: auto picks the size that suits each photo's QPs; or a factor, where 1 keeps the
             size. By default auto, but 1 with --max-side or --masks.
         max_side: Shrink a photo until no side is longer.
@@ -97,20 +97,14 @@ def encode(
         picture = images.read_rgb(path, bit_depth=bit_depth, whites=whites)
         return picture, read_mask(mask_of[path], picture.shape[:2]) if masks else None
 
-    @functools.cache
-    def fitted(total: int) -> dict[Path, hevc.Encoded | InputError]:
-        def coder(path: Path) -> totals.Coder:
-            return encoder.rereading(lambda: encoder.guided(*read(path)), format=format, **sizes)
-
-        with progress_bar("fitting") as report:
-            files = totals.within([*map(coder, found.values())], total, workers, report)
-        return dict(zip(found.values(), files, strict=True))
+    def coder(path: Path) -> totals.Coder:
+        return encoder.rereading(lambda: encoder.guided(*read(path)), format=format, **sizes)
 
     def code(path: Path, endings: Sequence[str]) -> Made:
-        if total_size is None:
+        if room is None:
             picture, mask = read(path)
             encoded = encoder.encode(picture, quality, bpp=bpp, mask=mask, format=format, **sizes)
-        elif isinstance(file := fitted(settings["total_size"])[path], InputError):
+        elif isinstance(file := room.files[path], InputError):
             raise file
         else:
             encoded = file
@@ -124,15 +118,16 @@ def encode(
         mask: Json = {"mask": mask_of[path]} if masks else {}
         return mask | together | ({"whites": whites} if whites and images.is_deep(path) else {})
 
-    with manifest.writing(as_path(output), photos) as results:
+    with manifest.writing(as_path(output)) as results:
         trained = run and runs.load(run, network=network, agent=agent)
         encoder = hevc.Encoder(trained, model, rule=hevc.Rule() if rule else None)
         encoder.block_for(block, is_scaled=False)
         whites = images.whites_near(found.values(), bit_depth)
         for record in results.records:  # the choice stands when the brightest photo is removed
             for dtype, white in record.inputs.get("whites", {}).items():
-                if dtype in whites and not overwrite:
-                    whites[dtype] = max(whites[dtype], white)
+                if white > whites.get(dtype, white) and not overwrite:
+                    whites[dtype] = white
+                    warn(f"{white:g} is kept as white, as for the results in {output}")
         settings = sizes | {
             "bpp": bpp,
             "quality": None if bpp else DEFAULT_QUALITY if quality is None else quality,
@@ -140,10 +135,8 @@ def encode(
             "policy": "rule" if rule else encoder.run.fingerprint,
             "model": "masks" if masks else fingerprint_of(encoder.model),
         }
-        together: Json = {}
-        if total_size is not None:  # each file then depends on every photo
+        if total_size is not None:
             settings |= {"quality": None, "total_size": totals.in_bytes(total_size)}
-            together["photos"] = _hash_of_all([*found.values(), *mask_of.values()])
         if scale == "auto" and not masks:
             height, width = encoder.model.input_size
             warn(
@@ -155,10 +148,15 @@ def encode(
             endings=(f".{format}", _QP_MAP)[: 1 + qp_maps],
             settings=settings,
             inputs=inputs,
-            prepare=functools.partial(fitted, settings["total_size"]) if total_size else None,
             overwrite=overwrite,
             workers=workers,
         )
+        room, together = None, dict[str, object]()
+        if total_size is not None:  # each file then depends on every photo, and on what else stays
+            room = Room(batch, found, results, coder)
+            together = {"photos": _hash_of_all([*found.values(), *mask_of.values()])}
+            together |= {"others": room.taken} if room.taken else {}
+            batch = dataclasses.replace(batch, prepare=lambda: room.files)
         print_outcomes(batch.run(found, results))
 
 
@@ -197,7 +195,7 @@ def decode(
         overwrite=overwrite,
         workers=workers,
     )
-    with manifest.writing(as_path(output), files) as results:
+    with manifest.writing(as_path(output)) as results:
         print_outcomes(batch.run(found, results))
 
 

@@ -80,6 +80,8 @@ class Counterfactual(Agent[coloring.Params, TrainState], GradientSettings):
     """Two superpixels take one color above this mean chance; higher splits more."""
     sure: float = 3.0
     """An object needs one pixel whose first logit is above this."""
+    certain: float = 0.0
+    """Up to three objects in an otherwise empty image need one pixel's first logit above this."""
     test_time_augmentation: bool = auto(False)
     """Play by the mean over the image and its half turn; by default if training flips images."""
 
@@ -91,7 +93,7 @@ class Counterfactual(Agent[coloring.Params, TrainState], GradientSettings):
         Agent.__post_init__(self)
         GradientSettings.__post_init__(self)
         check_positive(num_envs=self.num_envs, widths=min(self.widths, default=0))
-        check_not_negative(pair_weight=self.pair_weight, sure=self.sure)
+        check_not_negative(pair_weight=self.pair_weight, sure=self.sure, certain=self.certain)
         check_fraction(join=self.join)
 
     def defaults(self, params: coloring.Params) -> Json:
@@ -164,7 +166,7 @@ class Counterfactual(Agent[coloring.Params, TrainState], GradientSettings):
 
     def objects(self, logits: np.ndarray, settings: Settings) -> np.ndarray:
         """int32 (*space): a number for each object that an episode colors, from its logits."""
-        return reading.objects(logits, offsets_of(settings), self.join, self.sure)
+        return reading.objects(logits, offsets_of(settings), self.join, self.sure, self.certain)
 
     def task_score(self, policy: Weights, params: coloring.Params) -> float:
         """The accuracy at IoU 0.5; where cells fill the image, 1 less the adapted Rand error."""
@@ -231,7 +233,9 @@ class Counterfactual(Agent[coloring.Params, TrainState], GradientSettings):
         """int32 (batch, *space): the colors that the episodes will end with."""
 
         def colors(logits: jax.Array) -> jax.Array:
-            found = superpixels.objects(logits, offsets_of(settings), self.join, self.sure)
+            found = superpixels.objects(
+                logits, offsets_of(settings), self.join, self.sure, self.certain
+            )
             return superpixels.colored(*found, settings.last_step)
 
         return jax.vmap(colors)(self.logits(policy, images, settings))

@@ -44,16 +44,20 @@ def both_ways(
     return (outputs(network, policy, images) + turned) / 2
 
 
-def objects(logits: np.ndarray, offsets: Offsets, join: float, sure: float) -> np.ndarray:
+def objects(
+    logits: np.ndarray, offsets: Offsets, join: float, sure: float, certain: float
+) -> np.ndarray:
     """int32 (*space): `superpixels.objects`. A 2D image is padded to one of a few squares."""
     sides = space = logits.shape[:-1]
     if len(space) == 2:
         sides = (max(2 ** (max(space) - 1).bit_length(), _SMALLEST_SIDE),) * 2
     edges = [(0, more) for more in np.subtract((*sides, logits.shape[-1]), logits.shape)]
-    found = _objects(np.pad(logits, edges, constant_values=np.nan), offsets, join, sure)
+    found = _objects(np.pad(logits, edges, constant_values=np.nan), offsets, join, sure, certain)
     return np.asarray(found)[tuple(map(slice, space))]
 
 
 @jax.jit(static_argnums=1)
-def _objects(logits: jax.Array, offsets: Offsets, join: float, sure: float) -> jax.Array:
-    return superpixels.objects(logits, offsets, join, sure)[0]
+def _objects(
+    logits: jax.Array, offsets: Offsets, join: float, sure: float, certain: float
+) -> jax.Array:
+    return superpixels.objects(logits, offsets, join, sure, certain)[0]

@@ -23,6 +23,7 @@ _PLATEAU = 0.95  # higher ground is level, or every ripple in it would be a supe
 _LEVELS = 5
 _PIXELS_A_LINK, _FEWEST_LINKS = 8, 2**13
 _ROW, _ROWS_AT_ONCE = 32, 512
+_FEW = 3
 _MOST_PROBES = 16
 _MOST_CODES = 32
 
@@ -55,7 +56,7 @@ def partners(values: jax.Array, offset: Offset, fill: float = 0) -> jax.Array:
 
 
 def objects(
-    logits: jax.Array, offsets: Sequence[Offset], join: float, sure: float
+    logits: jax.Array, offsets: Sequence[Offset], join: float, sure: float, certain: float = 0
 ) -> tuple[jax.Array, Links]:
     """int32 (*space) with a number for each object and 0 for the background, and their links.
 
@@ -65,6 +66,7 @@ def objects(
         offsets: the first ones are a step along each axis.
         join: the mean chance above which two superpixels join.
         sure: an object needs one pixel whose first logit is above this.
+        certain: a few objects that are all alone need one above this, or they are debris.
     """
     first, chances = computed_once((logits[..., 0], jax.nn.sigmoid(jnp.moveaxis(logits, -1, 0))))
     count = min(first.size + 1, max(first.size // _PIXELS_A_LINK, _FEWEST_LINKS), MOST_SUPERPIXELS)
@@ -76,6 +78,7 @@ def objects(
         affinities *= jnp.stack([_unbroken(chances[0], each) for each in offsets])
     groups, links = _joined(_links(basins, affinities, offsets), sizes, join)
     is_kept = jnp.zeros(count, jnp.float32).at[groups].add(sures) > 0
+    is_kept &= (is_kept.sum() > _FEW) | (first > certain).any()
     return jnp.where(is_kept[groups], groups, 0)[basins], links
 
 

@@ -55,10 +55,14 @@ class _Pass(NamedTuple):
 def in_bytes(size: int | str) -> int:
     """A number of bytes, from one such as 50000, "800kB", "2MB" or "1.5GiB"."""
     parts = _SIZE.fullmatch(str(size).strip())
-    if not parts or not float(parts[1]):
+    if not parts or not (parts[2] or float(parts[1]).is_integer()):
+        count = 0
+    else:
+        power = "kmgt".index(parts[2].lower()) + 1 if parts[2] else 0
+        count = int(round(float(parts[1]) * (1024 if parts[3] else 1000) ** power, 3))
+    if not count:
         raise InputError(f"total_size must be like 50000, 800kB, 2MB or 1.5GiB, not {size!r}")
-    power = "kmgt".index(parts[2].lower()) + 1 if parts[2] else 0
-    return int(round(float(parts[1]) * (1024 if parts[3] else 1000) ** power, 3))
+    return count
 
 
 def within(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import csv
+import functools
 import io
 import itertools
 import zipfile
@@ -14,6 +16,7 @@ from etils import epy
 from jaxenv.coloring.stacks import Stack
 from jaxenv.core.errors import import_extra
 from jaxenv.core.types import Json
+from jaxenv.io.axes import COLORS
 
 with epy.lazy_imports():
     from scipy import ndimage
@@ -33,14 +36,16 @@ def measure(stack: Stack, labels: np.ndarray) -> list[Json]:
     Returns:
         Dicts of `position` and `frame`, from 0; `label`; `pixels`; `area`, or `volume`; the
         centroid's `x`, `y` and `z`, where the first pixel's center is 0; `unit`; `mean_0`, `sum_0`,
-        `max_0` and so on, for each channel in the file's own values; `on_border`, 0 or 1; and in
-        2D the `perimeter` of its outer outline, its `eccentricity` and its `solidity`.
+        `max_0` and so on, for each channel in the file's own values; `on_border`, 0 or 1; in 2D
+        the `perimeter` of its outer outline, its `eccentricity` and its `solidity`; and where the
+        file names them, the `scene`, and `channel_0` and so on.
     """
     regionprops = import_extra("skimage.measure", "coloring").regionprops
     size, dims, rows = stack.calibration, stack.dims, []
     spacing, unit = np.array(size.spacing(dims), float), size.unit
     if not (unit and all(size[:dims])):  # then lengths are in widths of a pixel
         spacing, unit = spacing / spacing[-1], "pixel"
+    stains = stack.channel_names or COLORS * stack.is_color
     for where, (frame, found) in zip(places(stack), _frames(stack, labels), strict=True):
         for region in regionprops(found, frame, spacing=spacing):
             row = where | {"label": region.label, "pixels": int(region.num_pixels), "unit": unit}
@@ -51,6 +56,7 @@ def measure(stack: Stack, labels: np.ndarray) -> list[Json]:
                 each = getattr(values, name)(0).tolist()
                 row |= {f"{name}_{k}": value for k, value in enumerate(each)}
             is_inside = min(region.bbox) > 0 and np.less(region.bbox[dims:], found.shape).all()
+            row |= {f"channel_{k}": name for k, name in enumerate(stains) if name}
             row["on_border"] = int(not is_inside)
             if dims == 2:
                 sides = np.diff(outline := _outline(region.image), axis=0, append=outline[:1])
@@ -67,12 +73,43 @@ def table_csv(name: str, series: Series) -> bytes:
         rows += [row | {"position": row["position"] + positions} for row in measure(stack, labels)]
         positions += len(labels) if "P" in stack.axes else 1
     dims = sorted({stack.dims for stack, _ in series})
-    channels = range(max(stack.pixels.shape[-1] for stack, _ in series))
-    mean, *others = ([f"{kind}_{k}" for k in channels] for kind in _INTENSITIES)
     columns = ["file", "position", "frame", "label", "pixels"]
-    columns += [*("area" if n == 2 else "volume" for n in dims), *"xyz"[: dims[-1]], "unit", *mean]
-    columns += [*itertools.chain(*others), "on_border", *_SHAPES * (2 in dims)]
-    return as_csv(columns, (row | {"file": name} for row in rows))
+    columns += [*("area" if n == 2 else "volume" for n in dims), *"xyz"[: dims[-1]], "unit"]
+    rows, channels = by_stain(rows), max(stack.pixels.shape[-1] for stack, _ in series)
+    channels = max([channels, *(int(k[5:]) + 1 for k in keys_of(rows) if k.startswith("mean_"))])
+    columns += [f"{kind}_{k}" for kind in _INTENSITIES for k in range(channels)]
+    columns += ["on_border", *_SHAPES * (2 in dims), *keys_of(rows)]
+    return as_csv(list(dict.fromkeys(columns)), (row | {"file": name} for row in rows))
+
+
+def by_stain(rows: Iterable[Json]) -> list[Json]:
+    """Rows with their channels numbered again, so that each number stands for one stain.
+
+    The first row keeps its numbers. Channels without names are matched in their order.
+    """
+    numbers: dict[tuple[str, int], int] = {}
+
+    @functools.cache
+    def renamed(held: tuple[tuple[str, str], ...]) -> dict[str, str]:
+        new, seen = dict[str, str](), collections.Counter[str]()
+        for old, stain in held:
+            number = numbers.setdefault((stain, seen[stain]), len(numbers))
+            new |= {f"{kind}_{old}": f"{kind}_{number}" for kind in (*_INTENSITIES, "channel")}
+            seen[stain] += 1
+        return new
+
+    def aligned(row: Json) -> Json:
+        row = {name: value for name, value in row.items() if value != ""}
+        own = (name.removeprefix("mean_") for name in row if name.startswith("mean_"))
+        new = renamed(tuple((k, row.get(f"channel_{k}", "").casefold()) for k in own))
+        return {new.get(name, name): value for name, value in row.items()}
+
+    return list(map(aligned, rows))
+
+
+def keys_of(rows: Iterable[Iterable[str]]) -> list[str]:
+    """Every column of some rows, in the order of their first use."""
+    return list(dict.fromkeys(itertools.chain.from_iterable(rows)))
 
 
 def as_csv(columns: Sequence[str], rows: Iterable[Json]) -> bytes:
@@ -123,10 +160,11 @@ def _frames(stack: Stack, labels: np.ndarray) -> Iterator[tuple[np.ndarray, np.n
 
 
 def places(stack: Stack) -> Iterator[Json]:
-    """The `position` and `frame` of each of a stack's frames."""
+    """The `position`, `frame` and any `scene` of each of a stack's frames."""
     sides = dict(zip(stack.axes, stack.pixels.shape, strict=False))
     for position, frame in np.ndindex(sides.get("P", 1), sides.get("T", 1)):
-        yield {"position": position, "frame": frame}
+        scene = {"scene": stack.position_names[position]} if stack.position_names else {}
+        yield {"position": position, "frame": frame} | scene
 
 
 def _cell(value: str | float) -> str | float:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,24 +17,26 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from agents import runs
+from agents.segmentation.views import LADDER, Evidence, Reading, Sizes, Survey, View, decided
 from agents.tasks.coloring import ColoringTask
 from agents.tasks.tiling import Reader, joined_slices, tiled_instances
-from jaxenv.coloring.intensity import as_bytes, has_dark_objects
+from jaxenv.coloring.intensity import as_bytes
 from jaxenv.coloring.metrics import without_small
-from jaxenv.coloring.objects import typical_diameter
+from jaxenv.coloring.objects import diameters, weighted_median
 from jaxenv.coloring.rescaling import rescaled, resized_labels
 from jaxenv.coloring.stacks import Channels, Stack, image_stack
 from jaxenv.core.errors import InputError, check_positive, naming, remark
 from jaxenv.io.axes import Note
 from jaxenv.io.files import PathLike
-from jaxenv.io.rasters import from_array, read_rasters
+from jaxenv.io.raster import from_array
+from jaxenv.io.rasters import read_rasters
 
 _LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
 _LARGEST_ZOOM = 8
 _CLOSE_ENOUGH = 0.1
-_MOST_PASSES = 3
-_NEAR = 1.5  # training changes the scale by about this much
-_LARGEST_ESTIMATE = 2.0  # so that a field of specks is not blown up
+_SURVEYED_FRAMES, _SURVEYED_PIXELS = 16, 2**21
+_WINDOWS = {2: 1024, 3: 128}
+_SMALLEST_SIDE = 16
 _NUCLEAR = re.compile(
     r"dapi|hoechst|\bh33\d{3}|draq|sytox|to-?pro|propidium|h2b|nucblue|\bdna\b|\bnucle(i|us|ar)",
     re.IGNORECASE,
@@ -66,12 +69,12 @@ def segment(
         axes: such as "TYX" or "CYX", in place of what the file says.
         channels: which to read, by name or counted from 0; by default those that the run was
             trained on, or for the shipped policy the one that is named for a nuclear stain.
-        diameter: the objects' usual width in pixels; by default it is estimated for each frame. The
-            image is rescaled so that they look as large as in training.
+        diameter: the objects' usual width in pixels; by default it is estimated, once for all
+            frames. The image is rescaled so that they look as large as in training.
         anisotropy: a voxel's depth over its width, in place of what the file says. A volume is
             rescaled to the proportions of the run's.
-        invert: swap dark and bright. By default that is done for the shipped policy, where the
-            nuclei are dark on a bright ground.
+        invert: swap dark and bright. By default that is done for the shipped policy, if it finds
+            far more nuclei that way.
 
     Returns:
         int32 (*frames, *space): instances from 1 in each frame, and 0 for background.
@@ -82,7 +85,9 @@ def segment(
         raise InputError(
             f"{image!s}: its positions differ in size; pass each of coloring.read_stacks"
         )
-    return np.reshape([frame.labels for frame in segmenter.frames(stack)], stack.pixels.shape[:-1])
+    note = functools.partial(remark, place=_name_of(image))
+    labels = [frame.labels for frame in segmenter.frames(stack, note)]
+    return np.reshape(labels, stack.pixels.shape[:-1])
 
 
 class Found(NamedTuple):
@@ -122,7 +127,8 @@ class Segmenter:
         self._min_pixels, self._anisotropy, self._zoom = min_pixels, anisotropy, 0.0
         is_shipped = self.run.fingerprint == runs.shipped("coloring").fingerprint if run else True
         self._invert, self._is_shipped = invert if is_shipped else bool(invert), is_shipped
-        self._color = Reader(task.inference_params, self.run.agent, self.run.policy).colors
+        self._reader = Reader(task.inference_params, self.run.agent, self.run.policy)
+        self._sizes = Sizes(*task.image_diameters) if task.image_diameters else None
         if tile is not None:
             check_positive(tile=tile)
         if anisotropy is not None:
@@ -141,7 +147,7 @@ class Segmenter:
     ) -> list[tuple[Stack, Stack]]:
         """The stacks of a file or an array: whole, and with the channels that the agent reads."""
         task, is_file = self.task, isinstance(image, str | os.PathLike)
-        name = image if is_file else "the image"
+        name = _name_of(image)
         note = note or functools.partial(remark, place=name)
         count = task.image_channels if self._channels is None and not task.channels else None
         rasters = read_rasters(Path(str(image)), note, key=key) if is_file else []
@@ -153,8 +159,17 @@ class Segmenter:
             else:  # an array's axes are the caller's own
                 raster = from_array(np.asarray(image))
                 stacks = [image_stack(raster, self._axes, lambda _: None, task.image_axes, count)]
-            seen = [self._bright(self._suited(stack, note), note) for stack in stacks]
-            return list(zip(map(self._calibrated, stacks), seen, strict=True))
+            pairs, refusals = [], []
+            for stack in stacks:
+                try:
+                    pairs.append((self._calibrated(stack), self._suited(stack, note)))
+                except InputError as error:
+                    refusals.append((" ".join(stack.position_names[:1]), error))
+            if not pairs:
+                raise refusals[0][1]
+        for series, cause in refusals:
+            note(f"its series {series}".strip() + f" is left out: {cause}")
+        return pairs
 
     def picture(self, frame: np.ndarray) -> np.ndarray:
         """uint8 (*space, channels): what the agent sees of one of a stack's frames."""
@@ -166,65 +181,77 @@ class Segmenter:
                 frame = frame @ _LUMA
         return np.broadcast_to(as_bytes(frame, rule), (*frame.shape[:-1], wanted))
 
-    def frames(self, stack: Stack) -> Iterator[Found]:
-        """The result for each frame of a stack from `read`.
+    @property
+    def guesses(self) -> bool:
+        """Whether the polarity or the size is left to the policy."""
+        return bool(self._sizes) and (self._invert is None or not self._zoom)
 
-        Without a diameter, a frame is read again at another size while the objects that were found
-        are larger or smaller than those of nearly all the training images.
-        """
-        for picture in map(self.picture, stack.frames):
-            found = self._at(self._zoom or 1, picture, stack)
-            for _ in range(0 if self._zoom else _MOST_PASSES - 1):
-                if (zoom := self._better_zoom(found)) is None:
-                    break
-                again = self._at(zoom, picture, stack)
-                if not again.diameter:
-                    break
-                found = again
-            yield found
+    def survey(self, stack: Stack) -> Survey:
+        """What the policy finds in a sample of a stack from `read`, in each view that is open."""
+        size = stack.calibration
+        kind = repr(
+            (stack.frames.shape[1:], stack.pixels.dtype.name, size[:4], stack.channel_names)
+        )
+        if not (self.guesses and (sizes := self._sizes)):
+            return Survey(kind, Evidence(), Evidence())
+        samples = _samples(stack, self.task.image_axes)
 
-    def _at(self, zoom: float, picture: np.ndarray, stack: Stack) -> Found:
-        task, space = self.task, picture.shape[:-1]
-        is_sliced = stack.dims > task.image_axes
+        shortest = min(samples[0].shape[-3:-1])
+        zooms = [zoom for zoom in LADDER if zoom == 1 or zoom * shortest >= _SMALLEST_SIDE]
+        zooms = [self._zoom, self._zoom / 2] if self._zoom else zooms
+
+        def best(inverted: bool) -> Evidence:
+            if self._invert not in (None, inverted):
+                return Evidence()
+            pictures = (self.picture(_inverse(each) if inverted else each) for each in samples)
+            glance = self._reader.glance
+            return sizes.evidence(
+                zooms, [[self._at(z, p, stack, glance) for z in zooms] for p in pictures]
+            )
+
+        return Survey(kind, best(False), best(True))
+
+    def views(self, surveys: Sequence[Survey]) -> list[View]:
+        """How to show each of the stacks that these surveys are of."""
+        return [
+            View(
+                inverted if self._invert is None else self._invert,
+                self._zoom or (self._sizes.zoom_for(diameter) if self._sizes else 1),
+            )
+            for inverted, diameter in decided(surveys)
+        ]
+
+    def frames(self, stack: Stack, note: Note, view: View | None = None) -> Iterator[Found]:
+        """The result for each frame of a stack from `read`. By default it decides its own view."""
+        inverted, zoom = view or self.views([self.survey(stack)])[0]
+        if inverted and self._invert is None:
+            note("its nuclei are dark on a bright ground, so it is inverted; --invert changes that")
+        for picture in map(self.picture, _inverse(stack.frames) if inverted else stack.frames):
+            labels, widths = self._at(zoom, picture, stack, self._reader.colors)
+            yield Found(picture, labels, weighted_median(widths), zoom)
+
+    def _at(
+        self,
+        zoom: float,
+        picture: np.ndarray,
+        stack: Stack,
+        color: Callable[[np.ndarray], np.ndarray],
+    ) -> Reading:
+        """Where a volume is read in slices, the diameters are those in the slices."""
+        task, least = self.task, self._min_pixels
         zooms = zoom * np.array([self._deeper(stack), 1, 1])[-task.image_axes :]
-        least = self._min_pixels
         least = round(task.smallest / zooms.prod()) if least is None else least
 
         def instances(part: np.ndarray) -> np.ndarray:
-            found = tiled_instances(rescaled(part, zooms * task.zoom), self._color, self._tile)
+            found = tiled_instances(rescaled(part, zooms * task.zoom), color, self._tile)
             return without_small(resized_labels(found, part.shape[:-1]), least)
 
-        if not is_sliced:
-            labels = instances(picture)
-            depth = (task.anisotropy or 1) * zooms[0] / zoom if len(space) == 3 else 1
-            return Found(picture, labels, typical_diameter(labels, depth), zoom)
-        slices = list(map(instances, picture))
-        apart = np.cumsum([0, *(each.max() for each in slices[:-1])])
-        in_a_row = np.hstack(
-            [(each > 0) * (each + n) for each, n in zip(slices, apart, strict=True)]
-        )
-        labels = without_small(joined_slices(slices), 1)
-        return Found(picture, labels, typical_diameter(in_a_row), zoom)
-
-    def _better_zoom(self, found: Found) -> float | None:
-        """None where the objects looked as in training, or the run did not note their sizes."""
-        if not (self.task.image_diameters and found.diameter):
-            return None
-        low, usual, high = self.task.image_diameters
-        if min(low, usual / _NEAR) <= found.diameter * found.zoom <= max(high, usual * _NEAR):
-            return None
-        zoom = min(usual / found.diameter, _LARGEST_ESTIMATE)
-        return zoom if abs(math.log(zoom / found.zoom)) > _CLOSE_ENOUGH else None
-
-    def _bright(self, stack: Stack, note: Note) -> Stack:
-        """The stack with its objects brighter than their ground. Its first frame decides."""
-        if self._invert is None and has_dark_objects(stack.frames[0]):
-            note("its nuclei are dark on a bright ground, so it is inverted; --invert changes that")
-        elif not self._invert:
-            return stack
-        pixels = stack.pixels
-        inverted = pixels.max() - pixels if pixels.dtype.kind == "f" else ~pixels
-        return dataclasses.replace(stack, pixels=inverted)
+        if picture.ndim - 1 > task.image_axes:
+            slices = list(map(instances, picture))
+            widths = np.hstack([*map(diameters, slices)])
+            return Reading(without_small(joined_slices(slices), 1), widths)
+        depth = (task.anisotropy or 1) * zooms[0] / zoom if task.image_axes == 3 else 1
+        return Reading(labels := instances(picture), diameters(labels, depth))
 
     def _calibrated(self, stack: Stack) -> Stack:
         if self._anisotropy is None:
@@ -245,10 +272,10 @@ class Segmenter:
             raise InputError(f"{self.run.label} was trained in 3D, but this is 2D{flag}")
         if chosen is None and task.channels:
             with contextlib.suppress(InputError):  # then the file holds only those
-                chosen = list(map(stack.channel_index, task.channels))
-        stains = [k for k, name in enumerate(stack.channel_names) if _NUCLEAR.search(name)]
+                chosen = [k for each in task.channels for k in stack.channel_indices(each)]
+        stains = [k for k, name in enumerate(stack.channel_titles) if _NUCLEAR.search(name)]
         if chosen is None and self._is_shipped and len(stack.channel_names) > len(stains) == 1:
-            chosen, stain = stains, stack.channel_names[stains[0]]
+            chosen, stain = stains, stack.channel_titles[stains[0]]
             note(f"its channel {stain} is read, as a nuclear stain; --channels changes that")
         stack = stack.with_channels(chosen, note)
         count, wanted = stack.pixels.shape[-1], task.image_channels
@@ -267,3 +294,25 @@ class Segmenter:
                 f"--channels{listed}"
             )
         return stack
+
+
+def _name_of(image: object) -> object:
+    return image if isinstance(image, str | os.PathLike) else "the image"
+
+
+def _inverse(pixels: np.ndarray) -> np.ndarray:
+    return pixels.max() - pixels if pixels.dtype.kind == "f" else ~pixels
+
+
+def _samples(stack: Stack, dims: int) -> list[np.ndarray]:
+    """From frames that are spread evenly, the window or the slice whose values vary most."""
+    space = stack.frames.shape[1:-1]
+    sides = np.minimum(space, [1] * (stack.dims - dims) + [_WINDOWS[dims]] * dims)
+    starts = (
+        np.linspace(0, n - k, -(-n // k), dtype=int) for n, k in zip(space, sides, strict=True)
+    )
+    windows = [tuple(map(slice, at, at + sides)) for at in itertools.product(*starts)]
+    count = min(len(stack.frames), _SURVEYED_FRAMES, max(_SURVEYED_PIXELS // sides.prod(), 2))
+    frames = (stack.frames[i] for i in np.linspace(0, len(stack.frames) - 1, count, dtype=int))
+    chosen = (max((frame[window] for window in windows), key=np.std) for frame in frames)
+    return [each.reshape(*sides[-dims:], -1) for each in chosen]

@@ -4,22 +4,36 @@ from __future__ import annotations
 
 import csv
 import io
+import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from agents.measurements import as_csv
+from agents.measurements import as_csv, by_stain, keys_of
 from jaxenv.coloring.plots import outlined
 from jaxenv.coloring.rescaling import resized_labels
 from jaxenv.core.errors import InputError, printable
 from jaxenv.core.types import Json
-from jaxenv.io.manifest import Manifest, Record
+from jaxenv.io.manifest import Manifest
 
 PREVIEW, TABLE = "_preview.png", "_objects.csv"
 IMAGES, OBJECTS = "images.csv", "objects.csv"
-_COLUMNS = ("file", "position", "frame", "count", "diameter", "zoom", "channel", "warnings")
+_COLUMNS = (
+    "file",
+    "position",
+    "frame",
+    "count",
+    "diameter",
+    "zoom",
+    "channel",
+    "warnings",
+    "scene",
+)
+SHEET = re.compile(r"contact_sheet(_\d+)?\.png")
 _SIDE, _CAPTION, _GAP = 256, 16, 4
 _MOST_ON_A_SHEET = 400
 _LETTERS = 44
@@ -44,26 +58,27 @@ def png(picture: Image.Image) -> bytes:
     return file.getvalue()
 
 
-def write_summaries(results: Manifest, skipped: Mapping[str, str]) -> list[str]:
-    """Bring them up to date with every result in the folder, and give their names.
+class Entry(NamedTuple):
+    """One image: its rows of `images.csv`, and the files of its preview and its objects."""
 
-    Args:
-        results: whose records hold a row for each frame as their `facts`.
-        skipped: by name, why an image has no result now.
-    """
-    found = [r for r in results.records if r.facts and (results.folder / r.name).exists()]
-    found.sort(key=lambda record: record.facts[0]["file"])
-    if not found:
-        return []
-    rows = [row for record in found for row in record.facts]
-    rows += [{"file": name, "warnings": f"skipped: {cause}"} for name, cause in skipped.items()]
-    files = {IMAGES: as_csv(_COLUMNS, rows)}
-    if tables := [table for record in found for table in _held(results, record, TABLE)]:
+    rows: Sequence[Json]
+    preview: bytes | None = None
+    table: bytes | None = None
+
+
+def write_summaries(results: Manifest, entries: Iterable[Entry]) -> list[str]:
+    """Bring them up to date, and give their names."""
+    entries = sorted(entries, key=lambda entry: entry.rows[0]["file"])
+    files = {IMAGES: as_csv(_COLUMNS, [row for entry in entries for row in entry.rows])}
+    if tables := [entry.table for entry in entries if entry.table]:
         files[OBJECTS] = _joined(tables)
-    cells = [cell for record in found for cell in _cells(results, record)]
+    cells = [cell for entry in entries for cell in _cells(entry)]
     for page, start in enumerate(range(0, len(cells), _MOST_ON_A_SHEET), 1):
         name = "contact_sheet.png" if page == 1 else f"contact_sheet_{page}.png"
         files[name] = _sheet(cells[start : start + _MOST_ON_A_SHEET])
+    for record in results.records:
+        if (record.name == OBJECTS or SHEET.fullmatch(record.name)) and record.name not in files:
+            results.remove(record)
     foreign = list(filter(results.is_foreign, files))
     for name, content in files.items():
         path = results.folder / name
@@ -77,28 +92,22 @@ def write_summaries(results: Manifest, skipped: Mapping[str, str]) -> list[str]:
     return list(files)
 
 
-def _held(results: Manifest, record: Record, ending: str) -> Iterator[bytes]:
-    """A result's file of that ending, unless it has none or that was changed."""
-    for name in record.files:
-        if name.endswith(ending) and results.writer_of(name):
-            yield (results.folder / name).read_bytes()
-
-
 def _joined(tables: Sequence[bytes]) -> bytes:
     """One table with every column of the others. Their text is already safe for a spreadsheet."""
     readers = [csv.DictReader(io.StringIO(table.decode("utf-8-sig"), "")) for table in tables]
-    columns = dict.fromkeys(column for reader in readers for column in reader.fieldnames or ())
-    writer = csv.DictWriter(text := io.StringIO(), columns)
+    rows = by_stain(itertools.chain(*readers))
+    writer = csv.DictWriter(
+        text := io.StringIO(), keys_of([*(r.fieldnames or () for r in readers), *rows])
+    )
     writer.writeheader()
-    for reader in readers:
-        writer.writerows(reader)
+    writer.writerows(rows)
     return text.getvalue().encode("utf-8-sig")
 
 
-def _cells(results: Manifest, record: Record) -> Iterator[tuple[Json, bytes, int]]:
+def _cells(entry: Entry) -> Iterator[tuple[Json, bytes, int]]:
     """For each position: its first frame's row, the file of its preview, and its place there."""
-    firsts = [row for row in record.facts if not row["frame"]]
-    for strip in _held(results, record, PREVIEW):
+    if strip := entry.preview:
+        firsts = (row for row in entry.rows if not row["frame"])
         yield from ((row, strip, place) for place, row in enumerate(firsts))
 
 
@@ -108,7 +117,8 @@ def _sheet(cells: Sequence[tuple[Json, bytes, int]]) -> bytes:
     draw, strips = ImageDraw.Draw(sheet), {s: Image.open(io.BytesIO(s)) for _, s, _ in cells}
     for number, (row, strip, place) in enumerate(cells):
         left, top = number % columns * width, number // columns * height
-        where = f", position {row['position']}" * (strips[strip].height > _SIDE)
+        scene = row.get("scene") or f"position {row['position']}"
+        where = f", {scene}" * (strips[strip].height > _SIDE)
         caption = printable(f"{row['file']}{where}: {row['count']}").replace("\n", " ")
         draw.text((left, top + 2), caption[-_LETTERS:], "firebrick" if row["warnings"] else "black")
         square = strips[strip].crop((0, place * _SIDE, _SIDE, (place + 1) * _SIDE))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable
@@ -49,6 +50,20 @@ class Reader(NamedTuple):
         if not isinstance(self.agent, Counterfactual):
             return _cut(_play(self.agent, self.policy, params), picture)
         return self.agent.objects(_cut(self._logits(padded, params), picture), params.settings)
+
+    def glance(self, picture: np.ndarray) -> np.ndarray:
+        """`colors` for a first look, at a size where the policy may be certain of nothing.
+
+        It reads the picture once, and in 2D padded to one of a few squares.
+        """
+        reader, space = self, picture.shape[:-1]
+        if isinstance(self.agent, Counterfactual):
+            reader = self._replace(
+                agent=dataclasses.replace(self.agent, test_time_augmentation=False, certain=0.0)
+            )
+        side = max(2 ** (max(space) - 1).bit_length(), 2 * _GRID)
+        edges = [(0, (side - own) * (len(space) == 2)) for own in space]
+        return _cut(reader.colors(np.pad(picture, [*edges, (0, 0)], mode="symmetric")), picture)
 
     def logits(self, picture: np.ndarray) -> np.ndarray:
         """float32 (*space, outputs), of a `Counterfactual` agent."""

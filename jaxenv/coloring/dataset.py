@@ -23,7 +23,7 @@ from jaxenv.io import datafile
 from jaxenv.io.axes import Note
 from jaxenv.io.datafile import RAGGED, Header, Indices
 from jaxenv.io.files import PathLike
-from jaxenv.io.rasters import Raster, from_array
+from jaxenv.io.raster import Raster, from_array
 from jaxenv.io.splits import split_indices
 
 KIND = "coloring"

@@ -23,7 +23,8 @@ from jaxenv.core.errors import InputError, Remarks, check_choice, naming, remark
 from jaxenv.io.axes import Note, checked_axes
 from jaxenv.io.files import PathLike
 from jaxenv.io.images import JPEG
-from jaxenv.io.rasters import Raster, read_rasters
+from jaxenv.io.raster import Raster
+from jaxenv.io.rasters import read_rasters
 from jaxenv.io.workers import Progress, in_parallel
 
 _LOSSY = (*JPEG, ".heic", ".heif", ".hif")
@@ -157,6 +158,8 @@ def _label_rasters(pair: Pair, key: str | None, note: Note) -> list[Raster]:
     joined = None
     for number, path in enumerate(pair.labels, 1):
         ids = read_labels(path)
+        with naming(path):
+            ids = labeling.sharpened(*labeling.numbered(ids), note)[0]
         joined = np.zeros(ids.shape, np.uint32) if joined is None else joined
         inside = ids > 0
         if ids.shape != joined.shape:

@@ -39,24 +39,6 @@ def as_bytes(image: np.ndarray, intensity: str) -> np.ndarray:
     return np.stack([_normalized(channel) for channel in channels], -1)
 
 
-def has_dark_objects(image: np.ndarray) -> bool:
-    """Whether a 2D image (height, width, channels) shows compact dark objects on a bright ground.
-
-    The gaps between crowded bright objects are dark too, but they are not compact.
-    """
-    gray = image.mean(-1, np.float32)
-    if gray.size < _FEWEST_PIXELS or min(gray.shape) < _BLOCK or not np.isfinite(gray).all():
-        return False
-    blocks = _block_medians(gray)
-    field = ~_drawn(gray, blocks)
-    ground, (low, high) = np.median(blocks[field]), np.percentile(blocks[field], (0.2, 99.8))
-    if ground - low < max(_STANDS_OUT * _noise(gray), 1.5 * (high - ground)):
-        return False
-    pieces = ndimage.label((blocks < (ground + low) / 2) & field)[0]
-    boxes = sum(pieces[box].size for box in ndimage.find_objects(pieces))
-    return bool(np.count_nonzero(pieces) > boxes / 2)
-
-
 def _normalized(channel: np.ndarray) -> np.ndarray:
     """uint8 (*space): one channel, from its 1st to its 99.8th percentile.
 

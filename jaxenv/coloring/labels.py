@@ -19,6 +19,7 @@ Splitting = Literal["auto", "split", "keep"]
 Numbered = tuple[np.ndarray, np.ndarray]
 _MOST_CLASSES = 3
 _MOST_PIECES = 5  # of one instance, such as a leaf that others cover in part
+_FALSE_IDS = 0.7  # the least share of a blurred mask's values that cover no area
 _CRUMB = 10  # a piece under a tenth of its value's largest does not count
 
 
@@ -28,7 +29,7 @@ def ids_of(stack: Stack, palette: np.ndarray | None = None) -> np.ndarray:
     if pixels.shape[-1] in (2, 4):
         if not stack.alpha and pixels.shape[-1] == 2:
             raise InputError("labels must have one channel, or be RGB")
-        pixels = pixels[..., :-1] * (pixels[..., -1:] > 0)
+        pixels = pixels[..., :-1] * (pixels[..., -1:] > pixels[..., -1].max() / 2)
     if (pixels == pixels[..., :1]).all():
         ids = pixels[..., 0]
         return _with_black_as_zero(ids, palette) if palette is not None else ids
@@ -64,11 +65,38 @@ def as_instances(frames: Sequence[Numbered], splitting: Splitting, note: Note) -
     check_choice("labels", splitting, ("auto", "split", "keep"))
     if splitting == "keep":
         return list(frames)
+    frames = [sharpened(*frame, note) for frame in frames]
     values = np.unique(np.concatenate([ids[1:] for _, ids in frames]))
     if splitting == "auto" and 1 < len(values) <= _MOST_CLASSES:
         return [_of_classes(*frame, note) for frame in frames]
     is_split = splitting == "split" or len(values) == 1
     return [_split(*frame, note) if is_split else frame for frame in frames]
+
+
+def sharpened(numbers: np.ndarray, ids: np.ndarray, note: Note) -> Numbered:
+    """`numbered` labels without the false ids that resizing or a soft brush leaves at edges.
+
+    Such ids cover no area of their own, and lie beside higher ones.
+    """
+    if len(ids) <= 1 + _MOST_CLASSES:
+        return numbers, ids
+    highest = ndimage.maximum_filter(numbers, 3, axes=(-2, -1))
+    is_inner = ndimage.minimum_filter(numbers, 3, axes=(-2, -1)) == highest
+    inner = np.bincount(numbers[is_inner], minlength=len(ids))[1:]
+    is_fringe = np.append(False, inner == 0)[numbers]
+    if (
+        np.mean(inner == 0) < _FALSE_IDS
+        or np.mean(highest[is_fringe] > numbers[is_fringe]) < 0.5
+        or inner.sum() < np.count_nonzero(numbers) / 50
+    ):
+        return numbers, ids
+    if inner[(ids[1:] > 0.05 * ids[-1]) & (ids[1:] < 0.95 * ids[-1])].sum() > inner.sum() / 10:
+        raise InputError(
+            "its edges are blurred into false ids; resize labels by the nearest pixel, or pass "
+            "--labels keep"
+        )
+    note("its edges are soft, so it is cut at half of its brightest value")
+    return numbered((ids > ids[-1] / 2)[numbers])
 
 
 def _of_classes(numbers: np.ndarray, ids: np.ndarray, note: Note) -> Numbered:

@@ -17,7 +17,8 @@ from jaxenv.io.rasters import HDF5, SUFFIXES
 _SUBFOLDERS = (("a", "b"), ("images", "masks"), ("images", "labels"))
 _IMAGE, _LABEL = "img|image|raw|rgb", "cp_masks|masks|mask|labels|label|gt|seg"
 _ENDS_IN_LABEL = re.compile(rf"[-_ ](?:{_LABEL})$")
-_CELLPOSE_EXTRAS = re.compile(r"_(?:flows|dp|outlines|cp_output|overlay|preview)$")
+# The pictures that Cellpose and `segment` write beside their labels.
+_EXTRAS = re.compile(r"_(?:flows|dp|outlines|cp_output|overlay|preview)$|^contact_sheet(_\d+)?$")
 
 
 class Pair(NamedTuple):
@@ -83,7 +84,7 @@ def _files(folder: Path) -> list[Path]:
 
 def _label_files(folder: Path) -> list[Path]:
     """Those that are named as labels, if any are; the rest are then images or overlays."""
-    files = [path for path in _files(folder) if not _CELLPOSE_EXTRAS.search(_stem(path))]
+    files = [path for path in _files(folder) if not _EXTRAS.search(_stem(path))]
     return [path for path in files if _ENDS_IN_LABEL.search(_stem(path))] or files
 
 
@@ -153,7 +154,7 @@ def _field(place: Path, folder: Path, files: list[Path]) -> Pair:
 
 def _side_by_side(place: Path, files: list[Path], labels: set[Path]) -> list[Pair]:
     """Cellpose's layout. Masks that a person made win over those that Cellpose did."""
-    files = [path for path in files if not _CELLPOSE_EXTRAS.search(_stem(path))]
+    files = [path for path in files if not _EXTRAS.search(_stem(path))]
     made = {path for path in labels if _stem(path).endswith("_cp_masks")}
     if made and made != labels:
         remark(f"passed over {len(made)} of Cellpose's own results, such as {min(made)}")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 from etils import epy
+from numpy.typing import ArrayLike
 
 from jaxenv.coloring.dataset import Dataset
 from jaxenv.coloring.metrics import shared_pixels
@@ -105,7 +106,7 @@ def measure_objects(dataset: Dataset) -> Objects:
     areas = np.concatenate([np.bincount(each.ravel())[1:] for each in labels])
     pixels, dims = float(np.median(areas[areas > 0])), labels[0].ndim
     anisotropy = float(dataset.provenance.get("anisotropy") or 1)
-    diameter = _diameter(pixels * anisotropy, dims)
+    diameter = float(_diameter(pixels * anisotropy, dims))
     typical = [typical_diameter(each, anisotropy) for each in labels]
     # Enlarging an image costs more than shrinking it, and helps only well below what was seen.
     usual = tuple((np.percentile(typical, (2, 50, 90)) * [0.9, 1, 1]).round(1).tolist())
@@ -117,21 +118,29 @@ def measure_objects(dataset: Dataset) -> Objects:
     return Objects(pixels, round(diameter, 1), crowding, is_thin, anisotropy, dims, usual)
 
 
+def diameters(labels: np.ndarray, anisotropy: float = 1) -> np.ndarray:
+    """float (objects,): that of a disc or a ball of each one's size."""
+    areas = np.bincount(labels.ravel())[1:]
+    return _diameter(areas[areas > 0] * anisotropy, labels.ndim)
+
+
 def typical_diameter(labels: np.ndarray, anisotropy: float = 1) -> float:
-    """The median object's, weighted by area so that specks do not count; 0 with no object.
+    """The median of the objects' diameters, weighted by them; 0 with no object.
 
-    The largest twentieth weigh no more than the next, as one of them may be a whole tissue.
+    So neither many specks decide it, nor one clump.
     """
-    areas = np.sort(np.bincount(labels.ravel())[1:])
-    if not (areas := areas[areas > 0]).size:
-        return 0.0
-    weights = np.minimum(areas, areas[-1 - len(areas) // 20]).cumsum()
-    return _diameter(areas[np.searchsorted(weights, weights[-1] / 2)] * anisotropy, labels.ndim)
+    return weighted_median(diameters(labels, anisotropy))
 
 
-def _diameter(size: float, dims: int) -> float:
-    """Of a disc or a ball."""
-    return float(size * (4 if dims == 2 else 6) / math.pi) ** (1 / dims)
+def weighted_median(values: np.ndarray, weights: np.ndarray | None = None) -> float:
+    """By default each value is its own weight; 0 with no values."""
+    order = np.argsort(values)
+    totals = (values if weights is None else weights)[order].cumsum()
+    return float(values[order][np.searchsorted(totals, totals[-1] / 2)]) if len(values) else 0.0
+
+
+def _diameter(size: ArrayLike, dims: int) -> np.ndarray:
+    return np.multiply(size, (4 if dims == 2 else 6) / math.pi) ** (1 / dims)
 
 
 def crop_capacity(index: Index, size: Sequence[int]) -> int:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,10 +14,11 @@ import numpy as np
 
 from jaxenv.core.errors import InputError, naming, remark
 from jaxenv.io import axes as letters
-from jaxenv.io.axes import CHANNELS, FRAMES, SPACE, Note
+from jaxenv.io.axes import CHANNELS, COLORS, FRAMES, SPACE, Note
 from jaxenv.io.calibration import Calibration
 from jaxenv.io.files import PathLike
-from jaxenv.io.rasters import Raster, read_rasters
+from jaxenv.io.raster import Raster
+from jaxenv.io.rasters import read_rasters
 
 Channels = int | str | Sequence[int | str] | None
 _SHORTEST_WAVELENGTH = 300  # channels are often named by theirs, as in "Alexa 488"
@@ -32,6 +35,8 @@ class Stack:
         alpha: a last channel holds transparency.
         calibration: a pixel's size `x`, `y` and `z` in its `unit`, and the `seconds` a frame.
         channel_names: one for each channel, or none.
+        channel_aliases: likewise, another name that the file has for it, such as its dye.
+        position_names: the name of the scene, series or well at each position, or none.
     """
 
     pixels: np.ndarray
@@ -40,6 +45,8 @@ class Stack:
     alpha: bool = False
     calibration: Calibration = field(default_factory=Calibration)
     channel_names: tuple[str, ...] = ()
+    channel_aliases: tuple[str, ...] = ()
+    position_names: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         return f"Stack({self.axes}C {self.pixels.shape}, {self.pixels.dtype})"
@@ -55,45 +62,65 @@ class Stack:
         return self.pixels.reshape(-1, *self.pixels.shape[-self.dims - 1 :])
 
     @property
+    def channel_titles(self) -> list[str]:
+        """Each channel's name with any other that it has; none if they have no names."""
+        pairs = itertools.zip_longest(self.channel_names, self.channel_aliases)
+        return [name + f" ({other})" * (other not in (None, "", name)) for name, other in pairs]
+
+    @property
     def channel_list(self) -> str:
         """Its channels in words, for a message."""
-        named = ", ".join(
-            f"{k} is {name or 'unnamed'}" for k, name in enumerate(self.channel_names)
-        )
+        named = ", ".join(f"{k} is {t or 'unnamed'}" for k, t in enumerate(self.channel_titles))
         return named or f"--channels counts from 0 to {self.pixels.shape[-1] - 1} here"
 
-    def channel_index(self, channel: int | str) -> int:
-        """The position of a channel that is given by its position, its name or a part of that."""
+    def channel_indices(self, channel: int | str) -> list[int]:
+        """From a position, a name or a part of one. A channel in color has three."""
         if isinstance(channel, int) and channel < self.pixels.shape[-1]:
-            return channel
-        names, wanted = [name.casefold() for name in self.channel_names], str(channel).casefold()
-        found = [k for k, name in enumerate(names) if name == wanted]
+            return [channel]
+        wanted, found = str(channel).casefold(), list[int]()
+        whole = {wanted, *(f"{wanted} {color}" for color in COLORS)}
+        for names in (self.channel_names, self.channel_aliases):
+            found = found or [k for k, name in enumerate(names) if name.casefold() in whole]
         if isinstance(channel, str) or channel >= _SHORTEST_WAVELENGTH:
-            found = found or [k for k, name in enumerate(names) if wanted in name]
-        if len(found) != 1:
+            for names in (self.channel_names, self.channel_aliases):
+                found = found or [k for k, name in enumerate(names) if wanted in name.casefold()]
+        if len(found) != 1 and not self._is_one_picture(found):
             some = "more than one" if found else "no"
             raise InputError(f"it has {some} channel {channel}; {self.channel_list}")
-        return found[0]
+        return found
+
+    def _is_one_picture(self, channels: list[int]) -> bool:
+        """Whether these are the red, green and blue of a color camera."""
+        if self.is_color or not self.channel_names:
+            return self.is_color and channels == [0, 1, 2]
+        stem = self.channel_names[channels[0]].rpartition(" ")[0] if channels else ""
+        return [self.channel_names[k] for k in channels] == [f"{stem} {each}" for each in COLORS]
 
     def with_channels(self, channels: Channels, note: Note) -> Stack:
         """The chosen channels; by default all but transparency, and one for gray saved as RGB."""
-        pixels, count, is_color = self.pixels, self.pixels.shape[-1], self.is_color
-        names = self.channel_names
+        count = self.pixels.shape[-1]
         if channels is not None:
-            chosen = list(map(self.channel_index, checked_channels(channels)))
-            pixels, is_color = pixels[..., chosen], is_color and chosen == [0, 1, 2]
-            names = names and tuple(names[k] for k in chosen)
+            chosen = [k for each in checked_channels(channels) for k in self.channel_indices(each)]
+            pixels = self.pixels[..., chosen]
         else:
-            if self.alpha:
-                if pixels[..., -1].min() < pixels[..., -1].max():
-                    every = " ".join(map(str, range(count)))
-                    note(f"its transparency is left out; for a stain, pass --channels {every}")
-                pixels = pixels[..., :-1]
-            if is_color and pixels.shape[-1] == 3 and (pixels == pixels[..., :1]).all():
+            if self.alpha and self.pixels[..., -1].min() < self.pixels[..., -1].max():
+                every = " ".join(map(str, range(count)))
+                note(f"its transparency is left out; for a stain, pass --channels {every}")
+            pixels = self.pixels[..., : count - self.alpha]
+            if self.is_color and pixels.shape[-1] == 3 and (pixels == pixels[..., :1]).all():
                 pixels = pixels[..., :1]
-        is_color = is_color and pixels.shape[-1] == 3
-        return Stack(
-            pixels, self.axes, is_color, False, self.calibration, names[: pixels.shape[-1]]
+            chosen = list(range(pixels.shape[-1]))
+        names, aliases = (
+            each and tuple(each[k] for k in chosen)
+            for each in (self.channel_names, self.channel_aliases)
+        )
+        return dataclasses.replace(
+            self,
+            pixels=pixels,
+            is_color=self._is_one_picture(chosen),
+            alpha=False,
+            channel_names=names,
+            channel_aliases=aliases,
         )
 
 
@@ -213,5 +240,13 @@ def _arranged(raster: Raster) -> Stack:
     pixels = pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
     alpha = raster.alpha and raster.axes[-1] in CHANNELS and sides[CHANNELS] > 1
     is_color = "S" in raster.axes and sides[CHANNELS] - alpha == 3
-    is_named = len(names := raster.channel_names) == sides[CHANNELS] and any(names)
-    return Stack(pixels, "".join(kept[:-1]), is_color, alpha, raster.calibration, names * is_named)
+    names, aliases, positions = (
+        each * (len(each) == sides[axis] and any(each))
+        for each, axis in (
+            (raster.channel_names, CHANNELS),
+            (raster.channel_aliases, CHANNELS),
+            (raster.position_names, "P"),
+        )
+    )
+    described = raster.calibration, names, names and aliases, positions
+    return Stack(pixels, "".join(kept[:-1]), is_color, alpha, *described)

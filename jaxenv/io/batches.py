@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,16 +14,25 @@ from typing import Literal, NamedTuple
 
 from jaxenv.core.errors import InputError, first_line
 from jaxenv.core.types import Json
-from jaxenv.io.files import absolute, check_output, content_hash, in_bucket, real
+from jaxenv.io.files import absolute, check_output, content_hash, in_bucket, last_change, real
 from jaxenv.io.manifest import Manifest, Record
 from jaxenv.io.workers import in_parallel
 
 
 class Outcome(NamedTuple):
-    """What became of one picture, and a line that says so."""
+    """What became of one picture, or of an `other` result that lay in the folder.
 
-    status: Literal["written", "kept", "skipped"]
+    A `summary` names the files that cover the whole folder.
+
+    Attributes:
+        status: which of these it is.
+        line: says so. It is empty for another result that is still true of its picture.
+        result: the first file of its result, if that is true of the picture as it is now.
+    """
+
+    status: Literal["written", "kept", "skipped", "other", "summary"]
     line: str
+    result: str | None = None
 
 
 class Made(NamedTuple):
@@ -33,10 +43,18 @@ class Made(NamedTuple):
     facts: Sequence[Json] = ()
 
 
+class Staying(NamedTuple):
+    """The `files` that stay, and by picture those that stay only if it cannot be `made`."""
+
+    files: list[Path]
+    made: dict[Path, Path]
+
+
 class _Job(NamedTuple):
     picture: Path
     source: str
     stem: str
+    usual: str  # the stem in an empty folder
     endings: tuple[str, ...]
     before: Record | None
 
@@ -66,15 +84,20 @@ class Batch:
     def run(self, pictures: Mapping[str, Path], manifest: Manifest) -> Iterator[Outcome]:
         """Bring each picture's files up to date, in order.
 
-        A picture is skipped if it is bad, or if a file that we did not write is in its way.
+        A picture is skipped if it is bad, or if a file that we did not write is in its way. The
+        folder's other results of this kind follow. One is deleted only if it has just been made
+        again under another name.
         """
         settings, jobs = json.loads(json.dumps(self.settings)), self._jobs(pictures, manifest)
         earlier = [job.before for job in jobs if job.before]
         if not self.overwrite:
             for job in jobs:
                 _check_same_work(job, settings, manifest.folder)
-        if self.prepare and (self.overwrite or not self._are_current(jobs, settings, manifest)):
-            self.prepare()
+        if self.overwrite or not self._are_current(jobs, settings, manifest):
+            for parent in {(manifest.folder / job.stem).parent for job in jobs}:
+                check_output(parent / ".result", overwrite=True)
+            if self.prepare:
+                self.prepare()
         if self.overwrite:
             is_resumed = any(record.settings is None for record in earlier)
             old = [r for r in earlier if r.settings and not (is_resumed and r.settings == settings)]
@@ -87,15 +110,64 @@ class Batch:
                 cause = str(error).removeprefix(f"{job.picture}: ")
             except MemoryError as error:
                 cause = f"out of memory ({first_line(error)})"
-            left = f"; {manifest.folder / job.before.name} is left as it was" if job.before else ""
-            return Outcome("skipped", f"{job.picture}: {cause}{left}"), {}, None
+            result, line = job.stem + self.endings[0], f"{job.picture}: {cause}"
+            with contextlib.suppress(InputError):  # a file of it has been changed by hand
+                before = job.before
+                if before and (before.inputs, before.settings) == (self._inputs(job), settings):
+                    return Outcome("skipped", line, result), {}, None
+            line += f"; {manifest.folder / result} is left as it was" * bool(job.before)
+            return Outcome("skipped", line), {}, None
 
-        done = in_parallel(attempt, jobs, workers=self.workers)
+        done, standing = in_parallel(attempt, jobs, workers=self.workers), []
         for job, (outcome, inputs, made) in zip(jobs, done, strict=True):
             if made:
                 files = {job.stem + k: v for k, v in zip(job.endings, made.contents, strict=True)}
                 manifest.add(job.source, inputs, settings, files, made.facts)
+            elif outcome.result and job.before and job.before.source != job.source:
+                manifest.moved(job.before, job.source)
+            standing += [job] * (outcome.status != "skipped")
             yield outcome
+        manifest.flush()
+        for job in standing:
+            if job.stem != job.usual:
+                result = manifest.folder / (job.stem + self.endings[0])
+                yield Outcome("other", f"{result} keeps its name, and is made from {job.picture}")
+        for record, twin in self._others(jobs, standing, manifest):
+            yield _settled(record, twin, settings, manifest)
+
+    def staying(self, pictures: Mapping[str, Path], manifest: Manifest) -> Staying:
+        """What `run` would not replace or delete, by the results' first files."""
+        jobs, folder, first = self._jobs(pictures, manifest), manifest.folder, self.endings[0]
+        free = [j for j in jobs if not any(manifest.is_foreign(j.stem + e) for e in j.endings)]
+        settings, own = json.loads(json.dumps(self.settings)), {j.stem + first: j for j in free}
+        going = {
+            record.name
+            for record, twin in self._others(jobs, free, manifest)
+            if twin and record.settings in (settings, None) and manifest.writer_of(record.name)
+        }
+        names = {*(r.name for r in manifest.records), *(job.stem + first for job in jobs)}
+        kept = [folder / name for name in sorted(names - going - own.keys())]
+        replaced = {job.picture: folder / name for name, job in own.items()}
+        return Staying([path for path in kept if path.is_file()], replaced)
+
+    def _others(
+        self, jobs: list[_Job], standing: list[_Job], manifest: Manifest
+    ) -> Iterator[tuple[Record, _Job | None]]:
+        """The results of this kind that are no job's, each with a standing job of its picture."""
+
+        @functools.cache
+        def by_content() -> dict[str | None, _Job]:
+            return {_hash_of(job.picture): job for job in standing}
+
+        claimed = {job.stem + self.endings[0] for job in jobs}
+        by_source = {job.source: job for job in standing}
+        for record in manifest.records:
+            is_other = record.name.endswith(self.endings[0]) and record.name not in claimed
+            if is_other and record.source and manifest.has_files(record):
+                twin = by_source.get(record.source)
+                if not twin and not _picture_of(record, manifest.folder).exists():
+                    twin = by_content().get(record.inputs.get("picture", ""))
+                yield record, twin
 
     def _jobs(self, pictures: Mapping[str, Path], manifest: Manifest) -> list[_Job]:
         folder, first, jobs = manifest.folder, self.endings[0], []
@@ -110,9 +182,8 @@ class Batch:
             there = [file for file in before.files if (folder / file).exists()] if before else []
             # What an earlier command also wrote is remade with the rest, or it would be stale.
             endings = dict.fromkeys([*self.endings, *(file.removeprefix(stem) for file in there)])
-            jobs.append(_Job(path, sources[name], stem, tuple(endings), before if there else None))
-        for parent in {(folder / (job.stem + first)).parent for job in jobs}:
-            check_output(parent / ".result", overwrite=True)
+            before = before if there else None
+            jobs.append(_Job(path, sources[name], stem, usual[0], tuple(endings), before))
         return jobs
 
     def _inputs(self, job: _Job) -> Json:
@@ -129,7 +200,7 @@ class Batch:
     ) -> tuple[Outcome, Json, Made | None]:
         inputs, files = self._inputs(job), [job.stem + ending for ending in job.endings]
         if _is_current(job, inputs, settings, manifest):
-            return Outcome("kept", str(manifest.folder / files[0])), inputs, None
+            return Outcome("kept", str(manifest.folder / files[0]), files[0]), inputs, None
         for file in filter(manifest.is_foreign, files):
             known = manifest.newest(file)
             cause = (
@@ -140,7 +211,8 @@ class Batch:
                 "another folder"
             )
         made = self.make(job.picture, job.endings)
-        return Outcome("written", f"{manifest.folder / files[0]}: {made.line}"), inputs, made
+        line = f"{manifest.folder / files[0]}: {made.line}"
+        return Outcome("written", line, files[0]), inputs, made
 
 
 def output_stems(names: Sequence[str]) -> dict[str, str]:
@@ -159,6 +231,40 @@ def output_stems(names: Sequence[str]) -> dict[str, str]:
 def _is_current(job: _Job, inputs: Json, settings: Json, manifest: Manifest) -> bool:
     records = (manifest.writer_of(job.stem + ending) for ending in job.endings)
     return all(r is not None and (r.inputs, r.settings) == (inputs, settings) for r in records)
+
+
+def _settled(record: Record, twin: _Job | None, settings: Json, manifest: Manifest) -> Outcome:
+    """A result whose picture is gone may be all that is left of it, so it is only named."""
+    result, picture = manifest.folder / record.name, _picture_of(record, manifest.folder)
+    if twin and record.settings in (settings, None):
+        manifest.remove(record)
+        done = "is left where it has been changed" if manifest.has_files(record) else "is deleted"
+        return Outcome("other", f"{result} {done}, as {twin.picture} has a result of its own")
+    if twin:
+        cause = f"it is another result of {twin.picture}"
+    elif not picture.exists():
+        cause = f"its picture {picture} is gone"
+    elif _is_newer(picture, result) and _hash_of(picture) != record.inputs.get("picture"):
+        cause = f"its picture {picture} has changed"
+    else:
+        return Outcome("other", "", record.name)
+    return Outcome("other", f"{result} is left as it was, though {cause}")
+
+
+def _is_newer(picture: Path, result: Path) -> bool:
+    """So that a command on one picture does not read all the others."""
+    return picture.is_dir() or not result.exists() or last_change(picture) >= last_change(result)
+
+
+def _hash_of(picture: Path) -> str | None:
+    with contextlib.suppress(InputError):
+        return content_hash(picture)
+    return None
+
+
+def _picture_of(record: Record, folder: Path) -> Path:
+    """The inverse of `_source`."""
+    return Path(os.path.normpath(os.path.join(real(folder), record.source)))
 
 
 def _source(picture: Path, folder: Path) -> str:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import io
 from collections.abc import Sequence
 from typing import NamedTuple
+from xml.etree.ElementTree import Element
 
 import numpy as np
 from etils import epy
 
 from jaxenv.core.types import Json
+from jaxenv.io import ome
 
 with epy.lazy_imports():  # stepping and training need no image library
     import tifffile
@@ -54,7 +56,9 @@ def tiff_calibration(
     file: tifffile.TiffFile, page: tifffile.TiffPage, shaped: Json, position: int
 ) -> Calibration:
     """From OME's XML, or else from the resolution tags and the notes of ImageJ or tifffile."""
-    if file.is_ome and (found := _from_ome(file.ome_metadata or "", position)).x:
+    xml = file.ome_metadata
+    found = _from_ome(ome.image(xml, position)) if xml else Calibration()
+    if found.x:
         return found
     notes = file.imagej_metadata or shaped
     tagged = _TIFF_UNITS.get(page.resolutionunit, "") if "XResolution" in page.tags else ""
@@ -69,7 +73,7 @@ def tiff_calibration(
     if is_default and not named:
         x, y, unit = 0, 0, ""
     seconds = _number(notes.get("finterval")) * _SECONDS.get(notes.get("tunit", "sec"), 0)
-    return Calibration(x, y, z, unit, seconds)
+    return Calibration(x, y, z, unit, seconds or found.seconds)
 
 
 def label_tiff(series: Sequence[tuple[np.ndarray, str, Calibration]], software: str) -> bytes:
@@ -104,23 +108,23 @@ def label_tiff(series: Sequence[tuple[np.ndarray, str, Calibration]], software: 
     return stream.getvalue()
 
 
-def ome_pixels(xml: str, position: int) -> Json:
-    """What OME's XML says of one image's pixels and channels."""
-    found = tifffile.xml2dict(xml, sanitize=True).get("OME", {}).get("Image", {})
-    found = found[min(position, len(found) - 1)] if isinstance(found, list) else found
-    return found.get("Pixels", {})
-
-
-def _from_ome(xml: str, position: int) -> Calibration:
-    pixels = ome_pixels(xml, position)
+def _from_ome(image: Element) -> Calibration:
+    pixels = next((each.attrib for each in image.iterfind("{*}Pixels")), {})
     units = [_unit(pixels.get(f"PhysicalSize{axis}Unit", "um")) for axis in "XYZ"]
     x, y, z = (
-        _in(units[0], _number(pixels.get(f"PhysicalSize{axis}")), unit)
+        _in(units[0], _number(float(pixels.get(f"PhysicalSize{axis}") or 0)), unit)
         for axis, unit in zip("XYZ", units, strict=True)
     )
-    seconds = _number(pixels.get("TimeIncrement"))
-    seconds *= _SECONDS.get(pixels.get("TimeIncrementUnit", "s"), 0)
-    return Calibration(x, y or x, z, units[0], seconds)
+    times = {  # of each frame's first plane
+        int(plane.get("TheT", 0)): _seconds(plane.attrib, "DeltaT")
+        for plane in image.findall("./{*}Pixels/{*}Plane[@DeltaT]")[::-1]
+    }
+    measured = np.ptp([*times.values()]) / np.ptp([*times]) if len(times) > 1 else 0
+    return Calibration(x, y or x, z, units[0], _seconds(pixels, "TimeIncrement") or float(measured))
+
+
+def _seconds(notes: dict[str, str], name: str) -> float:
+    return _number(float(notes.get(name) or 0)) * _SECONDS.get(notes.get(f"{name}Unit", "s"), 0)
 
 
 def _unit(name: object) -> str:

@@ -59,6 +59,11 @@ def last_change(path: Path) -> float:
     return max((state := path.stat()).st_mtime, state.st_ctime)
 
 
+def size_of(path: Path) -> int:
+    """A file's bytes."""
+    return epath.Path(path).stat().length
+
+
 def content_hash(content: Path | bytes) -> str:
     """A short hash of some bytes, or of a file's, or of all the files in a folder."""
     if isinstance(content, bytes):

@@ -28,7 +28,7 @@ def exclusive(folder: Path) -> Iterator[None]:
         yield
         return
     else:
-        path = real(folder) / ".lock"
+        path = real(folder) / ".jaxenv-lock"
     check_output(path, overwrite=True)
     made = [parent for parent in path.parents if not parent.exists()]
     lock = filelock.FileLock(path, blocking=False, is_singleton=True)

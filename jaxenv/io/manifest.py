@@ -56,14 +56,15 @@ class Record(NamedTuple):
 class Manifest:
     """What a folder's manifest says. Use `writing` to add to it."""
 
-    def __init__(self, folder: Path, path: Path) -> None:
-        self.folder, self._path = folder, path
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._path = folder, (path := folder / NAME)
         self._lines: list[Record] = []
         self._by_file: dict[str, list[Record]] = collections.defaultdict(list)
         self._waiting: dict[str, bytes] = {}
         self._stored_at = time.monotonic()
         self._is_changed = False
-        for record in _read(path):
+        self._outside = None if in_bucket(folder) or path.exists() else _beside(folder)
+        for record in _read(self._outside or path):
             self._note(record)
         self._stored = len(self._lines)
 
@@ -111,6 +112,23 @@ class Manifest:
             self._note(record._replace(settings=None))
         self.flush()
 
+    def moved(self, record: Record, source: str) -> None:
+        """Note where a result's picture is now, unless the folder is read-only."""
+        if in_bucket(self.folder) or os.access(self.folder, os.W_OK):
+            self._note(record._replace(source=source))
+
+    def remove(self, record: Record) -> None:
+        """Delete a result's files, but for any that has been changed or belongs to another now."""
+        self.flush()
+        for file in record.files:
+            if self.newest(file) is record and self.writer_of(file):
+                with reaching(self.folder / file, "write"):
+                    (self.folder / file).unlink()
+
+    def has_files(self, record: Record) -> bool:
+        """Whether anything is left of a result."""
+        return any((self.folder / file).exists() for file in record.files)
+
     def close(self) -> None:
         """Write what still waits, and drop the lines of results that were replaced."""
         self.flush()
@@ -130,6 +148,9 @@ class Manifest:
             # The first write also drops a line that a kill cut off. An object cannot grow.
             if in_bucket(self._path) or not self._is_changed:
                 write_text(self._path, _as_text(self._lines))
+                if self._outside:
+                    with contextlib.suppress(OSError):
+                        self._outside.unlink()
             else:
                 with reaching(self._path, "write"), self._path.open("a", encoding="utf-8") as lines:
                     lines.write(_as_text(self._lines[self._stored :]))
@@ -142,18 +163,10 @@ class Manifest:
 
 
 @contextlib.contextmanager
-def writing(folder: Path, searched: Iterable[Path] = ()) -> Iterator[Manifest]:
-    """Lock a folder of results, and yield its manifest.
-
-    A folder that is also `searched` for pictures is the user's own, so it gets only the results,
-    and the manifest lies beside it.
-    """
-    with exclusive(folder):
-        is_theirs = not in_bucket(folder) and real(folder) in map(real, searched)
-        is_beside = is_theirs and os.access(real(folder).parent, os.W_OK)
-        path = _existing(folder) or (_beside(folder) if is_beside else folder / NAME)
-        with contextlib.closing(Manifest(folder, path)) as manifest:
-            yield manifest
+def writing(folder: Path) -> Iterator[Manifest]:
+    """Lock a folder of results, and yield its manifest."""
+    with exclusive(folder), contextlib.closing(Manifest(folder)) as manifest:
+        yield manifest
 
 
 def results_among(paths: Iterable[Path]) -> set[Path]:
@@ -162,7 +175,8 @@ def results_among(paths: Iterable[Path]) -> set[Path]:
     @functools.cache
     def manifests(folder: Path) -> list[Manifest]:
         above = manifests(folder.parent) if folder.parent != folder else []
-        return above + ([Manifest(folder, path)] if (path := _existing(folder)) else [])
+        is_there = os.path.isfile(folder / NAME) or os.path.isfile(_beside(folder))
+        return above + ([Manifest(folder)] if is_there else [])
 
     def is_listed(path: Path) -> bool:
         each = manifests(path.parent)
@@ -172,13 +186,8 @@ def results_among(paths: Iterable[Path]) -> set[Path]:
 
 
 def _beside(folder: Path) -> Path:
+    """Where jaxenv 0.3 kept the manifest of a folder that held its own inputs."""
     return real(folder).parent / f".{real(folder).name}{NAME}"
-
-
-def _existing(folder: Path) -> Path | None:
-    if in_bucket(folder):
-        return None
-    return next((p for p in (folder / NAME, _beside(folder)) if os.path.isfile(p)), None)
 
 
 def _read(path: Path) -> Iterator[Record]:

@@ -1,8 +1,9 @@
-"""OME-TIFF sets: one image in several files, of which each may describe the whole."""
+"""OME's XML: the names in it, and sets of files of which each may describe the whole image."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -48,6 +49,40 @@ def describe(path: Path) -> Description:
         if uuid.text != own and (name := uuid.get("FileName")):
             others.append(path.parent / name)
     return Description(xml, [other for other in dict.fromkeys(others) if other != path])
+
+
+def image(xml: str, position: int) -> ElementTree.Element:
+    """What the XML says of one image."""
+    images = _parsed(xml)[0]
+    return images[min(position, len(images) - 1)]
+
+
+def names(xml: str, position: int) -> tuple[tuple[str, ...], ...]:
+    """An image's channels' names, their dyes, and its own name after its well's."""
+    own = image(xml, position)
+    channels = own.findall("./{*}Pixels/{*}Channel")
+    return (
+        tuple(channel.get("Name") or channel.get("Fluor", "") for channel in channels),
+        tuple(channel.get("Fluor", "") for channel in channels),
+        (f"{_parsed(xml)[1].get(own.get('ID'), '')} {own.get('Name', '')}".strip(),),
+    )
+
+
+@functools.lru_cache(1)  # a plate has thousands of images
+def _parsed(xml: str) -> tuple[list[ElementTree.Element], dict[str | None, str]]:
+    """Its images, and by their ids the names of their wells."""
+    root = ElementTree.fromstring(xml)
+    wells = {
+        held.get("ID"): f"{_row(int(well.get('Row', 0)))}{int(well.get('Column', 0)) + 1}"
+        for well in root.iterfind(".//{*}Well")
+        for held in well.iterfind(".//{*}ImageRef")
+    }
+    return root.findall("{*}Image") or [ElementTree.Element("Image")], wells
+
+
+def _row(number: int) -> str:
+    """A to Z, then AA and on."""
+    return _row(number // 26 - 1) + chr(ord("A") + number % 26) if number >= 0 else ""
 
 
 def sets_among(paths: Iterable[Path]) -> dict[Path, list[Path]]:

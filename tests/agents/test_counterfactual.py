@@ -68,6 +68,15 @@ def test_an_even_image_is_one_object_if_it_is_sure(first, color, size):
     assert (colored(logits, ((1, 0), (0, 1), (7, -7)), 3) == color).all()
 
 
+@pytest.mark.parametrize(("firsts", "kept"), [((5, 5, 5), 0), ((5, 5, 7), 3), ((5, 5, 5, 5), 4)])
+def test_a_few_objects_all_alone_need_one_that_is_certain(firsts, kept):
+    logits = np.full((3, 12, 3), 9, np.float32)
+    logits[..., 0] = -9
+    logits[1, 1 : 3 * len(firsts) : 3, 0] = firsts
+    found = superpixels.objects(logits, ((1, 0), (0, 1)), 0.5, 4, 6)[0]
+    assert np.count_nonzero(found) == kept
+
+
 def test_padding_changes_no_object_and_a_batch_is_its_members():
     offsets, random = ((1, 0), (0, 1), (3, 0), (2, -2)), np.random.RandomState(0)
     logits = np.stack(

@@ -1,4 +1,3 @@
-import csv
 import dataclasses
 
 import numpy as np
@@ -9,12 +8,12 @@ import toys
 from PIL import Image
 from scipy import ndimage
 from skimage import draw
+from toys import nuclei
 
 from agents import runs
 from agents.segmentation import measure, segment, segmenter
 from agents.tasks.tiling import joined_slices, tiled_instances
 from jaxenv import coloring
-from jaxenv.coloring.objects import typical_diameter
 from jaxenv.core import InputError
 from jaxenv.io.calibration import Calibration
 
@@ -41,11 +40,6 @@ def test_tiles_cover_an_image_and_read_little_of_it_twice(side):
     )
     assert found.min() == found.max() > 0
     assert np.prod(shapes, 1).sum() < 1.8 * side**2 and np.max(shapes) <= 512
-
-
-def nuclei(labels):
-    glow = ndimage.gaussian_filter(900.0 * (labels > 0), 1, axes=(-2, -1))
-    return np.uint16(100 + glow + np.random.RandomState(0).normal(0, 15, labels.shape))
 
 
 def test_the_shipped_policy_parts_nuclei_that_touch_and_tiles_agree():
@@ -104,22 +98,6 @@ def test_shapes_are_measured_in_real_space():
     assert (disc["on_border"], arch["on_border"]) == (0, 1)
 
 
-@pytest.mark.parametrize(("side", "radius"), [(500, 60), (64, 3)])
-def test_nuclei_of_any_size_need_no_diameter(side, radius):
-    truth = toys.discs(side, radius, side // (2 if radius > 9 else 4))
-    reader = segmenter.Segmenter(None)
-    (found,) = reader.frames(reader.read(nuclei(truth))[0][1])
-    assert coloring.dataset_scores([truth], [found.labels])["accuracy_0.5"] == 1
-    assert found.diameter == pytest.approx(2 * radius, rel=0.1, abs=2)
-    assert found.zoom < 0.3 if radius > 9 else found.zoom == 2
-
-
-def test_neither_specks_nor_one_bright_tissue_set_the_size():
-    labels = np.hstack([toys.discs(160), np.full((160, 400), 99), np.zeros((160, 9), int)])
-    labels[:80:2, -1] = 100 + np.arange(40)
-    assert typical_diameter(labels) == pytest.approx(16, abs=1)
-
-
 def test_the_2d_policy_takes_a_volume_slice_by_slice():
     z, y, x = np.indices((16, 48, 64))
     centers = (4, 20, 16), (11, 26, 30), (8, 22, 51)
@@ -138,8 +116,7 @@ def test_a_slice_that_merges_two_objects_does_not_join_them():
 
 def test_the_whole_runs_tables_and_sheet_follow_the_folder(tmp_path, cli):
     def table(name):
-        with (out / name).open(encoding="utf-8-sig", newline="") as file:
-            return list(csv.DictReader(file))
+        return toys.table(out / name)
 
     (folder := tmp_path / "images").mkdir()
     tifffile.imwrite(folder / "=b.tif", nuclei(toys.discs()))
@@ -182,8 +159,7 @@ def test_a_time_lapse_gives_a_table_rois_and_outlines(tmp_path, cli):
         "--outlines",
     )
     labels = tifffile.imread(out / "=1+é_labels.tif")
-    with (out / "=1+é_objects.csv").open(encoding="utf-8-sig", newline="") as file:
-        rows = list(csv.DictReader(file))
+    rows = toys.table(out / "=1+é_objects.csv")
     assert [row["frame"] for row in rows] == [*"0000111"]
     for row, roi in zip(rows, roifile.roiread(out / "=1+é_rois.zip"), strict=True):
         inside = labels[frame := int(row["frame"])] == int(row["label"])

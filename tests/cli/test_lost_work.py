@@ -78,7 +78,7 @@ def test_a_damaged_file_of_version_1_is_found(tmp_path):
 
 def test_a_folder_has_one_writer_and_a_killed_one_leaves_no_lock(tmp_path, train, cli, refused):
     first = train("-o", "run", "--total-steps", 10**9, "--resume")
-    toys.wait_until((tmp_path / "run/.lock").exists, first)
+    toys.wait_until((tmp_path / "run/.jaxenv-lock").exists, first)
     command = ("train", "coding", "--data", tmp_path / "data", *SMALL, "-o", tmp_path / "run")
     assert "in use by another run" in refused(*command, "--resume")
     with pytest.raises(InputError, match="in use by another run"):

@@ -52,7 +52,8 @@ def copied(names, stop_at=None, endings=(".out",), **options):
 
     with manifest.writing(Path("out")) as results:
         batch = Batch(make=make, endings=endings, workers=1, **options)
-        return [each.status for each in batch.run({Path(n).name: Path(n) for n in names}, results)]
+        outcomes = batch.run({Path(n).name: Path(n) for n in names}, results)
+        return [line if status == "other" else status for status, line, _ in outcomes]
 
 
 def write(**texts):
@@ -139,8 +140,66 @@ def test_another_picture_of_the_same_name_does_not_replace_a_result():
 def test_a_result_keeps_its_name_when_a_namesake_arrives():
     write(**{"x.jpg": "one", "x.png": "two"})
     copied(["x.jpg"])
-    assert copied(["x.jpg", "x.png"]) == ["kept", "written"]
+    assert copied(["x.jpg", "x.png"]) == [
+        "kept",
+        "written",
+        "out/x.out keeps its name, and is made from x.jpg",
+    ]
     assert sorted(visible("out")) == ["x.out", "x.png.out"]
+
+
+def test_only_a_result_that_was_made_again_is_deleted():
+    write(a="a", b="b", c="c", d="d", e="e")
+    copied("abcde")
+    Path("a").rename("x"), Path("b").unlink(), Path("e").rename("y")
+    write(**{"c": "new", "out/e.out": "mine"})
+    moved, gone, changed, same, edited = copied("xy")[2:]
+    assert "a.out is deleted" in moved and "e.out is left" in edited and not same
+    assert gone.endswith("b is gone") and changed.endswith("c has changed")
+    assert sorted(visible("out")) == [f"{name}.out" for name in "bcdexy"]
+
+
+def test_results_follow_their_pictures_to_another_folder():
+    Path("in").mkdir()
+    write(**{"in/a": "a", "b": "b"})
+    copied(["in/a"])
+    Path("in").rename("day1")
+    assert copied(["day1/a"]) == ["kept"] and copied("b") == ["written", ""]
+
+
+def test_an_up_to_date_folder_may_be_read_only(monkeypatch):
+    write(a="a", b="b")
+    copied("a")
+    monkeypatch.setattr(os, "access", lambda *_, **__: False)  # root may write anywhere
+    assert copied("a") == ["kept"]
+    with pytest.raises(InputError, match="not a writable folder"):
+        copied("ab")
+
+
+def test_a_users_lock_file_is_left_alone():
+    Path("out").mkdir()
+    write(**{"a": "a", "out/.lock": "the backup's"})
+    copied("a")
+    assert Path("out/.lock").read_text() == "the backup's"
+
+
+@pytest.mark.parametrize("event", ["gone", "renamed", "unreadable", "edited"])
+def test_a_total_size_is_the_folders(event, photos, cli):
+    command = *ENCODE, "-o", "coded", "--total-size", 3000
+    cli(*command)
+    if event == "gone":
+        Path("photos/1.png").unlink()
+    elif event == "renamed":
+        Path("photos/1.png").rename("photos/2.png")
+    else:
+        Path("photos/1.png" if event == "unreadable" else "coded/1.hevc").write_bytes(bytes(1900))
+    assert "1.hevc" in cli(*command, status=2 * (event in ("unreadable", "edited")))
+    assert len(files := visible("coded")) == 2 and 2700 < sum(map(len, files.values())) <= 3000
+
+
+@pytest.mark.parametrize("size", ["0.2", "1.5", "0.0001kB"])
+def test_a_total_size_is_whole_bytes(size, photos, refused):
+    assert "must be like 50000" in refused(*ENCODE, "-o", "coded", "--total-size", size)
 
 
 def test_a_second_process_is_refused(spawn):
@@ -177,7 +236,7 @@ def test_encode_redoes_only_a_photo_whose_mask_changed(photos, cli, refused):
 def test_results_among_the_photos_are_never_taken_for_photos(photos, cli):
     for _ in range(2):
         cli(*ENCODE, "-o", "photos", "--format", "heic")
-    assert sorted(os.listdir("photos")) == ["0.heic", "0.png", "1.heic", "1.png"]
+    assert sorted(visible("photos")) == ["0.heic", "0.png", "1.heic", "1.png"]
     cli("decode", "photos", "-o", "photos/decoded")
     assert list(images.find_images(["photos"])) == ["0.png", "1.png"]
     assert len(images.find_images(["photos/decoded"])) == 2
@@ -206,7 +265,8 @@ def test_the_depth_of_deep_photos_is_decided_once_and_kept(photos, cli):
     cli(*ENCODE, "-o", "coded")
     assert brightness() == pytest.approx(200 / 4095 * 255, abs=3)
     Path("photos/1.png").unlink()
-    assert "Kept the results of 1" in cli(*ENCODE, "-o", "coded")
+    printed = cli(*ENCODE, "-o", "coded")
+    assert "Kept the results of 1" in printed and "4095 is kept as white" in printed
     imagecodecs.imwrite("photos/2.png", np.full((64, 64), 16000, np.uint16))
     cli(*ENCODE, "-o", "coded")
     assert brightness() == pytest.approx(200 / 16383 * 255, abs=3)

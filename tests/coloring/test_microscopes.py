@@ -1,97 +1,31 @@
 """CZI, LIF, ND2 and OME-Zarr. Each holds the same two-channel field, with 0.25 um pixels."""
 
-import contextlib
-import csv
 import json
-import struct
-from types import SimpleNamespace
 
-import nd2
 import numpy as np
 import pytest
 import tifffile
 import toys
-import zarr
+from microscope_files import (
+    NAMES,
+    Lif,
+    add_to_czi,
+    write_czi,
+    write_lif,
+    write_nd2,
+    write_ome,
+    write_zarr,
+)
 from pylibCZIrw import czi
 
 from jaxenv import coloring
-from jaxenv.core import InputError
+from jaxenv.core import InputError, InputWarning
 
-NAMES = ("Phalloidin", "DAPI")
 NOISE = np.random.RandomState(0).randint(100, 130, (2, 64, 64))
 FIELD = (NOISE + np.multiply.outer([0, 900], toys.discs() > 0)).astype(np.uint16)
 
 
-def write_czi(path, fields, names=NAMES):
-    with czi.create_czi(str(path)) as file:
-        for scene, field in enumerate(fields):
-            for c, plane in enumerate(field):
-                file.write(plane[..., None], (100 * scene, 0), {"C": c}, scene=scene)
-        file.write_metadata(channel_names=dict(enumerate(names)), scale_x=2.5e-7, scale_y=2.5e-7)
-
-
-def write_lif(path, fields):
-    """Leica's layout: a header of XML, then a block of pixels for each image."""
-
-    def element(number, field):
-        channels = "".join(
-            f'<ChannelDescription DataType="0" ChannelTag="0" Resolution="16" Min="0" Max="1" '
-            f'NameOfMeasuredQuantity="" Unit="" LUTName="Gray" IsLUTInverted="0" BitInc="0" '
-            f'BytesInc="{c * field[0].nbytes}"><ChannelProperty><Key>DyeName</Key>'
-            f"<Value>Leica/{name}</Value></ChannelProperty></ChannelDescription>"
-            for c, name in enumerate(NAMES)
-        )
-        sides = "".join(
-            f'<DimensionDescription DimID="{k}" NumberOfElements="{field.shape[-k]}" Origin="0" '
-            f'Length="{(field.shape[-k] - 1) * 2.5e-7}" Unit="m" BitInc="0" BytesInc="{step}"/>'
-            for k, step in ((1, 2), (2, 2 * field.shape[-1]))
-        )
-        return (
-            f'<Element Name="Series{number}"><Data><Image><ImageDescription><Channels>{channels}'
-            f"</Channels><Dimensions>{sides}</Dimensions></ImageDescription></Image></Data>"
-            f'<Memory Size="{field.nbytes}" MemoryBlockID="Block{number}"/></Element>'
-        )
-
-    children = "".join(element(*each) for each in enumerate(fields))
-    xml = (
-        f'<LMSDataContainerHeader Version="2"><Element Name="project"><Children>{children}'
-        "</Children></Element></LMSDataContainerHeader>"
-    )
-    parts = [struct.pack("<IIBI", 0x70, 2 * len(xml) + 5, 0x2A, len(xml)), xml.encode("utf-16-le")]
-    for number, field in enumerate(fields):
-        parts.append(struct.pack("<IIBQBI", 0x70, 26, 0x2A, field.nbytes, 0x2A, 6))
-        parts += [f"Block{number}".encode("utf-16-le"), field.tobytes()]
-    path.write_bytes(b"".join(parts))
-
-
-def write_zarr(path, fields, version=3):
-    """One image, or a plate with a well of several."""
-    root = zarr.open_group(path, mode="w", zarr_format=version)
-    axes = [{"name": "c", "type": "channel"}]
-    axes += [{"name": name, "type": "space", "unit": "nanometer"} for name in "yx"]
-    levels = [
-        {"path": "0", "coordinateTransformations": [{"type": "scale", "scale": [1, 250, 250]}]}
-    ]
-    notes = {"multiscales": [{"axes": axes, "datasets": levels}]}
-    notes["omero"] = {"channels": [{"label": name} for name in NAMES]}
-    for number, field in enumerate(fields):
-        group = root if len(fields) == 1 else root.require_group(f"A/1/{9 + number}")
-        group.attrs.update({"ome": notes} if version == 3 else notes)
-        group.create_array("0", data=field)
-
-
-def write_ome(path, fields):
-    notes = {
-        "axes": "CYX",
-        "Channel": {"Name": NAMES},
-        "PhysicalSizeX": 0.25,
-        "PhysicalSizeY": 0.25,
-    }
-    with tifffile.TiffWriter(path, ome=True) as file:
-        for field in fields:
-            file.write(field, metadata=notes)
-
-
+COLORS = np.random.RandomState(0).randint(256, size=(8, 12, 3), dtype=np.uint8)
 WRITERS = {
     "a.czi": write_czi,
     "a.lif": write_lif,
@@ -112,6 +46,10 @@ def test_pixels_sizes_names_and_scenes(name, scenes, tmp_path):
         np.testing.assert_array_equal(frame, np.moveaxis(field, 0, -1))
     assert stacks[0].axes == "P" * (scenes == "alike") + "YX"
     assert (stacks[-1].channel_names, stacks[-1].calibration[:4]) == (NAMES, (0.25, 0.25, 0, "um"))
+    if others and name != "a.czi":
+        named = {"a.lif": ["Series0", "Series1"], "a.ome.tif": ["Field 0", "Field 1"]}
+        found = [scene for stack in stacks for scene in stack.position_names]
+        assert found == named.get(name, ["A/1/9", "A/1/10"])
     chosen = coloring.read_stacks(tmp_path / name, channels="dapi")[0]
     assert chosen.channel_names == ("DAPI",) and (chosen.frames[0, ..., 0] == FIELD[1]).all()
 
@@ -127,26 +65,147 @@ def test_a_czi_volume_over_time_and_in_color(tmp_path):
     np.testing.assert_array_equal(stack.pixels, colors)
 
 
-def test_nd2_through_a_stand_in_as_nothing_writes_it(tmp_path, monkeypatch):
-    volume = SimpleNamespace(axesCalibrated=(True, True, False))
-    channels = [SimpleNamespace(channel=SimpleNamespace(name=n), volume=volume) for n in NAMES]
-    loop = nd2.structures.TimeLoop(3, 0, nd2.structures.TimeLoopParams(0, 1500, 0, {}))
-    members = {
-        "sizes": {"T": 3, "P": 2, "C": 2, "Y": 64, "X": 64},
-        "dtype": FIELD.dtype,
-        "asarray": lambda: FIELD + np.arange(6, dtype=np.uint16).reshape(3, 2, 1, 1, 1),
-        "voxel_size": lambda: (0.25, 0.25, 1.0),
-        "metadata": SimpleNamespace(channels=channels),
-        "experiment": [loop],
-    }
-    assert set(members) < set(dir(nd2.ND2File))
-    monkeypatch.setattr(
-        nd2, "ND2File", lambda _: contextlib.nullcontext(SimpleNamespace(**members))
+def test_a_czi_has_its_scenes_dyes_and_time_stamps_whatever_its_first_frames_number(tmp_path):
+    with czi.create_czi(str(path := tmp_path / "a.czi")) as file:
+        for t in range(3):
+            file.write(FIELD[1, ..., None] + t, plane={"T": 5 + t})
+        file.write_metadata(channel_names={0: "Ch1"})
+    scenes = '<S><Scenes><Scene Index="0" Name="P5"><ArrayName>B7</ArrayName></Scene></Scenes></S>'
+    add_to_czi(path, (b"</Dimensions>", f"{scenes}</Dimensions>".encode()), (10, 12.4, 15))
+    add_to_czi(path, (b'Name="Ch1">', b'Name="Ch1"><Fluor>ATTO 488</Fluor>'))
+    (stack,) = coloring.read_stacks(path, channels="atto 488")
+    assert (stack.pixels[:, 0, 0, 0] == FIELD[1, 0, 0] + np.arange(3)).all()
+    assert (stack.channel_titles, stack.position_names) == (["Ch1 (ATTO 488)"], ("B7 P5",))
+    assert stack.calibration.seconds == 2.5
+
+
+@pytest.mark.parametrize(
+    ("missing", "shape", "lost"),
+    [([(3, 1)], (3, 2), "frames"), ([(1, 0), (2, 0), (3, 0)], (4, 1), "channels")],
+)
+def test_planes_that_were_never_taken_are_not_read_as_black(missing, shape, lost, tmp_path):
+    with czi.create_czi(str(tmp_path / "a.czi")) as file:
+        for t, c in sorted(set(np.ndindex(4, 2)) - set(missing)):
+            file.write(FIELD[c, ..., None], plane={"T": t, "C": c})
+        file.write_metadata(channel_names=dict(enumerate(NAMES)))
+    with pytest.warns(InputWarning, match=f"lacks planes in 1 of its {lost}"):
+        (stack,) = coloring.read_stacks(tmp_path / "a.czi")
+    assert stack.pixels.shape[::3] == shape and stack.pixels.all()
+    assert stack.channel_names == NAMES[-shape[1] :]
+
+
+def test_a_channel_in_color_is_chosen_by_its_name(tmp_path):
+    write_czi(
+        tmp_path / "a.czi", [[COLORS[..., 0].copy(), COLORS[..., ::-1].copy()]], ("GFP", "Pol")
     )
-    (stack,) = coloring.read_stacks(tmp_path / "a.nd2")
-    assert (stack.axes, stack.channel_names) == ("PTYX", NAMES)
+    (stack,) = coloring.read_stacks(tmp_path / "a.czi", channels="Pol")
+    assert stack.is_color and (stack.pixels == COLORS).all()
+    (stack,) = coloring.read_stacks(tmp_path / "a.czi", channels=["GFP", "Pol blue"])
+    assert not stack.is_color and (stack.pixels == COLORS[..., ::2]).all()
+
+
+def test_color_cameras_store_blue_first(tmp_path):
+    lif = Lif()
+    lif.save(tmp_path / "a.lif", lif.image("a", COLORS[..., ::-1], "YXC", ()))
+    write_nd2(tmp_path / "a.nd2", COLORS[None, ..., ::-1], ["Camera"])
+    for name in ("a.lif", "a.nd2"):
+        (stack,) = coloring.read_stacks(tmp_path / name)
+        assert stack.is_color and (stack.pixels == COLORS).all()
+    (blue,) = coloring.read_stacks(tmp_path / "a.lif", channels="Blue")
+    assert (blue.pixels == COLORS[..., 2:]).all()
+
+
+def test_wavelengths_are_channels_and_lifetime_maps_are_left_out(tmp_path):
+    lif = Lif()
+    maps = '<Element Name="FLIM"><Data><SingleMoleculeDetection IsImage="true"/></Data><Children>'
+    maps += f"{lif.image('Fast Flim', FIELD[0], 'YX')}</Children></Element>"
+    path = lif.save(tmp_path / "a.lif", lif.image("scan", FIELD, "LYX", children=maps))
+    (stack,) = coloring.read_stacks(path)
+    assert (stack.axes, stack.channel_names) == ("YX", ("250 nm", "500 nm"))
+    assert (stack.pixels[..., 1] == FIELD[1]).all()
+
+
+def test_a_confocals_channels_are_the_dyes_of_its_active_detectors(tmp_path):
+    dyes = {1: "FITC", 2: "Cy5", 3: "TRITC"}
+    detectors = "".join(f'<Detector Channel="{k}" IsActive="{k % 2}"/>' for k in dyes)
+    bands = "".join(f'<MultiBand Channel="{k}" DyeName="Leica/{v}"/>' for k, v in dyes.items())
+    setting = f"<DetectorList>{detectors}</DetectorList><Spectro>{bands}</Spectro>"
+    setting = f"<ATLConfocalSettingDefinition>{setting}</ATLConfocalSettingDefinition>"
+    lif = Lif()
+    image = lif.image("a", FIELD, dyes=(), attachment=f"<Attachment>{setting}</Attachment>")
+    for channel in ("TRITC", "Green"):
+        (stack,) = coloring.read_stacks(lif.save(tmp_path / "a.lif", image), channels=channel)
+        assert stack.channel_names == ("TRITC",) and (stack.pixels[..., 0] == FIELD[1]).all()
+
+
+def test_an_odd_series_does_not_keep_the_others_from_being_segmented(tmp_path, cli):
+    lif = Lif()
+    series = {"line": "CTX", "side": "CZX", "field": "CYX"}
+    images = [lif.image(name, FIELD, axes) for name, axes in series.items()]
+    path = lif.save(tmp_path / "a.lif", lif.image("other", FIELD, dyes=("GFP", "RFP")), *images)
+    printed = cli("segment", path, "-o", tmp_path / "out", "--csv")
+    for said in ("line is left out", "side is a side view", "other is left out: it has 2 channels"):
+        assert f"its series {said}" in printed
+    rows = toys.table(tmp_path / "out/images.csv")
+    assert [(row["scene"], row["count"]) for row in rows] == [("side", "4"), ("field", "4")]
+    assert [row["scene"] for row in toys.table(tmp_path / "out/objects.csv")][3:5] == [
+        "side",
+        "field",
+    ]
+
+
+def test_an_nd2_time_lapse_of_positions_that_was_stopped(tmp_path):
+    points = {f"i{k:010}": {"dPosX": 0.0, "dPosY": 0.0, "dPosName": f"B{k}"} for k in (2, 3)}
+    places = {"eType": 2, "uLoopPars": {"uiCount": 2, "Points": points}}
+    timing = {"uiCount": 3, "dStart": 0.0, "dPeriod": 0.0, "dDuration": 0.0}
+    timing |= {f"d{kind}PeriodDiff": 1500.0 for kind in ("Avg", "Min", "Max")}
+    loop = {"eType": 1, "uLoopPars": timing, "ppNextLevelEx": {"i0000000000": places}}
+    frames = np.moveaxis(FIELD, 0, -1) + np.arange(5, dtype=np.uint16).reshape(5, 1, 1, 1)
+    write_nd2(tmp_path / "a.nd2", frames, loop=loop)
+    with pytest.warns(InputWarning, match="lacks planes in 1 of its frames"):
+        (stack,) = coloring.read_stacks(tmp_path / "a.nd2")
+    assert (stack.axes, stack.channel_names, stack.position_names) == ("PTYX", NAMES, ("B2", "B3"))
     assert stack.calibration == (0.25, 0.25, 0, "um", 1.5)
-    assert (stack.pixels[1, 2, ..., 0] == FIELD[0] + 5).all()
+    np.testing.assert_array_equal(stack.pixels, frames[[[0, 2], [1, 3]]])
+
+
+def test_an_ome_tiff_has_its_wells_dyes_and_measured_interval(tmp_path):
+    notes = {"axes": "TYX", "Name": "a", "Channel": {"Name": ["Ch1"], "Fluor": ["DAPI"]}}
+    notes["Plane"] = {"DeltaT": [1.0, 4.0], "DeltaTUnit": ["min"] * 2}
+    tifffile.imwrite(path := tmp_path / "a.ome.tif", FIELD, metadata=notes)
+    well = '<Well Row="6" Column="10"><WellSample><ImageRef ID="Image:0"/></WellSample></Well>'
+    xml = tifffile.tiffcomment(path).replace("<Image ", f"<Plate>{well}</Plate><Image ")
+    tifffile.tiffcomment(path, xml.encode())
+    (stack,) = coloring.read_stacks(path, channels="DAPI")
+    assert (stack.position_names, stack.calibration.seconds) == (("G11 a",), 180)
+
+
+@pytest.mark.parametrize("share", [0.3, 0.55, 0.9, 0.995])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"ome": True},
+        {"tile": (16, 16)},
+        {"metadata": None},
+        {"compression": "zlib"},
+        {"bigtiff": True},
+    ],
+)
+def test_a_tiff_that_was_cut_off_is_refused(options, share, tmp_path):
+    tifffile.imwrite(path := tmp_path / "a.tif", np.tile(FIELD, (4, 1, 1)), **options)
+    assert coloring.read_stacks(path, axes="ZYX")[0].pixels.shape == (8, 64, 64, 1)
+    path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
+    with pytest.raises(InputError, match=r"a\.tif: cannot read it"):
+        coloring.read_stacks(path, axes="ZYX")
+
+
+@pytest.mark.parametrize("name", ["a.czi", "a.lif", "a.nd2"])
+def test_a_microscopes_file_that_was_cut_off_is_refused(name, tmp_path):
+    path, fields = tmp_path / name, [FIELD] * 3
+    write_nd2(path, np.moveaxis(fields, 1, -1)) if name == "a.nd2" else WRITERS[name](path, fields)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 4])
+    with pytest.raises(InputError, match="cannot read it"):
+        coloring.read_stacks(path)
 
 
 @pytest.mark.parametrize("suffix", [".czi", ".lif", ".nd2", ".zarr"])
@@ -175,8 +234,9 @@ def test_segment_takes_the_nuclear_stain_or_lists_the_channels(tmp_path, cli):
     command = "segment", folder, "-o", (out := tmp_path / "out"), "--csv"
     printed = cli(*command, status=2)
     assert "its channel DAPI is read" in printed and "0 is GFP, 1 is 405" in printed
-    with (out / "images.csv").open(encoding="utf-8-sig", newline="") as file:
-        rows = [(r["file"], r["position"], r["count"], r["channel"]) for r in csv.DictReader(file)]
+    rows = [
+        (r["file"], r["position"], r["count"], r["channel"]) for r in toys.table(out / "images.csv")
+    ]
     assert rows == [
         ("a.ome.zarr", "0", "4", "DAPI"),
         ("two.czi", "0", "4", "DAPI"),

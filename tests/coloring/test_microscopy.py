@@ -9,9 +9,9 @@ import toys
 from PIL import Image
 from scipy import ndimage
 
-from agents.segmentation import measure, segment
+from agents.segmentation import measure
 from jaxenv import coloring
-from jaxenv.coloring.intensity import as_bytes, has_dark_objects
+from jaxenv.coloring.intensity import as_bytes
 from jaxenv.core import InputError, InputWarning
 from jaxenv.io import ome
 from jaxenv.io.calibration import Calibration
@@ -61,12 +61,29 @@ def test_arrays_and_files_have_one_rule():
     assert both[1].images.max() == 255 and both[1].labels.max() == TRUTH.max()
 
 
-def test_dark_nuclei_are_found_and_crowded_bright_ones_are_not_inverted():
-    with pytest.warns(InputWarning, match="dark on a bright ground"):
-        labels = segment(1000 - FIELD)
-    assert coloring.dataset_scores([TRUTH], [labels])["accuracy_0.7"] == 1
-    crowded = 100.0 * (toys.discs(128, 15) > 0) + NOISE[:, :128]
-    assert not has_dark_objects(crowded[..., None]) and not has_dark_objects(FIELD[..., None])
+@pytest.mark.parametrize(
+    "soften",
+    [
+        lambda mask: ndimage.gaussian_filter(mask, 1.5),
+        lambda mask: ndimage.zoom(mask[::2, ::2], 2, order=1),
+        lambda mask: np.dstack([ndimage.gaussian_filter(mask, 0.7), 0 * mask, 0 * mask]),
+    ],
+)
+def test_a_mask_with_soft_edges_is_cut_at_half(soften):
+    tifffile.imwrite("true.tif", TRUTH)
+    Image.fromarray(soften(np.uint8(TRUTH > 0) * 255)).save("soft.png")
+    with pytest.warns(InputWarning) as said:
+        assert coloring.score_files("soft.png", "true.tif")[0]["accuracy_0.7"] == 1
+    assert any("edges are soft" in str(each.message) for each in said)
+
+
+def test_blurred_ids_are_refused_and_tiny_objects_are_not_taken_for_them():
+    blurred = ndimage.gaussian_filter(np.uint16(TRUTH) * 1000, 0.6)
+    with pytest.raises(InputError, match="blurred into false ids"):
+        coloring.Dataset.from_arrays([FIELD], [blurred])
+    points = np.zeros_like(blurred)
+    points[::8, 0], points[20:60, 20:60] = 1 + np.arange(len(points[::8])), 99
+    assert coloring.Dataset.from_arrays([FIELD], [points]).labels.max() == len(points[::8]) + 1
 
 
 @pytest.mark.filterwarnings("ignore::jaxenv.core.InputWarning")
