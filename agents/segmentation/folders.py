@@ -132,9 +132,10 @@ class Folder:
                 with contextlib.suppress(InputError, MemoryError):  # it is named in its turn
                     own["files"] = [content_hash(each) for each in (path, *self._sets[path])]
                     own["picture"] = own["files"][0]
-                    own["surveys"] = earlier.get(repr(own["files"])) or self._surveys(path)
-                if self._segmenter.guesses:
-                    report(done, len(self._names))
+                    own["surveys"] = earlier.get(repr(own["files"])) or []
+                    if self._segmenter.guesses and not own["surveys"]:
+                        own["surveys"] = self._surveys(path)
+                        report(done, len(self._names))
         stored = (each for own in inputs.values() for each in own["surveys"])
         surveys = [Survey(kind, Evidence(*one), Evidence(*other)) for kind, one, other in stored]
         views = iter(self._segmenter.views(surveys))
@@ -143,8 +144,6 @@ class Folder:
         return inputs
 
     def _surveys(self, path: Path) -> list[list[object]]:
-        if not self._segmenter.guesses:
-            return []
         stacks = self._segmenter.read(path, self._key, lambda _: None)
         each = (self._segmenter.survey(seen) for _, seen in stacks)
         return [[kind, list(upright), list(inverted)] for kind, upright, inverted in each]
