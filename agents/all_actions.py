@@ -13,11 +13,11 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
+from agents.common import gradients
+from agents.common.actors import Collector
+from agents.common.gradients import TrainState
+from agents.common.metrics import Mean, Metrics
 from agents.networks.policies import Network
-from agents.training import gradients
-from agents.training.actors import Collector
-from agents.training.gradients import TrainState
-from agents.training.learner import Mean, Metrics
 from agents.training.rollout_agents import OnPolicyAgent
 from jaxenv.core import Discrete, HasActionRewards, InputError, Observable, threefry
 from jaxenv.core.types import Json, PyTree, Tree, Weights, traits_of

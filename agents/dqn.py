@@ -9,15 +9,16 @@ from typing import ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from agents.common import gradients
+from agents.common.actors import Actors, Collector, Experience, linear_epsilon
+from agents.common.gradients import TrainState
+from agents.common.metrics import Mean, Metrics
+from agents.common.returns import chosen, is_myopic
 from agents.networks.policies import is_allowed
 from agents.q_learning import QAgent
 from agents.replay import EpisodeBuffer
 from agents.replay.episodes import BufferState
-from agents.training import gradients
-from agents.training.actors import Actors, Collector, Experience, linear_epsilon
-from agents.training.gradients import TrainState
-from agents.training.learner import Agent, Mean, Metrics
-from agents.training.returns import chosen, is_myopic
+from agents.training.learner import Agent
 from jaxenv.core import TimeStep, mesh, threefry
 from jaxenv.core.errors import check_positive
 from jaxenv.core.settings import auto, fallbacks, filled

@@ -15,10 +15,11 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
+from agents.common import gradients
+from agents.common.gradients import GradientSettings, TrainState
+from agents.common.metrics import Mean, Metrics
 from agents.networks.policies import Network
-from agents.training import gradients
-from agents.training.gradients import GradientSettings, TrainState
-from agents.training.learner import Agent, Mean, Metrics, Pace
+from agents.training.learner import Agent, Pace
 from jaxenv.core import Discrete, mesh, threefry
 from jaxenv.core.errors import check_positive
 from jaxenv.core.settings import auto

@@ -10,11 +10,12 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
+from agents.common import gradients
+from agents.common.gradients import GradientSettings, TrainState
+from agents.common.metrics import Mean, Metrics
 from agents.networks.own import OwnNetwork
 from agents.networks.unet import PixelNetwork
-from agents.training import gradients
-from agents.training.gradients import GradientSettings, TrainState
-from agents.training.learner import Agent, Mean, Metrics, Pace
+from agents.training.learner import Agent, Pace
 from jaxenv import coloring
 from jaxenv.coloring import validation
 from jaxenv.core import InputError, MultiBinary, mesh, spaces, threefry

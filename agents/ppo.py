@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from agents.common import gradients
+from agents.common.actors import Collector
+from agents.common.gradients import TrainState
+from agents.common.metrics import Mean, Metrics
+from agents.common.returns import chosen, targets_of
 from agents.networks.policies import Network
-from agents.training import gradients
-from agents.training.actors import Collector
-from agents.training.gradients import TrainState
-from agents.training.learner import Mean, Metrics
-from agents.training.returns import chosen, targets_of
 from agents.training.rollout_agents import OnPolicyAgent
 from jaxenv.core import Box, Discrete, threefry
 from jaxenv.core.errors import check_fraction, check_positive

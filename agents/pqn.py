@@ -11,13 +11,13 @@ from typing import ClassVar
 
 import jax
 
+from agents.common import gradients
+from agents.common.actors import Collector, linear_epsilon
+from agents.common.gradients import TrainState
+from agents.common.metrics import Mean, Metrics
+from agents.common.returns import chosen, targets_of
 from agents.networks.policies import is_allowed
 from agents.q_learning import QAgent
-from agents.training import gradients
-from agents.training.actors import Collector, linear_epsilon
-from agents.training.gradients import TrainState
-from agents.training.learner import Mean, Metrics
-from agents.training.returns import chosen, targets_of
 from agents.training.rollout_agents import OnPolicyAgent
 from jaxenv.core import threefry
 from jaxenv.core.errors import check_fraction

@@ -81,7 +81,7 @@ _JOBS: dict[str, Callable[[], Program]] = {
 _PPO, _PIXELS, _TRAINING, _STEPS = _JOBS
 _COLORING = [f"jaxenv.coloring.{name}" for name in ("bitplanes", "geometry", "rewards", "env")]
 _TRICKS: dict[str, tuple[tuple[str, ...], Patches]] = {
-    "storing states": ((_PIXELS,), {"agents.training.actors.Observable": type(None)}),
+    "storing states": ((_PIXELS,), {"agents.common.actors.Observable": type(None)}),
     "skipping resets": ((_PPO,), tuned("jaxenv.core.wrappers", kernel_launches=True)),
     "computed_once": ((_STEPS,), {f"{module}.computed_once": same for module in _COLORING}),
     "counting new colors alone": (

@@ -13,12 +13,12 @@ from typing import Annotated, NamedTuple
 import tyro
 
 from agents import runs
+from agents.store.folder import RunFolder
 from agents.tasks import default_task, is_ours, own
 from agents.tasks.base import DatasetTask, Task
 from agents.tasks.control import JaxTask
 from agents.training import Learner, config
 from agents.training.cluster import Launch
-from agents.training.folder import RunFolder
 from agents.training.learner import field_names
 from jaxenv.core.errors import InputError, check_choice, check_positive, check_seed, first_line
 from jaxenv.core.imports import find

@@ -12,8 +12,8 @@ from tyro.conf import Positional
 from agents import reports
 from agents.cli.common import Output, command
 from agents.cli.tables import print_table
-from agents.training.checkpoints import Checkpoints
-from agents.training.folder import RunFolder
+from agents.store.checkpoints import Checkpoints
+from agents.store.folder import RunFolder
 from jaxenv import coding, coloring
 from jaxenv.core.errors import check_choice, naming
 from jaxenv.io import datafile, figures

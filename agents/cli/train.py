@@ -15,10 +15,10 @@ from agents.cli import flags
 from agents.cli.cache import keep_programs_in
 from agents.cli.common import command, warn
 from agents.cli.tables import print_table
+from agents.common.errors import StoppedError
+from agents.store.folder import RunFolder
 from agents.tasks.base import DatasetTask
 from agents.training import fit, joined
-from agents.training.errors import StoppedError
-from agents.training.folder import RunFolder
 from jaxenv.core import platform
 from jaxenv.core.errors import InputError
 from jaxenv.io.files import as_path, is_hidden, reaching

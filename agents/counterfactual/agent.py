@@ -18,14 +18,15 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
+from agents.common import gradients
+from agents.common.gradients import GradientSettings, TrainState
+from agents.common.metrics import Mean, Metrics
+from agents.common.muon import muon
 from agents.counterfactual import reading, superpixels
 from agents.counterfactual.reading import Offsets
 from agents.networks.own import OwnNetwork
 from agents.networks.unet import ImageNetwork
-from agents.training import gradients
-from agents.training.gradients import GradientSettings, TrainState
-from agents.training.learner import Agent, Mean, Metrics, Pace
-from agents.training.muon import muon
+from agents.training.learner import Agent, Pace
 from jaxenv import coloring
 from jaxenv.coloring import validation
 from jaxenv.coloring.settings import Settings

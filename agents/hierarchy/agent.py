@@ -12,14 +12,15 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from agents.common.actors import episode_metrics
+from agents.common.metrics import Mean, Metrics
 from agents.hierarchy import report
 from agents.hierarchy.host import runner_for
 from agents.hierarchy.host_engine import HostEngine
 from agents.hierarchy.online import OnlineAgent, OnlineSettings, OnlineState
-from agents.training.actors import episode_metrics
 from agents.training.engine import Engine
 from agents.training.host import Player
-from agents.training.learner import Agent, Mean, Metrics, Pace
+from agents.training.learner import Agent, Pace
 from agents.training.scores import Report
 from agents.training.sweeps import Member, applied
 from jaxenv.core import AutoReset, InputError, mesh, rollout

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from agents.common.metrics import Mean, Metrics
+from agents.common.trees import check_fits, named, with_named
 from agents.hierarchy.host import Runner, runner_for
 from agents.hierarchy.online import OnlineSettings
-from agents.training.engine import Engine, Snapshot
-from agents.training.learner import Mean, Metrics
-from agents.training.trees import check_fits, named, with_named
+from agents.store.checkpoints import Snapshot
+from agents.training.engine import Engine
 from jaxenv.core.types import Weights
 
 _ON_ANY_THREAD = tuple(f"gymnasium.envs.{k}." for k in ("box2d", "classic_control", "toy_text"))

@@ -9,14 +9,15 @@ import warnings
 import jax
 import numpy as np
 
+from agents.common.metrics import Mean, Metrics
+from agents.common.trees import check_fits, named, nested, with_named, within
 from agents.model_based import sprites
 from agents.model_based.imagination import Imagination, ImaginationSettings, Learning, weights_of
 from agents.model_based.model import Step
 from agents.model_based.moments import Moment
 from agents.model_based.real import Follower, stacked, steps_of
-from agents.training.engine import Engine, Snapshot
-from agents.training.learner import Mean, Metrics
-from agents.training.trees import check_fits, named, nested, with_named, within
+from agents.store.checkpoints import Snapshot
+from agents.training.engine import Engine
 from jaxenv.core import InputError
 from jaxenv.core.types import PyTree, Weights
 

@@ -12,15 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from agents.common import gradients
+from agents.common.gradients import GradientSettings, TrainState
+from agents.common.metrics import Mean, Metrics
+from agents.common.muon import muon
 from agents.model_based.env import ImaginedGame, Params
 from agents.model_based.model import SpriteModel, Step
 from agents.model_based.moments import Moment
 from agents.model_based.real import RealGame
 from agents.ppo import PPO
-from agents.training import gradients
-from agents.training.gradients import GradientSettings, TrainState
-from agents.training.learner import Mean, Metrics
-from agents.training.muon import muon
 from jaxenv.core.errors import check_fraction, check_positive
 from jaxenv.core.settings import auto
 from jaxenv.core.types import PyTree, Weights

@@ -15,9 +15,9 @@ import numpy as np
 from etils import epy
 
 from agents import runs
+from agents.store.folder import Row, RunFolder
 from agents.training import config
 from agents.training.curves import series
-from agents.training.folder import Row, RunFolder
 from agents.training.run import narrowed
 from jaxenv.core import InputError
 from jaxenv.core.errors import naming, printable
@@ -150,7 +150,7 @@ def report(trained: Sequence[runs.Run | PathLike]) -> Overview:
 def _task_of(stored: Json) -> Json:
     """What must be the same for two runs' scores to compare."""
     params = stored["params"] or stored["task"] or {}
-    facts = {"environment": stored["environment"], "version": stored["environment_version"]}
+    facts = {"environment": stored["environment"], "version": stored.get("environment_version")}
     facts["data"] = stored["data_fingerprint"] if stored["task"] else params.get("fingerprint")
     facts["test_data"] = (stored["task"] or {}).get("test_data")
     if stored["chosen_by"] == "return":

@@ -11,17 +11,17 @@ import jax
 import numpy as np
 
 import jaxenv
+from agents.common.trees import check_fits, named, with_named
 from agents.networks.own import NetworkFactory
+from agents.store.folder import RunFolder
 from agents.tasks import default_task, is_ours, own
 from agents.tasks.base import Data, DatasetTask, Task
 from agents.tasks.control import GymnaxTask, JaxTask
 from agents.tasks.named import NamedTask
 from agents.training import Agent, Learner, Run, config, sweeps
-from agents.training.folder import RunFolder
 from agents.training.learner import field_names
 from agents.training.run import best_member
 from agents.training.scores import Report, Scores, seed_rows
-from agents.training.trees import check_fits, named, with_named
 from jaxenv.core import EnvParams, InputError
 from jaxenv.core.errors import check_choice, naming, remark
 from jaxenv.core.imports import find

@@ -18,6 +18,7 @@ from numpy.typing import ArrayLike
 
 from agents import runs
 from agents.segmentation.views import LADDER, Evidence, Reading, Sizes, Survey, View, decided
+from agents.store.migrations import pads_channels
 from agents.tasks.coloring import ColoringTask
 from agents.tasks.tiling import Reader, joined_slices, tiled_instances
 from jaxenv.coloring.intensity import as_bytes
@@ -279,7 +280,7 @@ class Segmenter:
             note(f"its channel {stain} is read, as a nuclear stain; --channels changes that")
         stack = stack.with_channels(chosen, note)
         count, wanted = stack.pixels.shape[-1], task.image_channels
-        if self.run.config["format_version"] == 1 and wanted == 3 and count in (2, 4):
+        if pads_channels(self.run.config) and wanted == 3 and count in (2, 4):
             note(f"its {count} channels are read as three, as this run's own images were")
             padded = np.concatenate([stack.pixels, 0 * stack.pixels[..., :1]], -1)
             return dataclasses.replace(stack, pixels=padded[..., :3])

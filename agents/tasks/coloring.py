@@ -18,7 +18,7 @@ from agents.training import Agent, Learner, config
 from agents.training.scores import Report, seed_rows
 from jaxenv import coloring
 from jaxenv.coloring.baselines import Labeled
-from jaxenv.coloring.dataset import groups_of, read_rows
+from jaxenv.coloring.dataset import groups_of, read_rows, sources_in
 from jaxenv.coloring.metrics import SMALLEST_INSTANCE
 from jaxenv.coloring.objects import measure_objects, spread
 from jaxenv.coloring.rescaling import rescaled_dataset
@@ -228,8 +228,7 @@ class ColoringTask(DatasetTask, coloring.Rules, coloring.Weights):
         if not self.data:
             return coloring.sample_dataset().names
         header = datafile.read_header(self.data, self.name)
-        names = header.texts("names")
-        return groups_of(names, header.texts("sources")) if header.version > 1 else names
+        return groups_of(header.texts("names"), sources_in(header, np.arange(header.rows)))
 
     def _hashes(self, data: coloring.Dataset | str | None, rows: np.ndarray) -> np.ndarray:
         if isinstance(data, str):

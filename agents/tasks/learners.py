@@ -12,12 +12,14 @@ from agents.training import Learner
 
 _NOT_LEARNERS = {
     "cli",
+    "common",
     "hevc",
     "measurements",
     "recording",
     "reports",
     "runs",
     "segmentation",
+    "store",
     "tasks",
 }
 

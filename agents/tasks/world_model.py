@@ -12,10 +12,10 @@ from typing import Self
 import jax
 import numpy as np
 
+from agents.store.folder import RunFolder
 from agents.tasks.base import NOT_A_FLAG, DatasetTask, agents_for
 from agents.tasks.control import EpisodicTask
 from agents.training import Agent, Learner, Run, config
-from agents.training.folder import RunFolder
 from agents.training.host import Player
 from agents.training.scores import EVALUATION_SEED, Report, Scores, episodes_report, seed_rows
 from agents.world_model import LearnedEnv, LearnedParams, WorldModel, f1_by_horizon

@@ -16,7 +16,7 @@ import jax
 import platformdirs
 from jax.experimental import multihost_utils
 
-from agents.training.errors import StoppedError, TrainingError
+from agents.common.errors import StoppedError, TrainingError
 from jaxenv.core.errors import InputError, first_line
 
 USER_CACHE = platformdirs.user_cache_path("jaxenv") / "compiled"

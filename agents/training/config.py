@@ -17,6 +17,7 @@ import numpy as np
 import optax
 
 import jaxenv
+from agents.store.migrations import FORMAT_VERSION
 from agents.training.learner import Agent, Learner
 from agents.training.sweeps import Member, Sweep, members_of
 from agents.training.validation import HasTaskScore
@@ -29,7 +30,6 @@ from jaxenv.core.types import Json, Named, Versioned
 from jaxenv.core.wrappers import WithTerm
 from jaxenv.io.files import content_hash
 
-FORMAT_VERSION = 3
 Config = TypeVar("Config")
 _SAME = ("environment", "environment_version", "agent", "seed", "seeds", "sweep")
 # The data's fingerprint is compared in place of its path, and room for instances is no rule.
@@ -89,15 +89,10 @@ def describe(
 
 def differences(stored: Json, wanted: Json) -> list[str]:
     """In words, what keeps one run from being the other's continuation."""
-    pairs: dict[str, tuple[object, ...]] = {name: (stored[name], wanted[name]) for name in _SAME}
-    if stored["format_version"] == 1:
-        del pairs["environment_version"]
+    pairs = {name: pair for name, pair in _known(stored, wanted).items() if name in _SAME}
     if stored["task"] and wanted["task"]:
         pairs["data_fingerprint"] = stored["data_fingerprint"], wanted["data_fingerprint"]
-        # Before version 3, a task stored None for a setting that was left to its default.
-        is_old = stored["format_version"] < 3
-        given = {k: v for k, v in stored["task"].items() if v is not None or not is_old}
-        pairs |= _known(given, wanted["task"])
+        pairs |= _known(stored["task"], wanted["task"])
     for name, pair in _known(stored["settings"], wanted["settings"]).items():
         is_rounded = name in stored["asked"] and pair[1] == stored["asked"][name]
         if not is_rounded and not (name == "precision" and "auto" in pair):
@@ -257,8 +252,8 @@ def _known(before: Json, after: Json) -> dict[str, tuple[object, ...]]:
 
 def _data_pairs(stored: Json, wanted: Json) -> dict[str, tuple[object, ...]]:
     before, after = stored["params"], wanted["params"]
-    if before is None:  # format 1, whose task holds those settings that were given
-        before = {k: v for k, v in stored["task"].items() if v is not None and k != "augment"}
+    if before is None:  # then only its task says what they were
+        before = {k: v for k, v in stored["task"].items() if k != "augment"}
         before = {} if wanted["task"] else before
     pairs: dict[str, tuple[object, ...]] = {
         "the data's fingerprint" if name == "fingerprint" else name: (before[name], after[name])

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from agents.training.folder import Row
+from agents.store.folder import Row
 from agents.training.sweeps import Member
 from jaxenv.io import figures
 

@@ -12,15 +12,17 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
+from agents.common.gradients import TrainState
+from agents.common.metrics import Metrics
+from agents.common.trees import Named, check_fits, named, with_named, within
+from agents.store.checkpoints import Place, Snapshot
 from agents.training import sweeps
 from agents.training import validation as best
-from agents.training.engine import Engine, Place, Snapshot
+from agents.training.engine import Engine
 from agents.training.feed import Feed
-from agents.training.gradients import TrainState
-from agents.training.learner import Learner, Metrics
+from agents.training.learner import Learner
 from agents.training.programs import Programs
 from agents.training.sweeps import Member
-from agents.training.trees import Named, check_fits, named, with_named, within
 from jaxenv.core import EnvParams, InputError, mesh, platform
 from jaxenv.core.types import PyTree, Same, Weights
 

@@ -4,35 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from agents.training.learner import Metrics
-from agents.training.trees import Named
+from agents.common.metrics import Metrics
+from agents.store.checkpoints import Place, Snapshot
 from jaxenv.core import InputError
 from jaxenv.core.types import Weights
-
-
-class Place(NamedTuple):
-    """What running episodes depend on. They are restored only where all of it is the same."""
-
-    devices: int
-    rows: int
-    part: int
-    batch: int
-
-
-class Snapshot(NamedTuple):
-    """A training state by name.
-
-    Attributes:
-        learned: host arrays (members, ...), which fit any number of devices.
-        running: arrays (devices, members, ...); empty where they do not fit.
-    """
-
-    learned: Named
-    running: Named
 
 
 class Engine(ABC):
@@ -81,7 +59,7 @@ class Engine(ABC):
         return Snapshot({}, {})
 
     def from_leaves(self, leaves: Sequence[np.ndarray]) -> Snapshot:
-        """The state in a checkpoint of format 1, which is a flat list."""
+        """The state from its leaves in order, where a checkpoint has no names for them."""
         raise InputError("the checkpoint does not fit this agent and environment")
 
     def validate(self, policies: Weights | None = None) -> np.ndarray:

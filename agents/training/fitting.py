@@ -15,18 +15,20 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from agents.training import arrays, cluster, config, resuming, sweeps
+from agents.store import arrays
+from agents.store.checkpoints import Progress
+from agents.store.folder import Row, RunFolder
+from agents.store.migrations import FORMAT_VERSION
+from agents.training import cluster, config, resuming, sweeps
 from agents.training import validation as best
-from agents.training.checkpoints import Progress
 from agents.training.device_engine import DeviceEngine
 from agents.training.engine import Engine
-from agents.training.folder import Row, RunFolder
 from agents.training.host import HostAgent
 from agents.training.learner import FEWEST_UPDATES, Learner
 from agents.training.loop import Loop
 from agents.training.run import Outcome, Run, last_scores, without_diverged
 from jaxenv.core import EnvParams, InputError
-from jaxenv.core.errors import check_positive, check_seed, import_extra
+from jaxenv.core.errors import check_positive, check_seed, import_extra, naming
 from jaxenv.core.settings import filled
 from jaxenv.core.sources import hash_of
 from jaxenv.core.types import Json, Weights
@@ -129,7 +131,12 @@ def fit(
         stack.callback(engine.close)
         engine.compile(meanwhile=tuple if store is None else _import_writers)
         if store is not None and at.updates:
-            store.checkpoints.restore(engine, at.updates)
+            stored = store.checkpoints.snapshot(
+                at.updates, engine.place(at.updates), engine.layout()
+            )
+            with naming(store.path / "checkpoints" / str(at.updates)):
+                state = engine.from_leaves(stored) if isinstance(stored, list) else stored
+                engine.restore(state, at.updates)
             if at.best and store.config()["chosen_by"] != described["chosen_by"]:
                 at.best["best/score"] = engine.validate(
                     best.policies_in(at.best, engine.policies())
@@ -245,7 +252,7 @@ def _store(run: Run, store: RunFolder, at: Progress) -> None:
             | ({"score": None, "diverged": True} if score == -np.inf else {})
             for member, score, step in zip(run.members, run.scores, steps, strict=True)
         ]
-        summary = {"format_version": config.FORMAT_VERSION, "steps": at.steps, "members": members}
+        summary = {"format_version": FORMAT_VERSION, "steps": at.steps, "members": members}
         if run.metrics:
             figures.save(run.plot(), store.path / "learning_curve.png")
             summary["seconds"] = run.metrics[-1]["seconds"]

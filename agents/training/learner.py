@@ -12,9 +12,9 @@ from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
-from agents.training.trees import named, with_named
+from agents.common.metrics import Metrics
+from agents.common.trees import named, with_named
 from jaxenv.core import EnvParams, InputError, platform, rollout
 from jaxenv.core.errors import check_positive
 from jaxenv.core.settings import auto, fallbacks, filled, unresolved
@@ -26,16 +26,6 @@ State = TypeVar("State")
 BATCH_SIZES = ("num_envs", "batch_size", "population")
 FEWEST_UPDATES = 50
 _MOST_REPEATS = 4  # more episodes of one example, side by side, add little to a gradient
-
-
-class Mean(NamedTuple):
-    """A metric as a sum and a count, so that it averages rightly over updates and devices."""
-
-    total: ArrayLike
-    count: ArrayLike = 1.0  # type: ignore[assignment]
-
-
-Metrics = dict[str, Mean]
 
 
 class Pace(NamedTuple):

@@ -13,12 +13,12 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
+from agents.common.errors import StoppedError, TrainingError
+from agents.common.metrics import Metrics
+from agents.store.checkpoints import Progress
+from agents.store.folder import MetricsLog, Row, RunFolder
 from agents.training import validation
-from agents.training.checkpoints import Progress
 from agents.training.engine import Engine
-from agents.training.errors import StoppedError, TrainingError
-from agents.training.folder import MetricsLog, Row, RunFolder
-from agents.training.learner import Metrics
 from agents.training.progress import progress_bar
 from agents.training.sweeps import Member
 from jaxenv.core import sharding

@@ -13,9 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from agents.common.gradients import with_fresh_optimizer
+from agents.common.metrics import Mean, Metrics
 from agents.training import sweeps
-from agents.training.gradients import with_fresh_optimizer
-from agents.training.learner import Learner, Mean, Metrics
+from agents.training.learner import Learner
 from jaxenv.core import EnvParams, mesh, threefry
 from jaxenv.core.types import PyTree
 

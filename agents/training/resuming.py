@@ -8,10 +8,10 @@ import warnings
 import jax
 import jax.numpy as jnp
 
+from agents.common.gradients import GradientSettings
+from agents.store.checkpoints import Progress
+from agents.store.folder import Row, RunFolder
 from agents.training import config
-from agents.training.checkpoints import Progress
-from agents.training.folder import Row, RunFolder
-from agents.training.gradients import GradientSettings
 from agents.training.learner import BATCH_SIZES
 from agents.training.sweeps import Kind
 from jaxenv.core import InputError

@@ -6,8 +6,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Self, get_args
 
+from agents.common.gradients import GradientSettings, TrainState
 from agents.networks.architectures import Architecture
-from agents.training.gradients import GradientSettings, TrainState
 from agents.training.learner import Agent, Pace
 from jaxenv.core import EnvParams, platform
 from jaxenv.core.errors import check_choice, check_positive

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Generic, NamedTuple
 import jax
 import numpy as np
 
+from agents.store.folder import Row, RunFolder
 from agents.training import config, sweeps
 from agents.training.curves import learning_curves
-from agents.training.folder import Row, RunFolder
 from agents.training.sweeps import Kind, Member
 from jaxenv.core import InputError
 from jaxenv.core.errors import check_choice

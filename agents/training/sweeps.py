@@ -13,9 +13,9 @@ import jax
 import numpy as np
 import optax
 
-from agents.training.gradients import GradientSettings
+from agents.common.gradients import GradientSettings
+from agents.common.optimizers import is_made
 from agents.training.learner import BATCH_SIZES, Learner, field_names
-from agents.training.optimizers import is_made
 from jaxenv.core import EnvParams, InputError
 from jaxenv.core.errors import check_choice
 from jaxenv.core.params import as_json

@@ -8,9 +8,9 @@ from typing import Protocol, runtime_checkable
 import jax
 import numpy as np
 
+from agents.common.trees import Named, named, with_named
 from agents.training import sweeps
 from agents.training.learner import Learner
-from agents.training.trees import Named, named, with_named
 from jaxenv.core import sharding
 from jaxenv.core.types import PyTree, Weights
 

@@ -8,10 +8,11 @@ from typing import ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from agents.common import gradients
+from agents.common.gradients import GradientSettings, TrainState
+from agents.common.metrics import Mean, Metrics
 from agents.networks.own import OwnNetwork
-from agents.training import gradients
-from agents.training.gradients import GradientSettings, TrainState
-from agents.training.learner import Learner, Mean, Metrics, Pace
+from agents.training.learner import Learner, Pace
 from agents.world_model.network import BLOCK, Predictor
 from jaxenv import sequences
 from jaxenv.core import mesh

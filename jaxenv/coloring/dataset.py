@@ -265,7 +265,7 @@ def read_rows(header: Header, rows: np.ndarray) -> Dataset:
     """The images at some positions of a file."""
     arrays: PyTree = header.read(rows)
     names = header.texts("names", rows)
-    sources = header.texts("sources", rows) if header.version > 1 else names
+    sources = sources_in(header, rows)
     with naming(header.path):
         if "shapes" not in arrays or not {"images", f"{RAGGED}images"} & arrays.keys():
             raise InputError("it holds no images")
@@ -276,6 +276,11 @@ def read_rows(header: Header, rows: np.ndarray) -> Dataset:
                 pairs = zip(parts, arrays["shapes"], strict=True)
                 arrays[name] = [part.reshape(*shape, *last) for part, shape in pairs]
         return _assemble(arrays, names, sources, header.details["provenance"])
+
+
+def sources_in(header: Header, rows: np.ndarray) -> Sequence[str]:
+    """What some of a file's images came from. In version 1 each is its own source."""
+    return header.texts("sources" if header.version > 1 else "names", rows)
 
 
 def groups_of(names: Sequence[str], sources: Sequence[str]) -> Sequence[str]:

@@ -12,11 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agents import runs
+from agents.common.gradients import GradientSettings
+from agents.common.muon import muon
 from agents.counterfactual import Counterfactual, Supervised, superpixels
 from agents.counterfactual.agent import offsets_of
 from agents.segmentation import segment
-from agents.training.gradients import GradientSettings
-from agents.training.muon import muon
 from jaxenv import coloring
 from jaxenv.core import rollout
 

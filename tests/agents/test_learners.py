@@ -9,13 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agents.all_actions import AllActions
+from agents.common.returns import lambda_returns
 from agents.dqn import DQN
 from agents.hierarchy import Hierarchy
 from agents.pixel_a2c import PixelA2C
 from agents.ppo import PPO
 from agents.pqn import PQN
 from agents.training.programs import Programs
-from agents.training.returns import lambda_returns
 from agents.world_model import WorldModel
 from jaxenv import coding, coloring, sequences
 from jaxenv.core import Box, InputError, mesh

@@ -13,12 +13,13 @@ import toys
 from flax import nnx
 
 from agents import reports, runs
+from agents.common import gradients
 from agents.dqn import DQN
 from agents.networks.own import OwnNetwork
 from agents.pixel_a2c import PixelA2C
 from agents.ppo import PPO
 from agents.pqn import PQN
-from agents.training import TrainingError, config, fit, gradients
+from agents.training import TrainingError, config, fit
 from jaxenv import coding, coloring
 from jaxenv.core import Box, Discrete, InputError, TimeStep
 

@@ -13,8 +13,8 @@ from toys import finished, wait_until
 
 from agents import runs
 from agents.pqn import PQN
+from agents.store.folder import RunFolder
 from agents.training import Mean, TrainingError, fit
-from agents.training.folder import RunFolder
 
 
 def rows_in(run):

@@ -10,9 +10,10 @@ import toys
 from toys import finished, wait_until
 
 from agents import runs
-from agents.training import arrays, cluster
+from agents.store import arrays
+from agents.store.folder import RunFolder
+from agents.training import cluster
 from agents.training.cluster import Launch
-from agents.training.folder import RunFolder
 from jaxenv.core import InputError
 
 NO_FLAGS = Launch(None, None, None, None)
@@ -34,8 +35,9 @@ def test_the_real_agents_gradients_are_the_mean_over_examples(spawn):
 RESTORE = """
 import sys
 from agents.cli import main
-from agents.training import arrays, loop
-from agents.training.trees import named
+from agents.store import arrays
+from agents.training import loop
+from agents.common.trees import named
 import numpy as np
 
 def compare(self, at, rows):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from agents.training.learner import Mean, Metrics
+from agents.common.metrics import Mean, Metrics
 from jaxenv.core import AutoReset, Observable, TimeStep, mesh, threefry
 from jaxenv.core.types import AnyEnv, PyTree, Same, Tree
 from jaxenv.core.wrappers import AutoResetState, Wrapper

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from agents.training.actors import Experience
-from agents.training.gradients import merge_time
+from agents.common.actors import Experience
+from agents.common.gradients import merge_time
 from jaxenv.core import platform
 from jaxenv.core.checks import is_traced
 from jaxenv.core.types import Tree

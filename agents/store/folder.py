@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING
 import jax
 import numpy as np
 
-from agents.training import arrays
-from agents.training.checkpoints import Checkpoints
-from agents.training.migrations import upgraded
-from agents.training.trees import named, nested
+from agents.common.trees import named, nested
+from agents.store import arrays
+from agents.store.checkpoints import Checkpoints
+from agents.store.migrations import renames_when_whole, upgraded
 from jaxenv.core import InputError, sharding
 from jaxenv.core.errors import check_fields, first_line, import_extra, naming
 from jaxenv.core.types import Json, Weights
@@ -117,12 +117,12 @@ class RunFolder:
             raise InputError(f"{path}: damaged: {first_line(error)}") from error
 
     def has_policies(self) -> bool:
-        """Whether a whole policy is stored. Format 1 renamed its folder once it was whole."""
+        """Whether a whole policy is stored."""
         path = self.path / "policy"
         with reaching(path):
             if (path / arrays.COMMIT_FILE).exists():
                 return True
-            return path.is_dir() and self.config()["format_version"] == 1
+            return path.is_dir() and renames_when_whole(self.config())
 
     def policies(self) -> Weights:
         """The trained policy as host arrays, with a leading axis of members."""

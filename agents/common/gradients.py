@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
+from agents.common.optimizers import Optimizer, at_rate, is_made
 from agents.networks.own import with_statistics, without_statistics
-from agents.training.optimizers import Optimizer, at_rate, is_made
 from jaxenv.core import InputError, mesh, platform, threefry
 from jaxenv.core.errors import check_choice, check_not_negative, check_positive
 from jaxenv.core.types import PyTree, Same, Tree, Weights

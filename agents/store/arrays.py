@@ -19,7 +19,8 @@ import jax
 import numpy as np
 from etils import epath
 
-from agents.training.errors import TrainingError
+from agents.common.errors import TrainingError
+from agents.store.migrations import unmerged_parts
 from jaxenv.core import InputError
 from jaxenv.core.errors import first_line, printable
 from jaxenv.core.types import PyTree
@@ -78,13 +79,11 @@ def _links() -> tempfile.TemporaryDirectory[str]:
 
 
 def _readable(path: Path) -> Path:
-    """Format 2 left a tree under a name with brackets unmerged, in its one process's folder."""
-    parts = absolute(path) / "ocdbt.process_0"
-    if in_bucket(path) or (path / "manifest.ocdbt").exists() or not parts.is_dir():
+    if not (parts := unmerged_parts(absolute(path))):
         return for_orbax(path)
     merged = Path(tempfile.mkdtemp(dir=_links().name))
-    for name, part in {p.name: p for p in (*parts.parent.iterdir(), *parts.iterdir())}.items():
-        (merged / name).symlink_to(part)
+    for part in parts:
+        (merged / part.name).symlink_to(part)
     return merged
 
 

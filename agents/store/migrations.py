@@ -1,19 +1,22 @@
-"""From the `config.json` of any format to today's."""
+"""All that is known of earlier formats of a run folder. Other code sees only today's form."""
 
 from __future__ import annotations
 
-from agents.training.config import FORMAT_VERSION
-from agents.training.learner import BATCH_SIZES
+from pathlib import Path
+
 from jaxenv.core.errors import check_fields
 from jaxenv.core.types import Json
 from jaxenv.io.datafile import check_version
+from jaxenv.io.files import in_bucket
 
+FORMAT_VERSION = 3
 # Before version 3. A user's subclass has another name, so an agent is known by its settings.
 _BEHAVIOR: list[tuple[set[str], Json]] = [
     ({"clip", "trace_decay", "reward_scale"}, {"rescale_actions": False}),
     ({"sticky_actions", "imagined_ratio"}, {"atari_protocol": False}),
     ({"epochs", "minibatches", "architecture"}, {"pixel_bands": 1}),
 ]
+_SIZES_IN_1 = ("num_envs", "batch_size", "population")
 _RENAMED: list[tuple[set[str], str, str]] = [
     ({"clip", "minibatches"}, "trace_decay", "gae_lambda"),
     ({"final_epsilon", "minibatches"}, "trace_decay", "td_lambda"),
@@ -30,7 +33,7 @@ def upgraded(config: Json) -> Json:
     check_fields(config, params=dict | None, validation=dict | None, sweep=dict | None)
     check_fields(config["settings"], total_steps=int)
     config = {"task": None, "data_fingerprint": None, "params": None, "validation": None} | config
-    config = {"environment_version": None, "init": None} | config
+    config = {"init": None} | config
     if config["format_version"] < 2:
         config = _from_version_1(config)
     check_fields(config, sweep=dict, asked=dict, own=dict)
@@ -38,6 +41,32 @@ def upgraded(config: Json) -> Json:
         config = _from_version_2(config)
     check_fields(config, code=dict, chosen_by=str)
     return config
+
+
+def renames_when_whole(config: Json) -> bool:
+    """Whether a run's trees count without a commit file, as format 1 renamed each into place."""
+    return config["format_version"] == 1
+
+
+def pads_channels(config: Json) -> bool:
+    """Whether a run saw images of two or four channels as three, as format 1's did."""
+    return config["format_version"] == 1
+
+
+def flat_state(checkpoint: Path) -> Path | None:
+    """Where a checkpoint of format 1 holds its state, as one list of leaves; None for any other."""
+    return path if (path := checkpoint / "default").is_dir() else None
+
+
+def unmerged_parts(tree: Path) -> list[Path]:
+    """The files of a tree that format 2 left in its one process's folder; none for any other.
+
+    That happened under a name with brackets.
+    """
+    own = tree / "ocdbt.process_0"
+    if in_bucket(tree) or (tree / "manifest.ocdbt").exists() or not own.is_dir():
+        return []
+    return list({path.name: path for path in (*tree.iterdir(), *own.iterdir())}.values())
 
 
 def _renamed(config: Json) -> dict[str, str]:
@@ -50,7 +79,7 @@ def _from_version_1(config: Json) -> Json:
     if "test_fraction" in (config["task"] or {}):  # it held out no validation data
         config["task"] |= {"validation_fraction": 0.0}
     # It stored the batch sizes as they were asked for, and not as the devices shared them.
-    asked = {k: v for k, v in config["settings"].items() if k in BATCH_SIZES and v}
+    asked = {k: v for k, v in config["settings"].items() if k in _SIZES_IN_1 and v}
     config["settings"] |= {name: size + -size % config["devices"] for name, size in asked.items()}
     asked = {name: size for name, size in asked.items() if size % config["devices"]}
     return {"sweep": {}, "asked": asked, "own": {}} | config
@@ -67,4 +96,6 @@ def _from_version_2(config: Json) -> Json:
         task["distortion"] = config["params"].get("distortion")
     if "ring_radii" in task and task.get("preset") is None:
         task["preset"] = "data"
+    # None stood for a setting that was left to its default.
+    config["task"] = config["task"] and {k: v for k, v in task.items() if v is not None}
     return {"code": {}, "chosen_by": "return"} | config

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from agents.training.gradients import GradientSettings
+from agents.common.gradients import GradientSettings
 from jaxenv.core import platform
 from jaxenv.core.types import PyTree, Tree, Weights
 

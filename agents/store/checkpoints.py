@@ -13,16 +13,34 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 import numpy as np
 
-from agents.training import arrays
-from agents.training.engine import Engine, Place, Snapshot
-from agents.training.trees import Named, named, nested, within
+from agents.common.trees import Named, named, nested, within
+from agents.store import arrays, migrations
 from jaxenv.core.errors import naming
 from jaxenv.io.files import absolute, reaching, remove
 
 if TYPE_CHECKING:
     from orbax.checkpoint import AsyncCheckpointer
 
-_VERSION_1 = "default"  # that format's one item, in a folder that was renamed once it was whole
+
+class Place(NamedTuple):
+    """What running episodes depend on. They are restored only where all of it is the same."""
+
+    devices: int
+    rows: int
+    part: int
+    batch: int
+
+
+class Snapshot(NamedTuple):
+    """A training state by name.
+
+    Attributes:
+        learned: host arrays (members, ...), which fit any number of devices.
+        running: arrays (devices, members, ...); empty where they do not fit.
+    """
+
+    learned: Named
+    running: Named
 
 
 class Progress(NamedTuple):
@@ -47,35 +65,30 @@ class Checkpoints:
         return max(whole, default=None)
 
     def progress(self, steps_per_update: int) -> Progress:
-        """Where the newest checkpoint stands. Format 1 knows only its updates."""
+        """Where the newest checkpoint stands."""
         updates = self.latest()
         if updates is None:
             return Progress(0, 0, {})
         path = self._folder / str(updates)
-        if (path / _VERSION_1).is_dir():
+        if migrations.flat_state(path):
             return Progress(updates, updates * steps_per_update, {})
         stored = _read(path, "progress", "best")
         with naming(path):
             return Progress(updates, int(stored["progress/steps"]), within(stored, "best"))
 
-    def restore(self, engine: Engine, updates: int) -> None:
-        """Put a checkpoint into an engine. Running episodes are left out where they do not fit."""
+    def snapshot(self, updates: int, place: Place, layout: Snapshot) -> Snapshot | list[np.ndarray]:
+        """A checkpoint's state; as a list, if it has no names.
+
+        Its running episodes are read in their `layout`, and only if they fit this `place`.
+        """
         path = self._folder / str(updates)
-        if (path / _VERSION_1).is_dir():
-            leaves = arrays.read(path / _VERSION_1, "checkpoint")
-            with naming(path):
-                engine.restore(engine.from_leaves(leaves), updates)
-            return
-        place = {f"progress/{k}": v for k, v in engine.place(updates)._asdict().items()}
-        stored = _read(path, "progress", "learned")
-        running = _filled(engine.layout().running)
-        if running and all(stored.get(name) == value for name, value in place.items()):
+        if flat := migrations.flat_state(path):
+            return arrays.read(flat, "checkpoint")
+        stored, running = _read(path, "progress", "learned"), _filled(layout.running)
+        if running and all(stored.get(f"progress/{k}") == v for k, v in place._asdict().items()):
             tree = arrays.read(path, "checkpoint", lambda _: {"running": nested(running)})
-            running = named(tree["running"])
-        else:
-            running = {}
-        with naming(path):
-            engine.restore(Snapshot(named(nested(stored)["learned"]), running), updates)
+            return Snapshot(named(nested(stored)["learned"]), named(tree["running"]))
+        return Snapshot(named(nested(stored)["learned"]), {})
 
     def save(self, progress: Progress, place: Place, snapshot: Snapshot) -> None:
         """Start writing; the state may be used up as soon as this returns."""
@@ -113,7 +126,7 @@ class Checkpoints:
 
 
 def _is_whole(path: Path) -> bool:
-    return (path / arrays.COMMIT_FILE).exists() or (path / _VERSION_1).is_dir()
+    return (path / arrays.COMMIT_FILE).exists() or bool(migrations.flat_state(path))
 
 
 def _read(path: Path, *parts: str) -> Named:

@@ -1,0 +1,1 @@
+"""Plain functions that learners call: actors, gradients, returns and optimizers."""
