@@ -50,6 +50,7 @@ class AllActions(OnPolicyAgent):
 
     def init(self, key: jax.Array, params: object) -> TrainState:
         """Fresh weights and episodes."""
+        self = self.resolved(params)
         if not all(isinstance(self.env, kind) for kind in (HasActionRewards, Observable)):
             raise InputError("AllActions needs an environment with action_rewards, such as coding")
         if (traits := traits_of(self.env, params)).tabulated and traits.linked:
@@ -57,19 +58,22 @@ class AllActions(OnPolicyAgent):
                 "AllActions looks one step ahead, so it cannot plan where steps are linked, as by "
                 "a budget; use es or ppo"
             )
+        if self.remembers:
+            raise InputError("AllActions needs no memory, as no action changes a later reward")
         collector = Collector(self.env, self.num_envs, params)
         return gradients.start(self, key, self._actor(params).init, collector.start)
 
     def update(self, state: TrainState, params: object) -> tuple[TrainState, Metrics]:
         """Play one rollout, then lower the expected regret in the states that it met."""
+        self = self.resolved(params)
         key, learn_key = threefry.split(state.key)
         collector = Collector(self.env, self.num_envs, params)
         done = self.share_done(state.updates, params)
         actor, bands = self._actor(params), self.pixel_bands
 
-        def choose(_: None, observations: Tree) -> tuple[jax.Array, Tree]:
-            logits, memo = actor.play(state.policy, observations, bands)
-            return logits.argmax(-1).astype(jnp.int32), memo
+        def choose(noise: None, observations: Tree, memory: None) -> tuple[jax.Array, Tree, None]:
+            logits, memo, _ = actor.play(state.policy, observations, bands)
+            return logits.argmax(-1).astype(jnp.int32), memo, memory
 
         actors, steps, metrics = collector.collect(
             state.experience, choose, None, self.rollout_steps
@@ -88,9 +92,12 @@ class AllActions(OnPolicyAgent):
         )
         return gradients.finish_update(state, key, actors), metrics | {"loss": Mean(value)}
 
-    def act(self, policy: Weights, observation: Tree, params: object) -> jax.Array:
+    def policy(
+        self, weights: Weights, key: jax.Array, observation: Tree, memory: PyTree
+    ) -> tuple[jax.Array, Tree]:
         """The likeliest action, int32 with the observation's leading axes."""
-        return self._actor(params).apply(policy, observation).argmax(-1).astype(jnp.int32)
+        outputs, memory = self._actor(self.outline).step(weights, observation, memory)
+        return outputs.argmax(-1).astype(jnp.int32), memory
 
     def _actor(self, params: object) -> Network:
         space, actions = self.env.observation_space(params), self._action_space(params, Discrete).n

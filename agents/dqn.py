@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -22,7 +21,7 @@ from agents.training.learner import Agent
 from jaxenv.core import TimeStep, mesh, threefry
 from jaxenv.core.errors import check_positive
 from jaxenv.core.settings import auto, fallbacks, filled
-from jaxenv.core.types import AnyEnv, Json, PyTree, Weights, select, traits_of
+from jaxenv.core.types import AnyEnv, Json, PyTree, Tree, Weights, select, traits_of
 
 __all__ = ["DQN"]
 
@@ -116,6 +115,7 @@ class DQN(QAgent):
 
     def init(self, key: jax.Array, params: object) -> TrainState:
         """Fresh weights and episodes, and a buffer that holds their first observations."""
+        self = self.resolved(params)
         collector = Collector(self.env, self.num_envs, params)
         state = gradients.start(self, key, self.q_network(params).init, collector.start)
         stored = state.experience.stored
@@ -126,11 +126,14 @@ class DQN(QAgent):
 
     def update(self, state: TrainState, params: object) -> tuple[TrainState, Metrics]:
         """Play and store a few steps, then learn from one sampled batch."""
+        self = self.resolved(params)
         key, play_key, sample_key, dropout_key = threefry.split(state.key, 4)
         network, collector = self.q_network(params), Collector(self.env, self.num_envs, params)
         (actors, buffer, target), done = state.experience, self.share_done(state.updates, params)
 
-        q_values = functools.partial(network.play, state.policy, bands=1)
+        def q_values(seen: Tree, _: None = None) -> tuple[jax.Array, Tree, Tree]:
+            return network.play(state.policy, seen, bands=1)
+
         epsilon = linear_epsilon(done, self.final_epsilon, self.exploration_fraction)
         allowed = is_allowed if self.network else None
         actors, steps, metrics = collector.explore(

@@ -23,7 +23,7 @@ from agents.training.learner import Agent, Pace
 from jaxenv.core import Discrete, mesh, threefry
 from jaxenv.core.errors import check_positive
 from jaxenv.core.settings import auto
-from jaxenv.core.types import Json, Tree, Weights, traits_of
+from jaxenv.core.types import Json, PyTree, Tree, Weights, traits_of
 
 __all__ = ["ES"]
 
@@ -75,10 +75,12 @@ class ES(Agent[object, TrainState], GradientSettings):
 
     def init(self, key: jax.Array, params: object) -> TrainState:
         """Fresh weights. Episodes begin and end within an update, so none is kept."""
+        self = self.resolved(params)
         return gradients.start(self, key, self._actor(params).init, lambda _: ())
 
     def update(self, state: TrainState, params: object) -> tuple[TrainState, Metrics]:
         """Play a batch of episodes with changed weights, and step toward the better ones."""
+        self = self.resolved(params)
         key, noise_key, play_key = threefry.split(state.key, 3)
         directions = mesh.share("num_envs", self.num_envs) // 2
         flat, as_weights = ravel_pytree(state.policy)
@@ -101,12 +103,20 @@ class ES(Agent[object, TrainState], GradientSettings):
         metrics = {"return": Mean(mean), "reward": Mean(mean / self.env.max_steps(params))}
         return gradients.finish_update(state, key, ()), metrics
 
-    def act(self, policy: Weights, observation: Tree, params: object) -> jax.Array:
+    def policy(
+        self, weights: Weights, key: jax.Array, observation: Tree, memory: PyTree
+    ) -> tuple[jax.Array, Tree]:
         """The action with the highest output, int32 with the observation's leading axes."""
-        return self._actor(params).apply(policy, observation).argmax(-1).astype(jnp.int32)
+        outputs, memory = self._actor(self.outline).step(weights, observation, memory)
+        return outputs.argmax(-1).astype(jnp.int32), memory
+
+    def first_memory(self, weights: Weights, key: jax.Array, observation: Tree) -> Tree:
+        """Its network's."""
+        return self._actor(self.outline).first_memory()
 
     def steps_per_update(self, params: object) -> int:
         """Environment steps in one update, over all devices."""
+        self = self.resolved(params)
         return self.num_envs * self.env.max_steps(params)
 
     def episode_pace(self, params: object) -> Pace:

@@ -93,6 +93,7 @@ class PixelA2C(Agent[coloring.Params, TrainState], GradientSettings):
 
     def init(self, key: jax.Array, params: coloring.Params) -> TrainState:
         """Fresh weights. Episodes begin and end within an update, so none is kept."""
+        self = self.resolved(params)
         self._action_space(params, MultiBinary)
         if params.row.labels is None:
             raise InputError("training needs a dataset with labels")
@@ -107,6 +108,7 @@ class PixelA2C(Agent[coloring.Params, TrainState], GradientSettings):
 
     def update(self, state: TrainState, params: coloring.Params) -> tuple[TrainState, Metrics]:
         """Play a batch of episodes, keeping the activations, and take one gradient step."""
+        self = self.resolved(params)
         key, reset_key, play_key = threefry.split(state.key, 3)
         keys = threefry.split(reset_key, mesh.share("num_envs", self.num_envs))
         start = jax.vmap(self.env.reset, (0, None))(keys, params)
@@ -117,12 +119,15 @@ class PixelA2C(Agent[coloring.Params, TrainState], GradientSettings):
         )
         return gradients.finish_update(state, key, ()), metrics | {"loss": Mean(loss)}
 
-    def act(self, policy: Weights, observation: jax.Array, params: coloring.Params) -> jax.Array:
+    def policy(
+        self, weights: Weights, key: jax.Array, observation: jax.Array, memory: None
+    ) -> tuple[jax.Array, None]:
         """Each pixel's likelier bit, uint8, with the observation's leading axes."""
-        axes = len(params.settings.size) + 1
+        params, axes = self.outline, len(self.outline.settings.size) + 1
         batch = observation.reshape(-1, *observation.shape[-axes:])
-        logits, _ = self._decider(policy, batch, params)(self._changing(batch, params), None)
-        return (logits > 0).astype(jnp.uint8).reshape(*observation.shape[:-axes], *logits.shape[1:])
+        logits, _ = self._decider(weights, batch, params)(self._changing(batch, params), None)
+        bits = (logits > 0).astype(jnp.uint8)
+        return bits.reshape(*observation.shape[:-axes], *logits.shape[1:]), memory
 
     def task_score(self, policy: Weights, params: coloring.Params) -> float:
         """The accuracy at IoU 0.5; where cells fill the image, 1 less the adapted Rand error."""
@@ -134,6 +139,7 @@ class PixelA2C(Agent[coloring.Params, TrainState], GradientSettings):
 
     def steps_per_update(self, params: coloring.Params) -> int:
         """Environment steps in one update, over all devices."""
+        self = self.resolved(params)
         return self.num_envs * self.env.max_steps(params)
 
     def episode_pace(self, params: coloring.Params) -> Pace:

@@ -81,13 +81,13 @@ class PPO(OnPolicyAgent):
         if isinstance(self.env.action_space(params), Box):
             best |= {"epochs": 10, "rollout_steps": 64, "discount": 0.95}
             best |= {"reward_scale": 0.1, "entropy_weight": 0.0}
-        if (traits := traits_of(self.env, params)).tabulated and traits.linked:
-            # Overspending costs far more than any other step pays.
+        if traits_of(self.env, params).budgeted:
             best |= {"reward_scale": 0.05, "gae_lambda": 0.9, "entropy_weight": 0.003}
         return best
 
     def init(self, key: jax.Array, params: object) -> TrainState:
         """Fresh weights and episodes."""
+        self = self.resolved(params)
 
         def policy(key: jax.Array) -> Weights:
             actor, critic = self._actor(params), self._critic(params)
@@ -99,20 +99,28 @@ class PPO(OnPolicyAgent):
                 weights["log_std"] = jnp.zeros(actor.outputs, jnp.float32)
             return weights
 
-        return gradients.start(self, key, policy, Collector(self.env, self.num_envs, params).start)
+        return gradients.start(self, key, policy, self._collector(params).start)
 
     def update(self, state: TrainState, params: object) -> tuple[TrainState, Metrics]:
         """Play one rollout, then improve the actor and the critic on it."""
+        self = self.resolved(params)
         key, play_key, learn_key = threefry.split(state.key, 3)
-        collector = Collector(self.env, self.num_envs, params)
+        collector = self._collector(params)
         actor, critic, bands = self._actor(params), self._critic(params), self.pixel_bands
 
-        def choose(noise: jax.Array, observations: Tree) -> tuple[jax.Array, Tree]:
-            outputs, actor_memo = actor.play(state.policy["actor"], observations, bands)
-            value, critic_memo = critic.play(state.policy["critic"], observations, bands)
-            distribution = _distribution(state.policy, outputs)
+        def choose(noise: jax.Array, seen: Tree, memory: PyTree) -> tuple[jax.Array, Tree, Tree]:
+            outputs, *acted = actor.play(state.policy["actor"], seen, bands, memory[0])
+            value, *judged = critic.play(state.policy["critic"], seen, bands, memory[1])
+            distribution, (memos, memory) = (
+                _distribution(state.policy, outputs),
+                zip(acted, judged, strict=True),
+            )
             action = distribution.sample(noise)
-            return action, (distribution.log_prob(action), value[:, 0], (actor_memo, critic_memo))
+            return action, (distribution.log_prob(action), value[:, 0], memos), memory
+
+        def value_of(stored: Tree, memory: PyTree) -> jax.Array:
+            seen = collector.observations(stored)
+            return critic.step(state.policy["critic"], seen, memory[1])[0][:, 0]
 
         shape = self.rollout_steps, collector.count, actor.outputs
         actors, steps, metrics = collector.collect(
@@ -126,7 +134,7 @@ class PPO(OnPolicyAgent):
         targets = targets_of(
             steps._replace(reward=steps.reward * self.reward_scale),
             values,
-            lambda stored: self.value(state.policy, collector.observations(stored), params),
+            value_of,
             self.discount,
             self.gae_lambda,
             traits_of(self.env, params).truncates,
@@ -134,9 +142,13 @@ class PPO(OnPolicyAgent):
 
         def loss(policy: Weights, minibatch: PyTree, key: jax.Array) -> jax.Array:
             stored, (actor_memo, critic_memo), action, old_log_prob, advantage, target = minibatch
-            observations, keys = collector.observations(stored), threefry.split(key)
-            outputs = actor.replay(policy["actor"], observations, bands, actor_memo, keys[0])
-            value = critic.replay(policy["critic"], observations, bands, critic_memo, keys[1])[:, 0]
+            seen, keys, span = (
+                collector.observations(stored),
+                threefry.split(key),
+                self.rollout_steps,
+            )
+            outputs = actor.replay(policy["actor"], seen, bands, actor_memo, keys[0], span)
+            value = critic.replay(policy["critic"], seen, bands, critic_memo, keys[1], span)[:, 0]
             distribution = _distribution(policy, outputs)
             log_ratio = distribution.log_prob(action) - old_log_prob
             gain = clipped_objective(log_ratio, advantage, self.clip)
@@ -144,32 +156,45 @@ class PPO(OnPolicyAgent):
             return (self.value_weight * value_loss(value, target) - gain).mean()
 
         samples = steps.stored, memos, steps.action, log_probs, targets - values, targets
-        orders = gradients.shuffled(learn_key, targets.size, self.epochs, self.minibatches)
+        orders = gradients.minibatch_rows(learn_key, steps, self.epochs, self.minibatches)
         state, value = gradients.minibatch_steps(
             self, state, loss, samples, orders, self.share_done(state.updates, params), params
         )
         return gradients.finish_update(state, key, actors), metrics | {"loss": Mean(value)}
 
-    def act(self, policy: Weights, observation: Tree, params: object) -> jax.Array:
+    def policy(
+        self, weights: Weights, key: jax.Array, observation: Tree, memory: PyTree
+    ) -> tuple[jax.Array, Tree]:
         """The likeliest action, with the observation's leading axes."""
-        outputs = self._actor(params).apply(policy["actor"], observation)
-        return self._playable(_distribution(policy, outputs).mode(), params)
+        outputs, memory = self._actor(self.outline).step(weights["actor"], observation, memory)
+        return self._playable(_distribution(weights, outputs).mode(), self.outline), memory
+
+    def first_memory(self, weights: Weights, key: jax.Array, observation: Tree) -> Tree:
+        """The actor's."""
+        return self._actor(self.outline).first_memory()
 
     def draw(self, policy: Weights, key: jax.Array, observation: Tree, params: object) -> jax.Array:
         """An action drawn from the policy, as in training."""
+        self = self.resolved(params)
         outputs = self._actor(params).apply(policy["actor"], observation)
         noise = _noise(policy, key, outputs.shape)
         return self._playable(_distribution(policy, outputs).sample(noise), params)
 
     def value(self, policy: Weights, observation: Tree, params: object) -> jax.Array:
         """The critic's estimate, float32 with the observation's leading axes."""
+        self = self.resolved(params)
         return self._critic(params).apply(policy["critic"], observation)[..., 0]
+
+    def _collector(self, params: object) -> Collector:
+        memory = self._actor(params).first_memory(), self._critic(params).first_memory()
+        return Collector(self.env, self.num_envs, params, memory)
 
     def _actor(self, params: object) -> Network:
         space: Discrete | Box = self._action_space(params, Discrete, Box)  # type: ignore[assignment]
         outputs = space.n if isinstance(space, Discrete) else math.prod(space.shape)
         layers = self.hidden, self.architecture, self.dtype, self.network
-        return Network(self.env.observation_space(params), outputs, *layers, layer_norm=False)
+        observations = self.env.observation_space(params)
+        return Network(observations, outputs, *layers, layer_norm=False, gru=self.memory == "gru")
 
     def _critic(self, params: object) -> Network:
         return dataclasses.replace(self._actor(params), outputs=1, output_scale=1.0)

@@ -5,7 +5,7 @@ Many episodes and layer normalization stand in for DQN's replay buffer and targe
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -16,13 +16,13 @@ from agents.common.actors import Collector, linear_epsilon
 from agents.common.gradients import TrainState
 from agents.common.metrics import Mean, Metrics
 from agents.common.returns import chosen, targets_of
-from agents.networks.policies import is_allowed
+from agents.networks.policies import Network, is_allowed
 from agents.q_learning import QAgent
 from agents.training.rollout_agents import OnPolicyAgent
 from jaxenv.core import threefry
 from jaxenv.core.errors import check_fraction
 from jaxenv.core.settings import auto
-from jaxenv.core.types import Json, PyTree, Weights, traits_of
+from jaxenv.core.types import Json, PyTree, Tree, Weights, traits_of
 
 __all__ = ["PQN"]
 
@@ -48,22 +48,30 @@ class PQN(QAgent, OnPolicyAgent):
 
     def defaults(self, params: object) -> Json:
         """Where a random action can overspend, a long trace would carry mostly that."""
-        traits = traits_of(self.env, params)
-        is_budget = traits.tabulated and traits.linked
+        is_budget = traits_of(self.env, params).budgeted
         return super().defaults(params) | ({"td_lambda": 0.7} if is_budget else {})
 
     def init(self, key: jax.Array, params: object) -> TrainState:
         """Fresh weights and episodes."""
-        collector = Collector(self.env, self.num_envs, params)
-        return gradients.start(self, key, self.q_network(params).init, collector.start)
+        self = self.resolved(params)
+        network = self.q_network(params)
+        collector = Collector(self.env, self.num_envs, params, network.first_memory())
+        return gradients.start(self, key, network.init, collector.start)
 
     def update(self, state: TrainState, params: object) -> tuple[TrainState, Metrics]:
         """Play one rollout, then regress the taken actions' values on their lambda returns."""
+        self = self.resolved(params)
         key, play_key, learn_key = threefry.split(state.key, 3)
-        network, collector = self.q_network(params), Collector(self.env, self.num_envs, params)
+        network, bands = self.q_network(params), self.pixel_bands
+        collector = Collector(self.env, self.num_envs, params, network.first_memory())
         done = self.share_done(state.updates, params)
 
-        q_values = functools.partial(network.play, state.policy, bands=self.pixel_bands)
+        def q_values(seen: Tree, memory: PyTree) -> tuple[jax.Array, Tree, Tree]:
+            return network.play(state.policy, seen, bands, memory)
+
+        def value_of(stored: Tree, memory: PyTree) -> jax.Array:
+            return network.step(state.policy, collector.observations(stored), memory)[0].max(-1)
+
         epsilon = linear_epsilon(done, self.final_epsilon, self.exploration_fraction)
         allowed = is_allowed if self.network else None
         actors, steps, metrics = collector.explore(
@@ -73,7 +81,7 @@ class PQN(QAgent, OnPolicyAgent):
         targets = targets_of(
             steps,
             best,
-            lambda stored: network.apply(state.policy, collector.observations(stored)).max(-1),
+            value_of,
             self.discount,
             self.td_lambda,
             traits_of(self.env, params).truncates,
@@ -82,12 +90,15 @@ class PQN(QAgent, OnPolicyAgent):
         def loss(policy: Weights, minibatch: PyTree, key: jax.Array) -> jax.Array:
             stored, memo, action, target = minibatch
             seen = collector.observations(stored)
-            return td_loss(
-                network.replay(policy, seen, self.pixel_bands, memo, key), action, target
-            )
+            values = network.replay(policy, seen, bands, memo, key, self.rollout_steps)
+            return td_loss(values, action, target)
 
-        orders = gradients.shuffled(learn_key, targets.size, self.epochs, self.minibatches)
+        orders = gradients.minibatch_rows(learn_key, steps, self.epochs, self.minibatches)
         state, value = gradients.minibatch_steps(
             self, state, loss, (steps.stored, memos, steps.action, targets), orders, done, params
         )
         return gradients.finish_update(state, key, actors), metrics | {"loss": Mean(value)}
+
+    def q_network(self, params: object) -> Network:
+        """Its `apply(policy, observation)` gives float32 (..., actions) values."""
+        return dataclasses.replace(super().q_network(params), gru=self.memory == "gru")

@@ -12,7 +12,7 @@ from agents.training.rollout_agents import RolloutAgent
 from jaxenv.core import Discrete
 from jaxenv.core.errors import check_fraction, check_positive
 from jaxenv.core.settings import auto
-from jaxenv.core.types import Json, Tree, Weights, traits_of
+from jaxenv.core.types import Json, PyTree, Tree, Weights, traits_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,15 +39,23 @@ class QAgent(RolloutAgent):
         if traits.tabulated:
             # Dueling would shift a user's outputs by one, and with them any mask of actions.
             best = {"dueling": self.network is None, "final_epsilon": 0.3}
-            best |= {"final_epsilon": 0.03, "exploration_fraction": 0.1} if traits.linked else {}
+            best |= {"final_epsilon": 0.03, "exploration_fraction": 0.1} if traits.budgeted else {}
         return super().defaults(params) | best
 
-    def act(self, policy: Weights, observation: Tree, params: object) -> jax.Array:
+    def policy(
+        self, weights: Weights, key: jax.Array, observation: Tree, memory: PyTree
+    ) -> tuple[jax.Array, Tree]:
         """The action of highest value, int32 with the observation's leading axes."""
-        return self.q_network(params).apply(policy, observation).argmax(-1).astype(jnp.int32)
+        outputs, memory = self.q_network(self.outline).step(weights, observation, memory)
+        return outputs.argmax(-1).astype(jnp.int32), memory
+
+    def first_memory(self, weights: Weights, key: jax.Array, observation: Tree) -> Tree:
+        """Its network's."""
+        return self.q_network(self.outline).first_memory()
 
     def q_network(self, params: object) -> Network:
         """Its `apply(policy, observation)` gives float32 (..., actions) values."""
+        self = self.resolved(params)
         space, actions = self.env.observation_space(params), self._action_space(params, Discrete).n
         layers = self.hidden, self.architecture, self.dtype, self.network
         return Network(space, actions, *layers, dueling=self.dueling)

@@ -59,7 +59,7 @@ def training(pictures: coding.Params, at_least: float) -> Rows:
 
     def q_steps(policy: Weights, batch: Tree) -> PyTree:
         """PQN values each observation once to act, and once more to learn."""
-        values, memo = network.play(policy, batch, agent.pixel_bands)
+        values, memo, _ = network.play(policy, batch, agent.pixel_bands)
         given = loops.keep(batch), agent.pixel_bands, memo, jax.random.key(0)
         return values, jax.grad(lambda p: network.replay(p, *given).sum())(policy)
 

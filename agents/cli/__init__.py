@@ -17,7 +17,6 @@ from pathlib import Path
 from types import FrameType
 
 import jaxenv
-from agents.cli.spelling import mistake
 
 __all__ = ["main"]
 
@@ -103,8 +102,6 @@ def _chosen(arguments: list[str]) -> str:
 
 def _run(name: str, arguments: list[str], is_ours: bool) -> int:
     module, function = _COMMANDS[name][0].split(".")
-    if message := mistake(module, function, arguments):
-        return _fail(message, 2)
 
     import jax
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from agents.common.metrics import Mean, Metrics
 from jaxenv.core import AutoReset, Observable, TimeStep, mesh, threefry
-from jaxenv.core.types import AnyEnv, PyTree, Same, Tree
+from jaxenv.core.types import AnyEnv, PyTree, Same, Tree, select
 from jaxenv.core.wrappers import AutoResetState, Wrapper
 
 
@@ -22,10 +22,14 @@ class Actors(NamedTuple):
     stored: Tree
     episode_return: jax.Array
     episode_length: jax.Array
+    memory: Tree = None
 
 
 class Experience(NamedTuple):
-    """Steps with leading axes (time, episodes). `successor` is from before any reset."""
+    """Steps with leading axes (time, episodes).
+
+    `successor` is from before any reset, and so is `memory`, which the policy had after the step.
+    """
 
     stored: Tree
     action: jax.Array
@@ -35,15 +39,17 @@ class Experience(NamedTuple):
     truncated: jax.Array
     successor: Tree
     following: Tree
+    memory: Tree = None
 
 
 @dataclass(frozen=True)
 class Collector:
-    """This device's share of `num_envs` episodes, which restart as they end."""
+    """This device's share of `num_envs` episodes, which restart with the `first_memory`."""
 
     env: AnyEnv
     num_envs: int
     params: object
+    first_memory: Tree = None
 
     @property
     def count(self) -> int:
@@ -54,7 +60,7 @@ class Collector:
         """New episodes."""
         env_state, timestep = self._batch.reset(key, self.params)
         zeros = jnp.zeros(self.count, jnp.float32)
-        return Actors(env_state, timestep.observation, zeros, zeros)
+        return Actors(env_state, timestep.observation, zeros, zeros, self._blank)
 
     def observations(self, stored: Tree) -> Tree:
         """The observations for a batch of what `Actors` stores."""
@@ -65,19 +71,19 @@ class Collector:
     def collect(
         self,
         actors: Actors,
-        choose: Callable[[Same, Tree], tuple[jax.Array, Tree]],
+        choose: Callable[[Same, Tree, PyTree], tuple[jax.Array, Tree, Tree]],
         noise: Same,
         steps: int,
         playable: Callable[[jax.Array], jax.Array] = lambda action: action,
     ) -> tuple[Actors, Experience, Metrics]:
-        """Play `steps` with `choose(noise, observations) -> (actions, extra to keep)`.
+        """Play `steps` with `choose(noise, observations, memory) -> (actions, extra, memory)`.
 
         The noise has a leading axis of steps, as one draw costs far less than one at each step.
         `playable` turns an action into what the environment gets.
         """
 
         def play(actors: Actors, noise: Same) -> tuple[Actors, PyTree]:
-            action, extra = choose(noise, self.observations(actors.stored))
+            action, extra, memory = choose(noise, self.observations(actors.stored), actors.memory)
             env_state, timestep = self._batch.step(actors.env_state, playable(action), self.params)
             totals = actors.episode_return + timestep.reward, actors.episode_length + 1
             step = Experience(
@@ -89,9 +95,11 @@ class Collector:
                 timestep.truncated,
                 timestep.info["final_observation"],
                 timestep.observation,
+                memory,
             )
-            running = (jnp.where(timestep.done, 0, total) for total in totals)
-            return Actors(env_state, timestep.observation, *running), (step, totals)
+            paid, length = (jnp.where(timestep.done, 0, total) for total in totals)
+            memory = select(timestep.done, self._blank, memory)
+            return Actors(env_state, timestep.observation, paid, length, memory), (step, totals)
 
         actors, (played, totals) = jax.lax.scan(play, actors, noise, steps)
         done = played.terminated | played.truncated
@@ -100,7 +108,7 @@ class Collector:
     def explore(
         self,
         actors: Actors,
-        q_values: Callable[[Tree], tuple[jax.Array, Tree]],
+        q_values: Callable[[Tree, PyTree], tuple[jax.Array, Tree, Tree]],
         epsilon: jax.Array,
         key: jax.Array,
         steps: int,
@@ -111,18 +119,24 @@ class Collector:
         Random actions are drawn among those that `allowed(values)` marks; by default all.
         """
 
-        def choose(noise: jax.Array, observations: Tree) -> tuple[jax.Array, Tree]:
-            (values, memo), (coin, pick) = q_values(observations), noise
+        def choose(noise: jax.Array, seen: Tree, memory: Tree) -> tuple[jax.Array, Tree, Tree]:
+            (values, memo, memory), (coin, pick) = q_values(seen, memory), noise
             if allowed is None:
                 random = pick * values.shape[-1]
             else:
                 ranks = allowed(values).cumsum(-1)
                 random = (ranks > pick[:, None] * ranks[:, -1:]).argmax(-1)
             action = jnp.where(coin < epsilon, random, values.argmax(-1))
-            return action.astype(jnp.int32), (values.max(-1), memo)
+            return action.astype(jnp.int32), (values.max(-1), memo), memory
 
         noise = jax.random.uniform(threefry.unrolled(key), (steps, 2, self.count), jnp.float32)
         return self.collect(actors, choose, noise, steps)
+
+    @property
+    def _blank(self) -> Tree:
+        return jax.tree.map(
+            lambda x: jnp.broadcast_to(x, (self.count, *x.shape)), self.first_memory
+        )
 
     @property
     def _batch(self) -> AutoReset:

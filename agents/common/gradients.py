@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
+from agents.common.actors import Experience
 from agents.common.optimizers import Optimizer, at_rate, is_made
 from agents.networks.own import with_statistics, without_statistics
 from jaxenv.core import InputError, mesh, platform, threefry
@@ -169,6 +170,22 @@ def shuffled(key: jax.Array, count: int, epochs: int, minibatches: int) -> jax.A
     noise = jax.random.bits(threefry.unrolled(key), (epochs, count), jnp.uint32) & ~low
     orders = jnp.sort(noise | jnp.arange(count, dtype=jnp.uint32), stable=False) & low
     return orders.reshape(-1, count // minibatches)
+
+
+def minibatch_rows(key: jax.Array, steps: Experience, epochs: int, minibatches: int) -> jax.Array:
+    """`shuffled` rows of a rollout. With a memory, a minibatch holds some episodes' every step."""
+    length, episodes = steps.reward.shape
+    if not jax.tree.leaves(steps.memory):
+        return shuffled(key, length * episodes, epochs, minibatches)
+    if episodes % minibatches:
+        raise InputError(
+            f"with a memory, minibatches ({minibatches}) must divide num_envs on each device "
+            f"({episodes})"
+        )
+    times = episodes * jnp.arange(length, dtype=jnp.uint32)[:, None]
+    return (times + shuffled(key, episodes, epochs, minibatches)[:, None]).reshape(
+        epochs * minibatches, -1
+    )
 
 
 def finish_update(state: TrainState, key: jax.Array, experience: object) -> TrainState:

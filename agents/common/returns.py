@@ -11,7 +11,7 @@ from agents.common.actors import Experience
 from agents.common.gradients import merge_time
 from jaxenv.core import platform
 from jaxenv.core.checks import is_traced
-from jaxenv.core.types import Tree
+from jaxenv.core.types import PyTree, Tree
 
 
 def lambda_returns(
@@ -42,25 +42,26 @@ def lambda_returns(
 def targets_of(
     steps: Experience,
     values: jax.Array,
-    value_of: Callable[[Tree], jax.Array],
+    value_of: Callable[[Tree, PyTree], jax.Array],
     discount: float,
     td_lambda: float,
     truncates: bool = True,
 ) -> jax.Array:
     """`lambda_returns` for a rollout.
 
-    `values` belong to `steps.stored`, and `value_of` gives those of a batch of stored
-    observations. A truncated episode bootstraps from its own final observation. Where the
+    `values` belong to `steps.stored`, and `value_of` gives those of a batch of stored observations
+    and memories. A truncated episode bootstraps from its own final observation. Where the
     environment `truncates` none, that case is not compiled.
     """
     if is_myopic(discount):
         return steps.reward
+    after = steps.successor, steps.memory
 
     def of_each() -> jax.Array:
-        return value_of(merge_time(steps.successor)).reshape(values.shape)
+        return value_of(*merge_time(after)).reshape(values.shape)
 
     def of_the_last() -> jax.Array:
-        last = value_of(jax.tree.map(lambda leaf: leaf[-1], steps.successor))
+        last = value_of(*jax.tree.map(lambda leaf: leaf[-1], after))
         return jnp.concatenate([values[1:], last[None]])
 
     if not truncates:

@@ -30,7 +30,7 @@ from agents.training.learner import Agent, Pace
 from jaxenv import coloring
 from jaxenv.coloring import validation
 from jaxenv.coloring.settings import Settings
-from jaxenv.core import InputError, MultiBinary, mesh, rollout, threefry
+from jaxenv.core import InputError, MultiBinary, mesh, threefry
 from jaxenv.core.errors import check_fraction, check_not_negative, check_positive
 from jaxenv.core.settings import auto
 from jaxenv.core.types import Json, PyTree, Weights
@@ -113,6 +113,7 @@ class Counterfactual(Agent[coloring.Params, TrainState], GradientSettings):
 
     def init(self, key: jax.Array, params: coloring.Params) -> TrainState:
         """Fresh weights. Episodes begin and end within an update, so none is kept."""
+        self = self.resolved(params)
         self._action_space(params, MultiBinary)
         s = params.settings
         if params.row.labels is None:
@@ -131,6 +132,7 @@ class Counterfactual(Agent[coloring.Params, TrainState], GradientSettings):
 
     def update(self, state: TrainState, params: coloring.Params) -> tuple[TrainState, Metrics]:
         """Play a batch of episodes, and take one gradient step."""
+        self = self.resolved(params)
         key, play_key = threefry.split(state.key)
         keys = threefry.split(play_key, mesh.share("num_envs", self.num_envs))
         targets = jax.vmap(self._targets, (0, None))(keys, params)
@@ -142,21 +144,18 @@ class Counterfactual(Agent[coloring.Params, TrainState], GradientSettings):
         state, loss, _ = gradients.step(self._gradient_settings(), state, loss_of, done, params)
         return gradients.finish_update(state, key, ()), {"loss": Mean(loss)}
 
-    def act(self, policy: Weights, observation: jax.Array, params: coloring.Params) -> jax.Array:
-        """Each pixel's bit, uint8, with the observation's leading axes. `play` is faster."""
-        s = params.settings
-        images = observation[..., : params.row.images.shape[-1]]
-        colors = self._planned(policy, images.reshape(-1, *images.shape[-len(s.size) - 1 :]), s)
-        return _next_bit(colors.reshape(images.shape[:-1]), observation, s)
+    def first_memory(self, weights: Weights, key: jax.Array, observation: jax.Array) -> jax.Array:
+        """int32 (..., *space): the colors that the episode will end with, from one reading."""
+        s, images = self.outline.settings, observation[..., : self.outline.row.images.shape[-1]]
+        colors = self._planned(weights, images.reshape(-1, *images.shape[-len(s.size) - 1 :]), s)
+        return colors.reshape(images.shape[:-1])
 
-    def play(
-        self, policy: Weights, key: jax.Array, params: coloring.Params, **options: PyTree
-    ) -> tuple[PyTree, PyTree]:
-        """One episode, for which the network reads the image only once."""
-        s, start = params.settings, {k: v for k, v in options.items() if k in ("index", "scored")}
-        first = self.env.reset(threefry.split(key)[0], params, **start)[0]  # as `rollout` will
-        colors = self._planned(policy, first.image[None].astype(jnp.float32) / 255, s)[0]
-        return rollout(self.env, lambda _, seen: _next_bit(colors, seen, s), key, params, **options)
+    def policy(
+        self, weights: Weights, key: jax.Array, observation: jax.Array, memory: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Each pixel's next bit of those colors, uint8, with the observation's leading axes."""
+        played = jnp.count_nonzero(observation[..., -self.outline.settings.steps :], axis=-1)
+        return (memory >> played & 1).astype(jnp.uint8), memory
 
     def logits(self, policy: Weights, images: ArrayLike, settings: Settings) -> jax.Array:
         """float32 (batch, *space, 1 + offsets), from float32 (batch, *space, channels) in 0..1."""
@@ -171,6 +170,7 @@ class Counterfactual(Agent[coloring.Params, TrainState], GradientSettings):
 
     def task_score(self, policy: Weights, params: coloring.Params) -> float:
         """The accuracy at IoU 0.5; where cells fill the image, 1 less the adapted Rand error."""
+        self = self.resolved(params)
 
         def colors(picture: np.ndarray, alone: coloring.Params) -> np.ndarray:
             logits = self.logits(policy, picture[None] / np.float32(255), alone.settings)
@@ -180,6 +180,7 @@ class Counterfactual(Agent[coloring.Params, TrainState], GradientSettings):
 
     def steps_per_update(self, params: coloring.Params) -> int:
         """Environment steps in one update, over all devices."""
+        self = self.resolved(params)
         return self.num_envs * self.env.max_steps(params)
 
     def episode_pace(self, params: coloring.Params) -> Pace:
@@ -264,8 +265,3 @@ class Supervised(Counterfactual):
         labels = state.geometry.regions.astype(jnp.int32) >> len(params.settings.cores)
         gains = 2 * ((labels > 0) - params.first_background_weight)
         return state.image, jnp.where(state.valid, gains, jnp.nan), labels
-
-
-def _next_bit(colors: jax.Array, observation: jax.Array, settings: Settings) -> jax.Array:
-    played = jnp.count_nonzero(observation[..., -settings.steps :], axis=-1)
-    return (colors >> played & 1).astype(jnp.uint8)

@@ -23,7 +23,7 @@ from agents.training.host import Player
 from agents.training.learner import Agent, Pace
 from agents.training.scores import Report
 from agents.training.sweeps import Member, applied
-from jaxenv.core import AutoReset, InputError, mesh, rollout
+from jaxenv.core import AutoReset, InputError, mesh
 from jaxenv.core.errors import check_positive
 from jaxenv.core.settings import auto
 from jaxenv.core.types import Json, Named, PyTree, Tree, Weights, traits_of
@@ -92,6 +92,7 @@ class Hierarchy(Agent[object, Population], OnlineSettings):
 
     def init(self, key: jax.Array, params: object) -> Population:
         """New agents, each having seen its first observation."""
+        self = self.resolved(params)
         count = mesh.share("population", self.population or mesh.size())
         online, (online_key, env_key) = self._online(params), jax.random.split(mesh.own_key(key))
         env_state, first = AutoReset(self.env, count).reset(env_key, params)
@@ -102,6 +103,7 @@ class Hierarchy(Agent[object, Population], OnlineSettings):
 
     def update(self, state: Population, params: object) -> tuple[Population, Metrics]:
         """Act and learn for `rollout_steps` steps."""
+        self = self.resolved(params)
         batch, online = AutoReset(self.env, len(state.action)), self._online(params)
 
         def live(
@@ -122,10 +124,18 @@ class Hierarchy(Agent[object, Population], OnlineSettings):
             "observation": Mean(jnp.where(healthy.all(), jnp.float32(0), jnp.nan)),
         }
 
-    def act(self, policy: Weights, observation: Tree, params: object) -> jax.Array:
-        """The first member's action with no memory of earlier steps; `play` keeps that memory."""
-        online, first = self._online(params), jax.tree.map(lambda leaf: leaf[0], policy)
-        return online.step(online.recall(first, jax.random.key(0)), observation, learn=False)[1]
+    def first_memory(self, weights: Weights, key: jax.Array, observation: Tree) -> Tree:
+        """The first member's short-term state. It holds no weights, so episodes share them."""
+        first = jax.tree.map(lambda leaf: leaf[0], weights)
+        return self._online(self.outline).recall(first, key).holding(None)
+
+    def policy(
+        self, weights: Weights, key: jax.Array, observation: Tree, memory: PyTree
+    ) -> tuple[jax.Array, Tree]:
+        """The first member's action, with learning off."""
+        mind = memory.holding(jax.tree.map(lambda leaf: leaf[0], weights))
+        mind, action = self._online(self.outline).step(mind, observation, learn=False)
+        return action, mind.holding(None)
 
     def play(
         self,
@@ -137,16 +147,8 @@ class Hierarchy(Agent[object, Population], OnlineSettings):
         **options: PyTree,
     ) -> tuple[PyTree, PyTree]:
         """One member's episode, with learning off. Options and results are `core.rollout`'s."""
-        online = self._online(params)
-        weights = jax.tree.map(lambda leaf: jnp.asarray(leaf)[member], policy)
-
-        def act(_: jax.Array, observation: Tree, memory: PyTree) -> tuple[jax.Array, PyTree]:
-            # The weights stay out of the memory, so a vmap over episodes shares them.
-            memory, action = online.step(memory.holding(weights), observation, learn=False)
-            return action, memory.holding(None)
-
-        first: PyTree = online.recall(weights, jax.random.split(key)[1]).holding(None)
-        return rollout(self.env, act, key, params, memory=first, **options)
+        alone = jax.tree.map(lambda leaf: jnp.asarray(leaf)[member][None], policy)
+        return super().play(alone, key, params, **options)
 
     def with_policy(self, state: Population, policy: Weights) -> Population:
         """Fresh short-term memories, with these weights."""

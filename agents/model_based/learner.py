@@ -93,6 +93,7 @@ class ModelBased(Agent, ImaginationSettings):
 
     def steps_per_update(self, params: object) -> int:
         """Real steps in a round."""
+        self = self.resolved(params)
         return self.round_steps
 
     def act(self, policy: Weights, observation: Moment, params: object = None) -> jax.Array:

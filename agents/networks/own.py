@@ -55,11 +55,19 @@ class OwnNetwork:
             if path not in state or shape != jnp.shape(state[path]):
                 raise InputError(
                     f"network keeps {'.'.join(path)} for each sample of a batch, but a batch holds "
-                    "other episodes at every call; put what it must remember in the observation"
+                    "other episodes at every call; give the network a first_memory method"
                 )
         # An NNX module makes its constants again at each call.
         kept = state if isinstance(self._module(key), nn.Module) else {k: state[k] for k in changed}
         return weights | ({"running": _running(kept, calls=0)} if kept else {})
+
+    def first_memory(self) -> Tree:
+        """What a recurrent module's `first_memory()` gives for one episode; None for any other."""
+
+        def first() -> Tree:
+            return getattr(self._module(jax.random.key(0)), "first_memory", lambda: None)()
+
+        return None if jax.eval_shape(first) is None else first()
 
     def apply(self, weights: Weights, *inputs: Tree, key: jax.Array | None = None) -> PyTree:
         """The module's results. With a key it is training: dropout is on, and statistics move."""
@@ -79,9 +87,27 @@ class OwnNetwork:
         self, shape: tuple[int, ...], weights: Weights, batch: Tree, key: jax.Array | None = None
     ) -> jax.Array:
         """`apply` as float32, for a module that must give one array of this shape."""
-        outputs = self.apply(weights, batch, key=key)
-        given = jax.tree.map(jnp.shape, outputs)
-        if given != shape:
+        return self._checked(shape, self.apply(weights, batch, key=key))
+
+    def remembering(
+        self,
+        shape: tuple[int, ...],
+        weights: Weights,
+        batch: Tree,
+        memory: Tree,
+        key: jax.Array | None,
+    ) -> tuple[jax.Array, Tree]:
+        """The same for a recurrent module, which gives its next memory too."""
+        results = self.apply(weights, batch, memory, key=key)
+        shapes = jax.tree.map(jnp.shape, memory)
+        if not (isinstance(results, tuple) and jax.tree.map(jnp.shape, results[1:]) == (shapes,)):
+            raise InputError(
+                f"a recurrent network must give its outputs and a memory like {shapes}"
+            )
+        return self._checked(shape, results[0]), results[1]
+
+    def _checked(self, shape: tuple[int, ...], outputs: jax.Array) -> jax.Array:
+        if (given := jax.tree.map(jnp.shape, outputs)) != shape:
             raise InputError(f"network({self.outputs}) must give shape {shape}, not {given}")
         return outputs.astype(jnp.float32)
 

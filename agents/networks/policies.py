@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
@@ -20,11 +20,19 @@ from agents.networks.own import NetworkFactory, OwnNetwork
 from agents.networks.textures import Memo, pooled_textures
 from jaxenv import coding
 from jaxenv.core import Discrete, InputError, spaces, threefry
-from jaxenv.core.types import PyTree, Spaces, Tree, Weights
+from jaxenv.core.types import PyTree, Spaces, Tree, Weights, select
 
 _SMALLEST_IMAGE = 32
 _QP_KNOTS = 10
+_GRU_WIDTH = 32
 _MASKED = -1e9  # stands in for minus infinity, which times 0 is NaN
+
+
+class Memory(NamedTuple):
+    """A recurrent network's `state`, and a bool for whether an episode has just begun."""
+
+    state: Tree
+    is_fresh: jax.Array
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,7 @@ class Network:
         dueling: add one shared value to mean-free outputs. A user's network gives it first, as
             one more output.
         output_scale: the initial size of the last layer's weights.
+        gru: a GRU follows our dense layers. A user's network has a memory if it has `first_memory`.
     """
 
     space: Spaces
@@ -54,50 +63,122 @@ class Network:
     layer_norm: bool = True
     dueling: bool = False
     output_scale: float = 0.01
+    gru: bool = False
 
     def init(self, key: jax.Array) -> Weights:
         """Fresh weights."""
-        batch = jax.tree.map(lambda leaf: leaf[None], spaces.zeros(self.space))
+        batch, memory = jax.tree.map(
+            lambda x: x[None], (spaces.zeros(self.space), self.first_memory())
+        )
         if self.own is None:
-            return dict(_Layers(self).init(threefry.unrolled(key), batch))
-        return OwnNetwork(self.own, self.outputs + self.dueling).init(key, batch)
+            return dict(
+                _Layers(self).init(threefry.unrolled(key), batch, state=memory and memory.state)
+            )
+        return self._own.init(key, batch, *(memory or ())[:1])
+
+    def first_memory(self) -> Memory | None:
+        """That of one episode; None for a network that has none."""
+        ours = jnp.zeros(_GRU_WIDTH, jnp.float32) if self.gru else None
+        state = ours if self.own is None else self._own.first_memory()
+        return None if state is None else Memory(state, jnp.ones((), bool))
 
     def apply(
         self, weights: Weights, observation: Tree, dropout_key: jax.Array | None = None
     ) -> jax.Array:
-        """With a key it is training: the paper's network, or a user's, then uses its dropout."""
+        """`step` for a network without memory."""
+        return self.step(weights, observation, None, dropout_key)[0]
+
+    def step(
+        self,
+        weights: Weights,
+        observation: Tree,
+        memory: Memory | None,
+        dropout_key: jax.Array | None = None,
+    ) -> tuple[jax.Array, Memory | None]:
+        """The outputs and the next memory, which takes the observation's leading axes.
+
+        With a key it is training: the paper's network, or a user's, then uses its dropout.
+        """
         first, first_space = jax.tree.leaves(observation)[0], jax.tree.leaves(self.space)[0]
         leading = jnp.shape(first)[: jnp.ndim(first) - len(first_space.shape)]
         batch = jax.tree.map(
             lambda leaf, space: jnp.reshape(leaf, (-1, *space.shape)), observation, self.space
         )
-        outputs: PyTree
-        if self.own is None:
-            outputs = _Layers(self).apply(weights, batch, dropout_key)[0]
-        else:
-            own = OwnNetwork(self.own, self.outputs + self.dueling)
-            outputs = own.expecting((math.prod(leading), own.outputs), weights, batch, dropout_key)
-            outputs = jnp.maximum(outputs, _MASKED)
-            if self.dueling:
-                value, outputs, allowed = outputs[:, :1], outputs[:, 1:], is_allowed(outputs[:, 1:])
-                mean = (outputs * allowed).sum(-1) / jnp.maximum(allowed.sum(-1), 1)
-                outputs = value + outputs - mean[:, None]
-        return outputs.reshape(*leading, self.outputs)
+        if memory is None and self.first_memory():
+            raise InputError("this agent keeps no memory; a recurrent network needs ppo, pqn or es")
 
-    def play(self, weights: Weights, batch: Tree, bands: int) -> tuple[jax.Array, Memo | None]:
-        """`apply` on one batch, and what lets `replay` convolve one of `bands` bands of a block."""
-        is_ours = self.own is None and self.architecture == "small"
+        def flat(leaf: jax.Array) -> jax.Array:
+            own = leaf.shape[memory.is_fresh.ndim if memory else 0 :]
+            return jnp.broadcast_to(leaf, (*leading, *own)).reshape(-1, *own)
+
+        state = memory and jax.tree.map(flat, memory.state)
+        outputs, state = self._outputs(weights, batch, state, dropout_key)
+        outputs, state = jax.tree.map(lambda x: x.reshape(*leading, *x.shape[1:]), (outputs, state))
+        return outputs, memory and Memory(state, jnp.zeros(leading, bool))
+
+    def play(
+        self, weights: Weights, batch: Tree, bands: int, memory: Memory | None = None
+    ) -> tuple[jax.Array, Memo | Memory | None, Memory | None]:
+        """`step` on one batch, with what `replay` needs of it in the middle.
+
+        That is the memory before it, or what lets it convolve one of `bands` bands of a block.
+        """
+        is_ours = self.own is None and self.architecture == "small" and memory is None
         if is_ours and bands > 1 and isinstance(batch, coding.Observation):
             return _Layers(self).apply(weights, batch, bands=bands)  # type: ignore[return-value]
-        return self.apply(weights, batch), None
+        outputs, following = self.step(weights, batch, memory)
+        return outputs, memory, following
 
     def replay(
-        self, weights: Weights, batch: Tree, bands: int, memo: Memo | None, key: jax.Array
+        self,
+        weights: Weights,
+        batch: Tree,
+        bands: int,
+        memo: Memo | Memory | None,
+        key: jax.Array,
+        steps: int = 1,
     ) -> jax.Array:
-        """`apply` in a gradient step, on observations that were played. The key is for dropout."""
+        """The outputs in a gradient step, on observations that were played. The key is for dropout.
+
+        With a memory the batch is (steps * episodes), and the gradient goes back through time.
+        """
         if memo is None:
             return self.apply(weights, batch, None if self.own is None else key)
-        return _Layers(self).apply(weights, batch, bands=bands, memo=memo)[0]  # type: ignore[return-value]
+        if not isinstance(memo, Memory):
+            return _Layers(self).apply(weights, batch, bands=bands, memo=memo)[0]  # type: ignore[return-value]
+
+        def one(memory: Memory, given: PyTree) -> tuple[PyTree, jax.Array]:
+            seen, played, key = given
+            memory = select(played.is_fresh, played, memory)
+            outputs, following = self.step(weights, seen, memory, None if self.own is None else key)
+            return following, outputs
+
+        seen, played = jax.tree.map(lambda x: x.reshape(steps, -1, *x.shape[1:]), (batch, memo))
+        start = jax.tree.map(lambda leaf: leaf[0], played)
+        outputs = jax.lax.scan(one, start, (seen, played, threefry.split(key, steps)))[1]
+        return outputs.reshape(-1, self.outputs)
+
+    @property
+    def _own(self) -> OwnNetwork:
+        assert self.own is not None
+        return OwnNetwork(self.own, self.outputs + self.dueling)
+
+    def _outputs(
+        self, weights: Weights, batch: Tree, state: Tree, dropout_key: jax.Array | None
+    ) -> tuple[jax.Array, Tree]:
+        if self.own is None:
+            return _Layers(self).apply(weights, batch, dropout_key, state=state)[::2]  # type: ignore[return-value]
+        shape = len(jax.tree.leaves(batch)[0]), self._own.outputs
+        if state is None:
+            outputs = self._own.expecting(shape, weights, batch, dropout_key)
+        else:
+            outputs, state = self._own.remembering(shape, weights, batch, state, dropout_key)
+        outputs = jnp.maximum(outputs, _MASKED)
+        if self.dueling:
+            value, outputs, allowed = outputs[:, :1], outputs[:, 1:], is_allowed(outputs[:, 1:])
+            mean = (outputs * allowed).sum(-1) / jnp.maximum(allowed.sum(-1), 1)
+            outputs = value + outputs - mean[:, None]
+        return outputs, state
 
 
 def is_allowed(outputs: jax.Array) -> jax.Array:
@@ -117,7 +198,8 @@ class _Layers(nn.Module):
         dropout_key: jax.Array | None = None,
         bands: int = 1,
         memo: Memo | None = None,
-    ) -> tuple[jax.Array, Memo | None]:
+        state: jax.Array | None = None,
+    ) -> tuple[jax.Array, Memo | None, jax.Array | None]:
         is_coding = isinstance(self.net.space, coding.Observation)
         if self.net.architecture == "paper":
             if not is_coding or batch.pixels is None:
@@ -131,6 +213,9 @@ class _Layers(nn.Module):
             hidden = self._dense(hidden)
         else:
             hidden = self._dense(self._embed(batch))
+        if state is not None:
+            state = nn.GRUCell(_GRU_WIDTH)(state, hidden)[0]
+            hidden = jnp.concatenate([hidden, state], axis=-1)
         head = functools.partial(Dense, kernel_init=orthogonal(self.net.output_scale))
         if isinstance(batch, coding.Cues) and self.net.outputs > 1:
             outputs = self._peak(batch.features, hidden)
@@ -139,7 +224,7 @@ class _Layers(nn.Module):
             outputs = product(head(_QP_KNOTS)(hidden), _smooth_basis(_QP_KNOTS, self.net.outputs))
         else:
             outputs = head(self.net.outputs)(hidden)
-        return _dueling(head(1)(hidden), outputs) if self.net.dueling else outputs, memo
+        return _dueling(head(1)(hidden), outputs) if self.net.dueling else outputs, memo, state
 
     def _peak(self, cues: jax.Array, hidden: jax.Array) -> jax.Array:
         """A parabola over the QPs. Cues are logs, so its linear part holds far from the data."""

@@ -90,8 +90,7 @@ class CodingTask(DatasetTask, coding.Settings):
 
     @property
     def _preset(self) -> Preset | None:
-        """The paper has no budget, so its defaults are no reason to keep a poor reward for one."""
-        return "paper" if self.preset == "paper" else "data" if self.budget_range else None
+        return "paper" if self.preset == "paper" else None
 
     def training_params(self) -> coding.Params:
         """The parameters over the training pictures. Unusable test data fails here, early."""

@@ -61,7 +61,7 @@ def describe(
     plain = {k: as_json(v) for k, v in settings(learner).items() if _is_plain(v)}
     for field in dataclasses.fields(learner):
         value = getattr(learner, field.name)
-        if field.name not in ("env", *plain) and value is not None:
+        if field.name not in ("env", "outline", *plain) and value is not None:
             own[field.name], parts[field.name] = identify(value), value
     code = {name: _code_hash(part) for name, part in parts.items()}
     return {

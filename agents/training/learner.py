@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
-import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
@@ -15,10 +14,10 @@ import jax.numpy as jnp
 
 from agents.common.metrics import Metrics
 from agents.common.trees import named, with_named
-from jaxenv.core import EnvParams, InputError, platform, rollout
+from jaxenv.core import EnvParams, InputError, platform, rollout, threefry
 from jaxenv.core.errors import check_positive
 from jaxenv.core.settings import auto, fallbacks, filled, unresolved
-from jaxenv.core.types import AnyEnv, Json, PyTree, Weights, traits_of
+from jaxenv.core.types import AnyEnv, Json, PyTree, Tree, Weights, traits_of
 
 Kind = TypeVar("Kind")
 Params = TypeVar("Params")
@@ -42,7 +41,7 @@ class Learner(ABC, Generic[Params, State]):
     Only `init`, `update` and `steps_per_update` are needed; the rest have defaults.
 
     A setting that is declared with `auto` is None until it meets the environment's parameters.
-    Every public method that takes `params` sees the `resolved` learner as `self`.
+    `fit`, `train`, `play` and `act` call the other methods on the `resolved` learner.
     """
 
     total_steps: int = auto(500_000)
@@ -58,10 +57,6 @@ class Learner(ABC, Generic[Params, State]):
 
     reads_crops: ClassVar[bool] = False
     """Each episode is a large image, so that fewer of them fill a device."""
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        _resolve_before_calls(cls)
 
     def __post_init__(self) -> None:
         check_positive(total_steps=self.total_steps)
@@ -116,6 +111,7 @@ class Learner(ABC, Generic[Params, State]):
 
     def num_updates(self, params: Params) -> int:
         """The fewest updates that reach `total_steps`."""
+        self = self.resolved(params)
         return -(-self.total_steps // self.steps_per_update(params))
 
     def share_done(self, updates: jax.Array, params: Params) -> jax.Array:
@@ -129,6 +125,7 @@ class Learner(ABC, Generic[Params, State]):
             The last state, and each metric as float32 (updates,). An episode metric is NaN for
             an update in which no episode ended.
         """
+        self = self.resolved(params)
 
         def advance(state: State, _: None) -> tuple[State, dict[str, jax.Array]]:
             state, metrics = self.update(state, params)
@@ -163,47 +160,56 @@ def field_names(learner: Learner) -> list[str]:
     return [each.name for each in dataclasses.fields(learner)]
 
 
-def _resolve_before_calls(kind: type) -> None:
-    def resolving(method: Callable[..., Kind], position: int) -> Callable[..., Kind]:
-        @functools.wraps(method)
-        def call(self: Learner, *given: object, **named: object) -> Kind:
-            params = given[position] if position < len(given) else named.get("params")
-            return method(self.resolved(params), *given, **named)
-
-        return call
-
-    for name, method in list(vars(kind).items()):
-        if inspect.isfunction(method) and name[0] != "_" and name not in ("defaults", "resolved"):
-            arguments = list(inspect.signature(method).parameters)[1:]
-            if "params" in arguments:
-                setattr(kind, name, resolving(method, arguments.index("params")))
-
-
-_resolve_before_calls(Learner)
-
-
 @dataclass(frozen=True)
 class Agent(Learner[Params, State]):
     """A learner that acts in an environment, which is its one positional argument."""
 
     env: AnyEnv = field(repr=False, metadata={"setting": False})
+    outline: Params = field(  # type: ignore[assignment]
+        default=None, kw_only=True, repr=False, compare=False, metadata={"setting": False}
+    )
+    """The parameters without their data, which tell `policy` the spaces. `resolved` sets it."""
+
+    def resolved(self, params: Params, devices: int | None = None) -> Self:
+        """A copy with a value for every setting, and with the `outline` of these parameters."""
+        agent = copy.copy(super().resolved(params, devices))
+        vars(agent)["outline"] = params.without_data() if isinstance(params, EnvParams) else params
+        return agent
 
     def defaults(self, params: Params) -> Json:
         """A run in a slow environment is short."""
         return {"total_steps": 100_000} if traits_of(self.env, params).simulated else {}
 
-    @abstractmethod
+    def policy(
+        self, weights: Weights, key: jax.Array, observation: PyTree, memory: PyTree
+    ) -> tuple[jax.Array, PyTree]:
+        """The trained policy's action, without exploration, and its next memory.
+
+        Every way to act, play and score calls this. An agent that needs neither the key nor a
+        memory may define `act` in its place.
+        """
+        if type(self).act is Agent.act:
+            raise InputError(f"{type(self).__name__} must define policy, or act")
+        return self.act(weights, observation, self.outline), memory
+
+    def first_memory(self, weights: Weights, key: jax.Array, observation: PyTree) -> Tree:
+        """What `policy` starts an episode with, given its first observation; by default None."""
+        return None
+
     def act(self, policy: Weights, observation: PyTree, params: Params) -> jax.Array:
-        """The trained policy's action, without exploration."""
+        """The action for one observation, as at an episode's start. `play` keeps the memory."""
+        self, key = self.resolved(params), jax.random.key(0)
+        return self.policy(policy, key, observation, self.first_memory(policy, key, observation))[0]
 
     def play(
         self, policy: Weights, key: jax.Array, params: Params, **options: PyTree
     ) -> tuple[PyTree, PyTree]:
         """One episode with a trained policy. Options and results are those of `core.rollout`."""
-        policy = jax.tree.map(jnp.asarray, policy)  # a host array takes no traced index
-        return rollout(
-            self.env, lambda _, seen: self.act(policy, seen, params), key, params, **options
-        )
+        self = self.resolved(params)
+        weights = jax.tree.map(jnp.asarray, policy)  # a host array takes no traced index
+        first = functools.partial(self.first_memory, weights, threefry.split(key)[1])
+        act = functools.partial(self.policy, weights)
+        return rollout(self.env, act, key, params, memory=first, **options)
 
     def validation_score(self, policy: Weights, key: jax.Array, params: Params) -> jax.Array:
         """The return of one episode. A reward map counts by its mean."""

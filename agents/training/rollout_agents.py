@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Self, get_args
+from typing import Literal, Self, get_args
 
 from agents.common.gradients import GradientSettings, TrainState
 from agents.networks.architectures import Architecture
+from agents.networks.own import OwnNetwork
 from agents.training.learner import Agent, Pace
-from jaxenv.core import EnvParams, platform
+from jaxenv.core import EnvParams, InputError, platform
 from jaxenv.core.errors import check_choice, check_positive
 from jaxenv.core.settings import auto
 from jaxenv.core.types import Json, traits_of
@@ -50,6 +51,7 @@ class RolloutAgent(Agent[object, TrainState], GradientSettings):
 
     def steps_per_update(self, params: object) -> int:
         """Environment steps in one update, over all devices."""
+        self = self.resolved(params)
         return self.num_envs * self.rollout_steps
 
     def episode_pace(self, params: object) -> Pace:
@@ -74,11 +76,22 @@ class OnPolicyAgent(RolloutAgent):
     pixel_bands: int = auto(1)
     """On coding, a gradient step convolves one of so many bands of a block, and takes the rest
     from the rollout. 1 gives the exact gradient."""
+    memory: Literal["none", "gru"] = "none"
+    """gru lets the network remember earlier steps of an episode."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_positive(epochs=self.epochs, minibatches=self.minibatches)
         check_positive(pixel_bands=self.pixel_bands)
+        check_choice("memory", self.memory, ("none", "gru"))
+        if self.memory != "none" and self.network is not None:
+            raise InputError("memory is for our network; give your own a first_memory method")
+
+    @property
+    def remembers(self) -> bool:
+        """Whether its network is recurrent."""
+        own = self.network and OwnNetwork(self.network, 1).first_memory()
+        return self.memory != "none" or own is not None
 
     def defaults(self, params: object) -> Json:
         """Tabulated steps are cheap, so each is used once. Without pixels, more are played."""
@@ -87,14 +100,15 @@ class OnPolicyAgent(RolloutAgent):
             return best
         best |= {} if traits.pixels else self._batch(params, 128, 3_000_000)
         best |= {"rollout_steps": 27, "epochs": 1, "learning_rate": 2e-3}
-        steps = (self.num_envs or best["num_envs"]) * (self.rollout_steps or best["rollout_steps"])
+        span = 1 if self.remembers else self.rollout_steps or best["rollout_steps"]
+        steps = (self.num_envs or best["num_envs"]) * span
         best["minibatches"] = max(n for n in range(1, _MOST_MINIBATCHES + 1) if not steps % n)
         return best | {"pixel_bands": platform.tuning().bands}
 
     def rounded_for(self, devices: int) -> Self:
         """A copy whose episodes divide among the devices, and into minibatches on each."""
-        each = -(-self.num_envs // devices)
-        is_even = not self.num_envs * self.rollout_steps % self.minibatches
-        while is_even and each * self.rollout_steps % self.minibatches:
+        each, span = -(-self.num_envs // devices), 1 if self.remembers else self.rollout_steps
+        is_even = not self.num_envs * span % self.minibatches
+        while is_even and each * span % self.minibatches:
             each += 1
         return dataclasses.replace(self, num_envs=each * devices)

@@ -93,6 +93,7 @@ class WorldModel(Learner[sequences.Episodes, TrainState], GradientSettings):
 
     def init(self, key: jax.Array, params: sequences.Episodes) -> TrainState:
         """Fresh weights, and a blank memory."""
+        self = self.resolved(params)
         count = mesh.share("batch_size", self.batch_size)
         belief, free_running = self.blank(params, count), jnp.zeros(count, bool)
         action = jnp.zeros((count, params.num_actions), jnp.float32)
@@ -105,6 +106,7 @@ class WorldModel(Learner[sequences.Episodes, TrainState], GradientSettings):
 
     def update(self, state: TrainState, params: sequences.Episodes) -> tuple[TrainState, Metrics]:
         """Learn from the next window of the current episodes, or the first of new ones."""
+        self = self.resolved(params)
         key, noise_key = jax.random.split(state.key)
         belief, free_running, episodes_key = state.experience
         count, done = len(free_running), self.share_done(state.updates, params)
@@ -125,6 +127,7 @@ class WorldModel(Learner[sequences.Episodes, TrainState], GradientSettings):
         self, policy: Weights, key: jax.Array, params: sequences.Episodes
     ) -> jax.Array:
         """Minus the loss over one episode, leaving teacher forcing as at the end of training."""
+        self = self.resolved(params)
         episode_key, noise_key = jax.random.split(key)
         noise = jax.random.uniform(noise_key, (params.steps, 1), jnp.float32)
         carry = self.blank(params, 1), jnp.zeros(1, bool)
@@ -133,6 +136,7 @@ class WorldModel(Learner[sequences.Episodes, TrainState], GradientSettings):
 
     def steps_per_update(self, params: sequences.Episodes) -> int:
         """Frames in one update, over all devices."""
+        self = self.resolved(params)
         return self.batch_size * self.window
 
     def episode_pace(self, params: sequences.Episodes) -> Pace:

@@ -12,18 +12,33 @@ from agents.training.host import Player
 from agents.world_model.env import LearnedParams
 from jaxenv import sequences
 from jaxenv.adapters.host import first_value, make_env
-from jaxenv.core.types import Weights
+from jaxenv.core.types import PyTree, Tree, Weights
 
 
 def player(agent: Agent, weights: Weights, params: LearnedParams) -> Player:
     """`(picture, whether it is a game's first) -> action`."""
-    act, weights = jax.jit(agent.act), jax.device_put(weights)
-    frames: list[np.ndarray] = []
+    agent, weights = agent.resolved(params), jax.device_put(weights)
+    begin, frames, memory, key = (
+        jax.jit(agent.first_memory),
+        list[np.ndarray](),
+        None,
+        jax.random.key(0),
+    )
+
+    @jax.jit
+    def act(weights: Weights, key: jax.Array, seen: jax.Array, memory: Tree) -> PyTree:
+        key, own = jax.random.split(key)
+        return key, *agent.policy(weights, own, seen, memory)
 
     def policy(picture: np.ndarray, first: bool) -> int:
+        nonlocal key, memory
         frame = np.asarray(sequences.prepare(np.atleast_3d(picture), params.preparation))
         frames[:] = frame if first else frames[1], frame
-        return int(act(weights, np.stack(frames, axis=-1), params))
+        seen = np.stack(frames, axis=-1)
+        key, action, memory = act(
+            weights, key, seen, begin(weights, key, seen) if first else memory
+        )
+        return int(action)
 
     return policy
 

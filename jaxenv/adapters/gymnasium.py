@@ -10,7 +10,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, cast
 
 import jax
 import numpy as np
@@ -46,7 +46,7 @@ class _Adapter:
         self, env: AnyEnv, params: object, flatten: bool, render_mode: str | None
     ) -> tuple[gymnasium.Space, gymnasium.Space]:
         """Returns one episode's observation and action spaces."""
-        modes = ["rgb_array"] * isinstance(env, Environment)
+        modes = ["rgb_array"] * hasattr(env, "animate")
         if render_mode not in (None, *modes):
             raise InputError(f"render_mode must be in {modes}, not {render_mode!r}")
         self.metadata, self.render_mode = _RENDERING | {"render_modes": modes}, render_mode
@@ -57,8 +57,7 @@ class _Adapter:
         return _convert(observations), _convert(env.action_space(params))
 
     def _picture(self, state: Tree, actions: list[ArrayLike]) -> np.ndarray:
-        assert isinstance(self._env, Environment)
-        return self._env.render(state, self._params, np.array(actions))
+        return cast(Environment, self._env).render(state, self._params, np.array(actions))
 
     def __getstate__(self) -> dict[str, object]:
         """Programs are compiled again, and the parameters keep only their arrays."""

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import copy
+import dataclasses
 import importlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import ModuleType
 
 from jax._src import xla_bridge
@@ -39,15 +38,15 @@ def check_not_forked() -> None:
 def picklable(env: AnyEnv) -> object:
     """What pickles as an environment. A module cannot be pickled, so it goes by its name."""
     if isinstance(env, Wrapper):
-        twin = copy.copy(env)
-        vars(twin)["env"] = picklable(env.env)
-        return twin
-    return _Module(env.__name__) if isinstance(env, ModuleType) else env
+        _, *others = (getattr(env, field.name) for field in dataclasses.fields(env))
+        return _Call(type(env), (picklable(env.env), *others))
+    return _Call(importlib.import_module, (env.__name__,)) if isinstance(env, ModuleType) else env
 
 
-@dataclass(frozen=True)
-class _Module:
-    name: str
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    function: Callable[..., object]
+    arguments: tuple[object, ...]
 
-    def __reduce__(self) -> tuple[Callable[[str], ModuleType], tuple[str]]:
-        return importlib.import_module, (self.name,)
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        return self.function, self.arguments

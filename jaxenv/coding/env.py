@@ -155,7 +155,9 @@ def max_steps(params: Params) -> int:
 def traits(params: Params) -> Traits:
     """Only a budget links one step to the next."""
     linked = params.budget_range is not None
-    return Traits(linked, tabulated=True, pixels=not params.features_only, truncates=False)
+    return Traits(
+        linked, tabulated=True, pixels=not params.features_only, truncates=False, budgeted=linked
+    )
 
 
 def initial_state(

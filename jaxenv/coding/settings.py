@@ -45,9 +45,11 @@ class Settings:
         Args:
             dataset: any of its pictures.
             preset: "paper" fills in the paper's observation and reward, and "data" the best that
-                the dataset allows. The default is "paper" for the paper's blocks and QPs.
+                the dataset allows. The default is "paper" for the paper's blocks and QPs, unless
+                there is a budget: the paper has none, and its reward is too sparse to plan with.
         """
-        preset = preset or ("paper" if (dataset.block, dataset.qps) == (CTU, PAPER_QPS) else "data")
+        is_papers = (dataset.block, dataset.qps) == (CTU, PAPER_QPS) and self.budget_range is None
+        preset = preset or ("paper" if is_papers else "data")
         check_choice("preset", preset, ("data", "paper"))
         best = self._best_for(dataset) if preset == "data" else {}
         distortion = self.distortion or best.get("distortion") or next(iter(dataset.distortions))

@@ -206,7 +206,7 @@ def max_steps(params: Params) -> int:
 
 def traits(params: Params) -> Traits:
     """The buffer links every step to the later ones."""
-    return Traits(linked=True, tabulated=True, truncates=False)
+    return Traits(linked=True, tabulated=True, truncates=False, budgeted=True)
 
 
 @jax.jit

@@ -14,6 +14,7 @@ from jaxenv.coloring.env import (
     observation_space,
     reset,
     step,
+    traits,
 )
 from jaxenv.coloring.folders import read_folder, score_files
 from jaxenv.coloring.metrics import dataset_scores, instances, scores
@@ -53,5 +54,6 @@ __all__ = [
     "scores",
     "step",
     "touching_cells",
+    "traits",
     "version",
 ]

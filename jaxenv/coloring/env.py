@@ -20,7 +20,7 @@ from jaxenv.core.checks import Numbers, checked_integers, is_traced
 from jaxenv.core.errors import InputError
 from jaxenv.core.platform import computed_once
 from jaxenv.core.spaces import Box, MultiBinary
-from jaxenv.core.types import TimeStep, select
+from jaxenv.core.types import TimeStep, Traits, select
 
 _CANDIDATES = 64
 
@@ -114,6 +114,11 @@ def action_space(params: Params) -> MultiBinary:
 def max_steps(params: Params) -> int:
     """The length of every episode, after any warm start."""
     return params.settings.last_step - params.settings.warm_start_steps
+
+
+def traits(params: Params) -> Traits:
+    """What agents choose their defaults from."""
+    return Traits(linked=True, pixels=True, truncates=False)
 
 
 def _checked_ids(

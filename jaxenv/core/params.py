@@ -121,6 +121,13 @@ class EnvParams:
         vars(copy).pop("source", None)
         return copy
 
+    def without_data(self) -> Self:
+        """The same settings and weights, with only the shapes and dtypes of the rows."""
+        count = len(self)
+        return self.with_data(
+            jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape), x.dtype), self.row)
+        )
+
     def with_source(self, source: Source) -> Self:
         """The same settings and weights over rows that are not placed yet."""
         copy = self._with(source=source, shard=None)

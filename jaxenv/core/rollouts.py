@@ -37,7 +37,7 @@ def rollout(
     num_steps: int | None = None,
     *,
     record: Callable[[PyTree, TimeStep], PyTree] = summarize,
-    memory: Tree = None,
+    memory: Tree | Callable[[PyTree], Tree] = None,
     **reset_options: object,
 ) -> tuple[PyTree, PyTree]:
     """Reset, then play. Works under `jit` and `vmap`.
@@ -49,8 +49,8 @@ def rollout(
         params: the environment's parameters.
         num_steps: how long to play; by default one episode's greatest length.
         record: `(action, the timestep that it led to) -> what to keep`.
-        memory: a policy's first memory, as arrays. The policy is then
-            `(key, observation, memory) -> (action, memory)`.
+        memory: a policy's first memory, as arrays or as a function of the first observation. The
+            policy is then `(key, observation, memory) -> (action, memory)`.
         **reset_options: passed to `env.reset`, such as `index=3`.
 
     Returns:
@@ -60,14 +60,15 @@ def rollout(
     state, timestep = env.reset(reset_key, params, **reset_options)
 
     act: Callable[..., PyTree] = policy
+    first = memory(timestep.observation) if callable(memory) else memory
 
     def play(carry: PyTree, key: jax.Array) -> tuple[PyTree, PyTree]:
-        state, seen, memory = carry
-        action, memory = (act(key, seen), None) if memory is None else act(key, seen, memory)
+        state, seen, held = carry
+        action, held = (act(key, seen), None) if memory is None else act(key, seen, held)
         state, timestep = env.step(state, action, params)
-        return (state, timestep.observation, memory), record(action, timestep)
+        return (state, timestep.observation, held), record(action, timestep)
 
     keys = threefry.split(policy_key, env.max_steps(params) if num_steps is None else num_steps)
-    start: PyTree = state, timestep.observation, memory
+    start: PyTree = state, timestep.observation, first
     (state, *_), records = jax.lax.scan(play, start, keys)
     return state, records

@@ -104,6 +104,7 @@ class Traits(NamedTuple):
         pixels: the observation holds pixels of those examples.
         simulated: each step runs a neural network, and so is slow.
         truncates: an episode may be cut off before it terminates.
+        budgeted: the steps draw on one budget, and overspending costs more than any step pays.
     """
 
     linked: bool = True
@@ -111,6 +112,7 @@ class Traits(NamedTuple):
     pixels: bool = False
     simulated: bool = False
     truncates: bool = True
+    budgeted: bool = False
 
 
 @runtime_checkable

@@ -17,25 +17,41 @@ from jaxenv.core.errors import InputError
 from jaxenv.core.spaces import Discrete, Space
 from jaxenv.core.types import (
     AnyEnv,
-    HasActionRewards,
-    Observable,
     PyTree,
     Spaces,
     TimeStep,
     Traits,
-    Tree,
     select,
     traits_of,
 )
 
+_OPTIONAL = ("observe", "action_rewards", "default_params", "version", "task_name")
 RewardTerm = Callable[[PyTree, PyTree, TimeStep, PyTree], jax.Array]
 
 
 @dataclass(frozen=True)
 class Wrapper:
-    """An environment that takes its spaces and length from another."""
+    """An environment that has everything of another, but for what a subclass defines."""
 
     env: AnyEnv
+
+    def __post_init__(self) -> None:
+        for name in _OPTIONAL:  # from Python 3.12, a protocol does not ask `__getattr__`
+            if not hasattr(type(self), name) and hasattr(self, name):
+                vars(self)[name] = getattr(self, name)
+
+    def __getattr__(self, name: str) -> PyTree:
+        if name == "env" or name.startswith("_"):  # copying asks before there is an `env`
+            raise AttributeError(name)
+        return self._forwarded(name, getattr(self.env, name))
+
+    def reset(self, key: jax.Array, params: object, **options: object) -> tuple[PyTree, TimeStep]:
+        """Start an episode. The options are the environment's, such as `index=3`."""
+        return self.env.reset(key, params, **options)
+
+    def step(self, state: PyTree, action: PyTree, params: object) -> tuple[PyTree, TimeStep]:
+        """Play one action."""
+        return self.env.step(state, action, params)
 
     def observation_space(self, params: object) -> Spaces:
         """The space of one episode's observation."""
@@ -52,6 +68,10 @@ class Wrapper:
     def traits(self, params: object) -> Traits:
         """What kind of environment it is."""
         return traits_of(self.env, params)
+
+    def _forwarded(self, name: str, found: PyTree) -> PyTree:
+        """What stands for an attribute of the wrapped environment."""
+        return found
 
 
 class AutoResetState(NamedTuple):
@@ -73,10 +93,12 @@ class AutoReset(Wrapper):
 
     num_envs: int | None = None
 
-    def reset(self, key: jax.Array, params: object) -> tuple[AutoResetState, TimeStep]:
-        """Start the first episodes."""
+    def reset(
+        self, key: jax.Array, params: object, **options: object
+    ) -> tuple[AutoResetState, TimeStep]:
+        """Start the first episodes. Options, such as `index=3`, are for these alone."""
         key, first = threefry.split(key)
-        inner, timestep = self._reset(first, params)
+        inner, timestep = self._reset(first, params, **options)
         info = timestep.info | {"final_observation": timestep.observation}
         return AutoResetState(inner, key), timestep._replace(info=info)
 
@@ -108,9 +130,23 @@ class AutoReset(Wrapper):
         next_key = select(done.any(), next_key, state.key)
         return AutoResetState(inner, next_key), select(done, first.observation, observation)
 
-    def _reset(self, key: jax.Array, params: object) -> tuple[object, TimeStep]:
+    def _reset(self, key: jax.Array, params: object, **options: object) -> tuple[object, TimeStep]:
         keys = key if self.num_envs is None else threefry.split(key, self.num_envs)
-        return self._batched(lambda key: self.env.reset(key, params))(keys)
+        return self._batched(lambda key: self.env.reset(key, params, **options))(keys)
+
+    def _forwarded(self, name: str, found: PyTree) -> PyTree:
+        """What takes a state is given the episodes' own."""
+
+        def of_each(state: AutoResetState, *given: PyTree) -> PyTree:
+            *actions, params = given
+            return self._batched(lambda *each: found(*each, params))(state.inner, *actions)
+
+        def render(state: AutoResetState, *given: PyTree, **named: PyTree) -> PyTree:
+            if self.num_envs is not None:
+                raise InputError("render draws one episode, so it takes no num_envs")
+            return found(state.inner, *given, **named)
+
+        return {"observe": of_each, "action_rewards": of_each, "render": render}.get(name, found)
 
     def _batched(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
         return function if self.num_envs is None else jax.vmap(function)
@@ -127,8 +163,6 @@ def add_reward(env: AnyEnv, term: RewardTerm) -> AnyEnv:
     The state is from before the action, and the timestep from after it. The term is a float, in the
     reward's shape or a scalar. Every agent that trains on `env` trains on the result.
     """
-    if isinstance(env, Observable):
-        return (_PricedTerm if isinstance(env, HasActionRewards) else _ObservableTerm)(env, term)
     return WithTerm(env, term)
 
 
@@ -137,10 +171,6 @@ class WithTerm(Wrapper):
     """What `add_reward` returns."""
 
     term: RewardTerm
-
-    def reset(self, key: jax.Array, params: object, **options: object) -> tuple[object, TimeStep]:
-        """Start an episode."""
-        return self.env.reset(key, params, **options)
 
     def step(self, state: object, action: jax.Array, params: object) -> tuple[object, TimeStep]:
         """Play one action."""
@@ -157,16 +187,13 @@ class WithTerm(Wrapper):
         )
         return following, timestep._replace(reward=timestep.reward + jnp.where(over, 0, extra))
 
+    def _forwarded(self, name: str, found: PyTree) -> PyTree:
+        return self._action_rewards if name == "action_rewards" else found
 
-class _ObservableTerm(WithTerm):
-    def observe(self, state: object, params: object) -> Tree:
-        assert isinstance(self.env, Observable)
-        return self.env.observe(state, params)
-
-
-class _PricedTerm(_ObservableTerm):
-    def action_rewards(self, state: object, params: object) -> jax.Array:
-        space = self.action_space(params)
-        assert isinstance(space, Discrete)
+    def _action_rewards(self, state: object, *given: PyTree) -> jax.Array:
+        """With the term, which takes a step for each action."""
+        space = self.action_space(params := given[-1])
+        if not isinstance(space, Discrete):
+            raise InputError("a reward term can be priced only for discrete actions; use pixel-a2c")
         actions = jnp.arange(space.n, dtype=jnp.int32)
         return jax.vmap(lambda action: self.step(state, action, params)[1].reward)(actions)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxenv.core import HasActionRewards, Observable, TimeStep, threefry
+from jaxenv.core import threefry
 from jaxenv.core.types import AnyEnv, Json, Named, PyTree, Tree
 from jaxenv.core.wrappers import Wrapper
 from jaxenv.io import animation
@@ -36,11 +36,6 @@ class Environment(Wrapper):
     painter: Painter
     changes: Json = field(compare=False)
 
-    def __post_init__(self) -> None:
-        for optional in (Observable.observe, HasActionRewards.action_rewards):
-            if function := getattr(self.env, optional.__name__, None):
-                object.__setattr__(self, optional.__name__, function)
-
     def __repr__(self) -> str:
         return f"Environment({self.name!r}{''.join(f', {k}={v}' for k, v in self.changes.items())})"
 
@@ -53,14 +48,6 @@ class Environment(Wrapper):
     def version(self) -> str:
         """Such as "v0"."""
         return self.name.rpartition("-")[2]
-
-    def reset(self, key: jax.Array, params: object, **options: object) -> tuple[PyTree, TimeStep]:
-        """Start an episode. The options are the module's, such as `index=3`."""
-        return self.env.reset(key, params, **options)
-
-    def step(self, state: PyTree, action: PyTree, params: object) -> tuple[PyTree, TimeStep]:
-        """Play one action."""
-        return self.env.step(state, action, params)
 
     def render(self, state: PyTree, params: object, actions: ArrayLike = ()) -> np.ndarray:
         """A state as uint8 (height, width, 3). Give coding the episode's actions so far too."""

@@ -79,7 +79,7 @@ def test_one_band_gives_the_played_outputs_and_an_unbiased_gradient():
     @functools.partial(jax.jit, static_argnums=1)
     def gradient(shift, bands):
         *seen, targets = (jax.numpy.roll(each, shift, 0) for each in samples)
-        played, memo = network.play(weights, batch := coding.Observation(*seen), bands)
+        played, memo, _ = network.play(weights, batch := coding.Observation(*seen), bands)
 
         def loss(w):
             outputs = network.replay(w, batch, bands, memo, None)

@@ -3,7 +3,9 @@ import numpy as np
 import pytest
 import toys
 
+from agents.training import Agent
 from agents.world_model import LearnedEnv, LearnedParams, WorldModel, f1_by_horizon
+from agents.world_model.real import player
 from jaxenv import sequences
 from jaxenv.core import InputError
 
@@ -59,3 +61,21 @@ def test_a_learned_environment_takes_other_weights(trained):
 def test_the_validation_score_prefers_the_trained_model(trained):
     score, untrained = jax.jit(MODEL.validation_score), jax.jit(MODEL.init)(KEY, trained[1]).policy
     assert score(untrained, KEY, trained[1]) < 10 * score(trained[0], KEY, trained[1]) < 0
+
+
+def test_an_agent_keeps_its_memory_in_the_real_game(trained):
+    class Counting(Agent):
+        init = update = steps_per_update = None
+
+        def first_memory(self, weights, key, observation):
+            return 0
+
+        def policy(self, weights, key, observation, memory):
+            return memory, memory + 1
+
+    params = LearnedParams(trained[1], trained[0])
+    move, picture = (
+        player(Counting(LearnedEnv(MODEL)), {}, params),
+        np.zeros((210, 160, 3), np.uint8),
+    )
+    assert [move(picture, first) for first in (True, False, False, True)] == [0, 1, 2, 0]

@@ -4,6 +4,7 @@ import pytest
 import toys
 from toys import Counter
 
+import jaxenv
 from jaxenv import coding
 from jaxenv.core import (
     AutoReset,
@@ -105,3 +106,23 @@ def test_a_reward_term_is_paid_until_the_end_and_priced_for_every_action():
     assert not isinstance(add_reward(Counter(), lambda *_: 1), Observable)
     with pytest.raises(InputError, match="must be a scalar"):
         add_reward(coding, lambda *_: np.ones(2)).step(state, 0, params)
+
+
+@pytest.mark.parametrize("wrap", [lambda env: add_reward(env, lambda *_: 0), AutoReset])
+def test_a_wrapper_has_everything_of_its_environment(wrap):
+    (env, params), key = jaxenv.make("Coding-v0"), jax.random.key(0)
+    wrapped = wrap(wrap(env))
+    state, first = wrapped.reset(key, params, index=3, weight=0.1)
+    own, expected = env.reset(key, params, index=3, weight=0.1)
+    assert isinstance(wrapped, Observable) and (wrapped.name, wrapped.version) == (env.name, "v0")
+    for seen in (first.observation, wrapped.observe(state, params)):
+        toys.same_trees(seen, expected.observation)
+    np.testing.assert_array_equal(wrapped.render(state, params), env.render(own, params))
+    assert wrapped.animate == env.animate and wrapped.traits(params) == env.traits(params)
+    np.testing.assert_allclose(
+        AutoReset(env, 2).action_rewards(
+            AutoReset(env, 2).reset(key, params, index=3, weight=0.1)[0], params
+        ),
+        [env.action_rewards(own, params)] * 2,
+        rtol=1e-5,
+    )
