@@ -105,7 +105,8 @@ def _searched(
             is_near = over.level - under.level < _NEAR
             if (_filled(under, over, total) if is_near else under).size >= _ENOUGH * total:
                 break
-            share = np.log(_AIM * total / under.size) / np.log(over.size / under.size)
+            least = max(under.size, 1)  # 0 if no picture can be coded at that level
+            share = np.log(_AIM * total / least) / np.log(over.size / least)
             level = under.level + np.clip(share, 0.1, 0.9) * (over.level - under.level)
         elif not tried.size or _ENOUGH * total <= tried.size <= total:
             break

@@ -383,6 +383,7 @@ def test_importing_and_saving_change_nothing_global(spawn):
     script = """
 import logging, signal, sys, warnings
 import jax, flax, optax, orbax.checkpoint, PIL.Image, tifffile, matplotlib.figure
+import scipy.sparse, scipy.special
 import numpy as np
 
 def state():

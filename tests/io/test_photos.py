@@ -179,7 +179,7 @@ def test_a_broken_profile_and_further_pages_are_said(tmp_path):
 )
 def test_shallow_data_in_a_16_bit_file_reaches_white(tmp_path, bits, name, channels):
     values = np.rint(np.dstack([RAMP] * channels) * (2**bits - 1)).astype(np.uint16).squeeze()
-    imagecodecs.imwrite(tmp_path / name, values.copy(order="C"))
+    (tifffile if name == "a.tif" else imagecodecs).imwrite(tmp_path / name, values.copy(order="C"))
     with pytest.warns(InputWarning, match=f"{2**bits - 1} is taken as white.*--bit-depth"):
         near(tmp_path / name, 255 * RAMP[..., None])
     near(tmp_path / name, 255 * RAMP[..., None] / 2 ** (16 - bits), bit_depth=16)
