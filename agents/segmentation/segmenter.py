@@ -17,7 +17,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from agents import runs
-from agents.segmentation.views import LADDER, Evidence, Reading, Sizes, Survey, View, decided
+from agents.segmentation.views import (
+    ENOUGH,
+    LADDER,
+    Evidence,
+    Reading,
+    Sizes,
+    Survey,
+    View,
+    decided,
+)
 from agents.store.migrations import pads_channels
 from agents.tasks.coloring import ColoringTask
 from agents.tasks.tiling import Reader, joined_slices, tiled_instances
@@ -36,7 +45,7 @@ _LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
 _LARGEST_ZOOM = 8
 _CLOSE_ENOUGH = 0.1
 _SURVEYED_FRAMES, _SURVEYED_PIXELS = 16, 2**21
-_WINDOWS = {2: 1024, 3: 128}
+_WINDOWS = {2: 896, 3: 128}
 _SMALLEST_SIDE = 16
 _NUCLEAR = re.compile(
     r"dapi|hoechst|\bh33\d{3}|draq|sytox|to-?pro|propidium|h2b|nucblue|\bdna\b|\bnucle(i|us|ar)",
@@ -201,7 +210,7 @@ class Segmenter:
         zooms = [zoom for zoom in LADDER if zoom == 1 or zoom * shortest >= _SMALLEST_SIDE]
         zooms = [self._zoom, self._zoom / 2] if self._zoom else zooms
 
-        def best(inverted: bool) -> Evidence:
+        def best(inverted: bool, zooms: Sequence[float]) -> Evidence:
             if self._invert not in (None, inverted):
                 return Evidence()
             pictures = (self.picture(_inverse(each) if inverted else each) for each in samples)
@@ -210,7 +219,10 @@ class Segmenter:
                 zooms, [[self._at(z, p, stack, glance) for z in zooms] for p in pictures]
             )
 
-        return Survey(kind, best(False), best(True))
+        upright = best(False, zooms)
+        # The first zoom is most of the work, and only tiny dark objects need it.
+        is_clear = upright.objects >= ENOUGH and len(zooms) > 2
+        return Survey(kind, upright, best(True, zooms[is_clear:]))
 
     def views(self, surveys: Sequence[Survey]) -> list[View]:
         """How to show each of the stacks that these surveys are of."""

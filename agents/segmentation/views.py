@@ -16,13 +16,12 @@ from jaxenv.coloring.objects import weighted_median
 LADDER = (1, 1 / 2, 1 / 4, 1 / 8)
 """The zooms at which a policy is tried."""
 _AUGMENTED = 1.35  # training changes the scale by up to this much
-_BARELY_SEEN = 1.2  # the smallest objects of training are still found better when enlarged
 _NEAR = 1.5
 _LARGEST_ZOOM = 2.0  # so that a field of specks is not blown up
 _STEPS_AN_OCTAVE = 4  # coarse, so that one more image seldom changes the zoom of the others
 _TO_INVERT = 2  # times the evidence
 _UNCONFIRMED = 0.25  # what an object counts for that no other zoom finds
-_SOME, _ENOUGH = 0.6, 3.5  # objects: to be evidence at all, and to go against like images
+_SOME, ENOUGH = 0.6, 3.5  # objects: to be evidence at all, and to go against like images
 _UNLIKE = 1.7  # times the diameter
 
 
@@ -74,8 +73,8 @@ class Sizes(NamedTuple):
 
     @property
     def known(self) -> tuple[float, float]:
-        """The diameters that the policy reads as they are."""
-        low = min(self.low * _BARELY_SEEN, self.usual / _NEAR)
+        """The diameters that it reads as they are. Its smallest are found better enlarged."""
+        low = min(self.low * _AUGMENTED, self.usual / _NEAR)
         return low, max(self.high * _AUGMENTED, self.usual * _NEAR)
 
     def evidence(self, zooms: Sequence[float], pictures: Sequence[Sequence[Reading]]) -> Evidence:
@@ -147,4 +146,4 @@ def _differs(survey: Survey, is_inverted: bool, diameter: float) -> bool:
     alone = _choice([survey])[0]
     own = survey.inverted if alone else survey.upright
     is_near = diameter / _UNLIKE <= own.diameter <= diameter * _UNLIKE
-    return own.objects >= _ENOUGH and (alone != is_inverted or not is_near)
+    return own.objects >= ENOUGH and (alone != is_inverted or not is_near)

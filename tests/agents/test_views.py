@@ -119,7 +119,7 @@ def test_an_image_with_enough_evidence_is_never_overruled(images):
 
 
 def test_sizes_that_training_showed_are_read_as_they_are():
-    assert [Sizes(9, 20, 40).zoom_for(d) for d in (0, 3, 11, 50, 78, 82)] == [
+    assert [Sizes(9, 20, 40).zoom_for(d) for d in (0, 3, 13, 50, 78, 82)] == [
         1,
         2,
         1,
