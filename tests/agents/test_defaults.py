@@ -57,11 +57,15 @@ def check_same(task, arguments, learners, params):
     assert set(parsed.task.learners()) == {learner.agent_name for learner in learners}
 
 
-@pytest.mark.parametrize("kind", ["paper", "recipe", "budget"])
+@pytest.mark.parametrize("kind", ["paper", "recipe", "budget", "paper's budget"])
 def test_on_coding(kind, recipe, tmp_path, monkeypatch, tuned_for):
     monkeypatch.chdir(tmp_path)
-    (toys.coding_dataset(40) if kind == "paper" else recipe).save("data")
-    budget = {"budget_range": (0.1, 1)} if kind == "budget" else {}
+    data = {
+        "paper": toys.coding_dataset(40),
+        "paper's budget": coding.sample_dataset().subset([0, 1]),
+    }
+    data.get(kind, recipe).save("data")
+    budget = {"budget_range": (0.1, 1)} if "budget" in kind else {}
     kinds = sorted(ON_CODING, key=lambda each: each is not ES) if budget else ON_CODING
     arguments = ("--data", "data", *NO_SPLIT, *("--budget-range", "0.1", "1") * bool(budget))
     params = coding.Params("data", **budget)

@@ -37,7 +37,7 @@ def test_the_golden_dataset_is_the_import_of_the_papers_layout():
 
 def test_each_platform_has_its_own_layout_and_the_same_episodes(tuned_for, monkeypatch):
     dataset = coding.sample_dataset().subset([0, 1])
-    options = {"observe_sensitivity": True, "budget_range": (0.1, 1)}
+    options = {"preset": "paper", "observe_sensitivity": True, "budget_range": (0.1, 1)}
     params = coding.Params(dataset, **options)
     tile = {"cpu": (64, 64, 2), "gpu": (2048,), "tpu": (64, 128)}[tuned_for]
     assert params.data.pixels.shape[2:] == tile
