@@ -164,8 +164,8 @@ def episode_metrics(
 class _StatesAsObservations(Wrapper):
     """Hands out the small state in place of the observation that `env.observe` makes of it."""
 
-    def reset(self, key: jax.Array, params: object) -> tuple[object, TimeStep]:
-        return self._swap(*self.env.reset(key, params))
+    def reset(self, key: jax.Array, params: object, **options: object) -> tuple[object, TimeStep]:
+        return self._swap(*self.env.reset(key, params, **options))
 
     def step(self, state: object, action: jax.Array, params: object) -> tuple[object, TimeStep]:
         return self._swap(*self.env.step(state, action, params))
