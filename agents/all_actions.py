@@ -14,12 +14,12 @@ import jax
 import jax.numpy as jnp
 
 from agents.common import gradients
-from agents.common.actors import Collector
 from agents.common.gradients import TrainState
 from agents.common.metrics import Mean, Metrics
-from agents.networks.policies import Network
-from agents.training.rollout_agents import OnPolicyAgent
-from jaxenv.core import Discrete, HasActionRewards, InputError, Observable, threefry
+from agents.rollout_agent import RolloutAgent, minibatch_defaults
+from jaxenv.core import HasActionRewards, InputError, Observable, threefry
+from jaxenv.core.errors import check_positive
+from jaxenv.core.settings import auto
 from jaxenv.core.types import Json, PyTree, Tree, Weights, traits_of
 
 __all__ = ["AllActions"]
@@ -32,21 +32,35 @@ def regret_loss(logits: jax.Array, rewards: jax.Array, entropy_weight: jax.Array
 
 
 @dataclass(frozen=True, kw_only=True)
-class AllActions(OnPolicyAgent):
+class AllActions(RolloutAgent):
     """A softmax policy that minimizes its expected regret against each step's best action."""
 
+    epochs: int = 1
+    """Passes over each rollout."""
+    minibatches: int = auto(4)
+    """Gradient steps in each pass."""
+    pixel_bands: int = auto(1)
+    """On coding, a gradient step convolves one of so many bands of a block; 1 is exact."""
     entropy_weight: float = 0.02
     """The bonus for keeping the policy random, in units of reward; it falls to zero."""
 
     agent_name: ClassVar[str] = "all-actions"
     families = ("coding", "jax")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_positive(epochs=self.epochs, minibatches=self.minibatches)
+
     def defaults(self, params: object) -> Json:
         """A few features need only a small network."""
         traits = traits_of(self.env, params)
         small = {"hidden": (32, 32), "weight_decay": 0.5}
         is_small = traits.tabulated and not traits.pixels
-        return super().defaults(params) | {"epochs": 1} | (small if is_small else {})
+        return (
+            super().defaults(params)
+            | minibatch_defaults(self, params)
+            | (small if is_small else {})
+        )
 
     def init(self, key: jax.Array, params: object) -> TrainState:
         """Fresh weights and episodes."""
@@ -58,21 +72,19 @@ class AllActions(OnPolicyAgent):
                 "AllActions looks one step ahead, so it cannot plan where steps are linked, as by "
                 "a budget; use es or ppo"
             )
-        if self.remembers:
+        if (collector := self.collector(params)).first_memory is not None:
             raise InputError("AllActions needs no memory, as no action changes a later reward")
-        collector = Collector(self.env, self.num_envs, params)
-        return gradients.start(self, key, self._actor(params).init, collector.start)
+        return gradients.start(self, key, self.network_for(params).init, collector.start)
 
     def update(self, state: TrainState, params: object) -> tuple[TrainState, Metrics]:
         """Play one rollout, then lower the expected regret in the states that it met."""
         self = self.resolved(params)
         key, learn_key = threefry.split(state.key)
-        collector = Collector(self.env, self.num_envs, params)
+        collector, actor = self.collector(params), self.network_for(params)
         done = self.share_done(state.updates, params)
-        actor, bands = self._actor(params), self.pixel_bands
 
         def choose(noise: None, observations: Tree, memory: None) -> tuple[jax.Array, Tree, None]:
-            logits, memo, _ = actor.play(state.policy, observations, bands)
+            logits, memo, _ = actor.play(state.policy, observations)
             return logits.argmax(-1).astype(jnp.int32), memo, memory
 
         actors, steps, metrics = collector.collect(
@@ -83,7 +95,7 @@ class AllActions(OnPolicyAgent):
             assert isinstance(self.env, HasActionRewards)
             stored, memo = minibatch
             rewards = jax.vmap(self.env.action_rewards, (0, None))(stored, params)
-            logits = actor.replay(policy, collector.observations(stored), bands, memo, key)
+            logits = actor.replay(policy, collector.observations(stored), memo, key)
             return regret_loss(logits, rewards, self.entropy_weight * (1 - done) ** 2)
 
         orders = gradients.shuffled(learn_key, steps.reward.size, self.epochs, self.minibatches)
@@ -91,14 +103,3 @@ class AllActions(OnPolicyAgent):
             self, state, loss, (steps.stored, steps.extra), orders, done, params
         )
         return gradients.finish_update(state, key, actors), metrics | {"loss": Mean(value)}
-
-    def policy(
-        self, weights: Weights, key: jax.Array, observation: Tree, memory: PyTree
-    ) -> tuple[jax.Array, Tree]:
-        """The likeliest action, int32 with the observation's leading axes."""
-        outputs, memory = self._actor(self.outline).step(weights, observation, memory)
-        return outputs.argmax(-1).astype(jnp.int32), memory
-
-    def _actor(self, params: object) -> Network:
-        space, actions = self.env.observation_space(params), self._action_space(params, Discrete).n
-        return Network(space, actions, self.hidden, self.architecture, self.dtype, self.network)

@@ -9,17 +9,17 @@ import jax
 import jax.numpy as jnp
 
 from agents.common import gradients
-from agents.common.actors import Actors, Collector, Experience, linear_epsilon
+from agents.common.actors import Actors, Experience, linear_epsilon
 from agents.common.gradients import TrainState
 from agents.common.metrics import Mean, Metrics
 from agents.common.returns import chosen, is_myopic
 from agents.networks.policies import is_allowed
-from agents.q_learning import QAgent
 from agents.replay import EpisodeBuffer
 from agents.replay.episodes import BufferState
+from agents.rollout_agent import RolloutAgent, batch_for, exploration_defaults
 from agents.training.learner import Agent
-from jaxenv.core import TimeStep, mesh, threefry
-from jaxenv.core.errors import check_positive
+from jaxenv.core import InputError, TimeStep, mesh, threefry
+from jaxenv.core.errors import check_fraction, check_positive
 from jaxenv.core.settings import auto, fallbacks, filled
 from jaxenv.core.types import AnyEnv, Json, PyTree, Tree, Weights, select, traits_of
 
@@ -52,7 +52,7 @@ class Memory(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQN(QAgent):
+class DQN(RolloutAgent):
     """One gradient step on a replayed batch after every `num_envs * rollout_steps` steps.
 
     Where the environment can rebuild an observation from its state, as coding can, the buffer
@@ -63,6 +63,14 @@ class DQN(QAgent):
     """Episodes played at once, over all devices."""
     rollout_steps: int = auto(1)
     """Steps that each episode plays in one update."""
+    dueling: bool = auto(False)
+    """Learn a state's value apart from its actions' advantages."""
+    discount: float = auto(0.99)
+    """Gamma: the worth of a reward one step later."""
+    final_epsilon: float = auto(0.05)
+    """The chance of a random action once exploration has wound down from 1."""
+    exploration_fraction: float = auto(0.3)
+    """The share of training over which exploration winds down."""
     capacity: int = auto(100_000)
     """Steps that the replay buffer holds, over all devices."""
     batch_size: int = auto(128)
@@ -84,6 +92,8 @@ class DQN(QAgent):
         super().__post_init__()
         check_positive(batch_size=self.batch_size, target_period=self.target_period)
         check_positive(capacity=self.capacity, n_steps=self.n_steps)
+        check_positive(exploration_fraction=self.exploration_fraction)
+        check_fraction(discount=self.discount, final_epsilon=self.final_epsilon)
 
     @classmethod
     def paper(cls, env: AnyEnv, **changes: PyTree) -> DQN:
@@ -108,7 +118,7 @@ class DQN(QAgent):
         if traits.tabulated:
             best |= {"rollout_steps": 2, "batch_size": 256}
             best |= {"double": True, "n_steps": 5} if traits.linked else {}
-            return best | self._batch(params, 64, 200_000)
+            return best | exploration_defaults(self, params) | batch_for(params, 64, 200_000)
         if traits.simulated:
             return best | {"capacity": 20_000}
         return best | {"total_steps": 200_000, "double": True, "n_steps": 3}
@@ -116,8 +126,10 @@ class DQN(QAgent):
     def init(self, key: jax.Array, params: object) -> TrainState:
         """Fresh weights and episodes, and a buffer that holds their first observations."""
         self = self.resolved(params)
-        collector = Collector(self.env, self.num_envs, params)
-        state = gradients.start(self, key, self.q_network(params).init, collector.start)
+        network, collector = self.network_for(params), self.collector(params)
+        if collector.first_memory is not None:
+            raise InputError("DQN keeps no memory; a recurrent network needs ppo, pqn or es")
+        state = gradients.start(self, key, network.init, collector.start)
         stored = state.experience.stored
         buffer = self._buffer.init(jax.tree.map(lambda leaf: leaf[0], stored), jnp.int32(0))
         buffer = self._buffer.add_step(buffer, stored)
@@ -128,11 +140,11 @@ class DQN(QAgent):
         """Play and store a few steps, then learn from one sampled batch."""
         self = self.resolved(params)
         key, play_key, sample_key, dropout_key = threefry.split(state.key, 4)
-        network, collector = self.q_network(params), Collector(self.env, self.num_envs, params)
+        network, collector = self.network_for(params), self.collector(params)
         (actors, buffer, target), done = state.experience, self.share_done(state.updates, params)
 
         def q_values(seen: Tree, _: None = None) -> tuple[jax.Array, Tree, Tree]:
-            return network.play(state.policy, seen, bands=1)
+            return network.apply(state.policy, seen), None, None
 
         epsilon = linear_epsilon(done, self.final_epsilon, self.exploration_fraction)
         allowed = is_allowed if self.network else None

@@ -15,10 +15,11 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
+from agents.coding_layers import layers_for
 from agents.common import gradients
 from agents.common.gradients import GradientSettings, TrainState
 from agents.common.metrics import Mean, Metrics
-from agents.networks.policies import Network
+from agents.networks.policies import Architecture, Network
 from agents.training.learner import Agent, Pace
 from jaxenv.core import Discrete, mesh, threefry
 from jaxenv.core.errors import check_positive
@@ -51,6 +52,8 @@ class ES(Agent[object, TrainState], GradientSettings):
     """The standard deviation of the changes to the weights."""
     hidden: tuple[int, ...] = auto((32,))
     """Widths of the dense layers."""
+    architecture: Architecture = "small"
+    """As for PPO."""
     learning_rate: float = auto(0.015)
     """The optimizer's step size at the start."""
 
@@ -107,8 +110,7 @@ class ES(Agent[object, TrainState], GradientSettings):
         self, weights: Weights, key: jax.Array, observation: Tree, memory: PyTree
     ) -> tuple[jax.Array, Tree]:
         """The action with the highest output, int32 with the observation's leading axes."""
-        outputs, memory = self._actor(self.outline).step(weights, observation, memory)
-        return outputs.argmax(-1).astype(jnp.int32), memory
+        return self._actor(self.outline).best(weights, observation, memory)
 
     def first_memory(self, weights: Weights, key: jax.Array, observation: Tree) -> Tree:
         """Its network's."""
@@ -129,4 +131,5 @@ class ES(Agent[object, TrainState], GradientSettings):
 
     def _actor(self, params: object) -> Network:
         space, actions = self.env.observation_space(params), self._action_space(params, Discrete).n
-        return Network(space, actions, self.hidden, "small", self.dtype, self.network, False)
+        layers = self.hidden, self.architecture, self.dtype, self.network, layers_for(space)
+        return Network(space, actions, *layers, layer_norm=False)

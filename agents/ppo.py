@@ -17,7 +17,7 @@ from agents.common.gradients import TrainState
 from agents.common.metrics import Mean, Metrics
 from agents.common.returns import chosen, targets_of
 from agents.networks.policies import Network
-from agents.training.rollout_agents import OnPolicyAgent
+from agents.rollout_agent import MemoryKind, RolloutAgent, minibatch_defaults
 from jaxenv.core import Box, Discrete, threefry
 from jaxenv.core.errors import check_fraction, check_positive
 from jaxenv.core.settings import auto
@@ -45,11 +45,19 @@ def value_loss(values: jax.Array, targets: jax.Array) -> jax.Array:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPO(OnPolicyAgent):
+class PPO(RolloutAgent):
     """A softmax or Gaussian actor with a separate critic, trained on the clipped objective."""
 
     hidden: tuple[int, ...] = auto((64, 64))
     """Widths of the dense layers, in the actor and in the critic."""
+    epochs: int = auto(4)
+    """Passes over each rollout."""
+    minibatches: int = auto(4)
+    """Gradient steps in each pass."""
+    pixel_bands: int = auto(1)
+    """On coding, a gradient step convolves one of so many bands of a block; 1 is exact."""
+    memory: MemoryKind = "none"
+    """gru lets the network remember earlier steps of an episode."""
     max_gradient_norm: float = 0.5
     """Longer gradients are scaled down to this length."""
     discount: float = auto(0.99)
@@ -73,11 +81,12 @@ class PPO(OnPolicyAgent):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_positive(clip=self.clip, reward_scale=self.reward_scale)
+        check_positive(epochs=self.epochs, minibatches=self.minibatches)
         check_fraction(discount=self.discount, gae_lambda=self.gae_lambda)
 
     def defaults(self, params: object) -> Json:
         """Continuous control takes more passes over longer rollouts, and explores by its noise."""
-        best = super().defaults(params) | {"weight_decay": 0.0}
+        best = super().defaults(params) | minibatch_defaults(self, params) | {"weight_decay": 0.0}
         if isinstance(self.env.action_space(params), Box):
             best |= {"epochs": 10, "rollout_steps": 64, "discount": 0.95}
             best |= {"reward_scale": 0.1, "entropy_weight": 0.0}
@@ -90,7 +99,7 @@ class PPO(OnPolicyAgent):
         self = self.resolved(params)
 
         def policy(key: jax.Array) -> Weights:
-            actor, critic = self._actor(params), self._critic(params)
+            actor, critic = self.network_for(params), self._critic(params)
             weights: Weights = {
                 "actor": actor.init(threefry.fold_in(key, 0)),
                 "critic": critic.init(threefry.fold_in(key, 1)),
@@ -99,18 +108,18 @@ class PPO(OnPolicyAgent):
                 weights["log_std"] = jnp.zeros(actor.outputs, jnp.float32)
             return weights
 
-        return gradients.start(self, key, policy, self._collector(params).start)
+        return gradients.start(self, key, policy, self.collector(params).start)
 
     def update(self, state: TrainState, params: object) -> tuple[TrainState, Metrics]:
         """Play one rollout, then improve the actor and the critic on it."""
         self = self.resolved(params)
         key, play_key, learn_key = threefry.split(state.key, 3)
-        collector = self._collector(params)
-        actor, critic, bands = self._actor(params), self._critic(params), self.pixel_bands
+        collector = self.collector(params)
+        actor, critic = self.network_for(params), self._critic(params)
 
         def choose(noise: jax.Array, seen: Tree, memory: PyTree) -> tuple[jax.Array, Tree, Tree]:
-            outputs, *acted = actor.play(state.policy["actor"], seen, bands, memory[0])
-            value, *judged = critic.play(state.policy["critic"], seen, bands, memory[1])
+            outputs, *acted = actor.play(state.policy["actor"], seen, memory[0])
+            value, *judged = critic.play(state.policy["critic"], seen, memory[1])
             distribution, (memos, memory) = (
                 _distribution(state.policy, outputs),
                 zip(acted, judged, strict=True),
@@ -147,8 +156,8 @@ class PPO(OnPolicyAgent):
                 threefry.split(key),
                 self.rollout_steps,
             )
-            outputs = actor.replay(policy["actor"], seen, bands, actor_memo, keys[0], span)
-            value = critic.replay(policy["critic"], seen, bands, critic_memo, keys[1], span)[:, 0]
+            outputs = actor.replay(policy["actor"], seen, actor_memo, keys[0], span)
+            value = critic.replay(policy["critic"], seen, critic_memo, keys[1], span)[:, 0]
             distribution = _distribution(policy, outputs)
             log_ratio = distribution.log_prob(action) - old_log_prob
             gain = clipped_objective(log_ratio, advantage, self.clip)
@@ -166,17 +175,13 @@ class PPO(OnPolicyAgent):
         self, weights: Weights, key: jax.Array, observation: Tree, memory: PyTree
     ) -> tuple[jax.Array, Tree]:
         """The likeliest action, with the observation's leading axes."""
-        outputs, memory = self._actor(self.outline).step(weights["actor"], observation, memory)
+        outputs, memory = self.network_for(self.outline).step(weights["actor"], observation, memory)
         return self._playable(_distribution(weights, outputs).mode(), self.outline), memory
-
-    def first_memory(self, weights: Weights, key: jax.Array, observation: Tree) -> Tree:
-        """The actor's."""
-        return self._actor(self.outline).first_memory()
 
     def draw(self, policy: Weights, key: jax.Array, observation: Tree, params: object) -> jax.Array:
         """An action drawn from the policy, as in training."""
         self = self.resolved(params)
-        outputs = self._actor(params).apply(policy["actor"], observation)
+        outputs = self.network_for(params).apply(policy["actor"], observation)
         noise = _noise(policy, key, outputs.shape)
         return self._playable(_distribution(policy, outputs).sample(noise), params)
 
@@ -185,19 +190,21 @@ class PPO(OnPolicyAgent):
         self = self.resolved(params)
         return self._critic(params).apply(policy["critic"], observation)[..., 0]
 
-    def _collector(self, params: object) -> Collector:
-        memory = self._actor(params).first_memory(), self._critic(params).first_memory()
+    def collector(self, params: object) -> Collector:
+        """This device's episodes, with the actor's and the critic's memory."""
+        memory = self.network_for(params).first_memory(), self._critic(params).first_memory()
         return Collector(self.env, self.num_envs, params, memory)
 
-    def _actor(self, params: object) -> Network:
+    def network_for(self, params: object, outputs: int | None = None) -> Network:
+        """By default the actor."""
         space: Discrete | Box = self._action_space(params, Discrete, Box)  # type: ignore[assignment]
-        outputs = space.n if isinstance(space, Discrete) else math.prod(space.shape)
-        layers = self.hidden, self.architecture, self.dtype, self.network
-        observations = self.env.observation_space(params)
-        return Network(observations, outputs, *layers, layer_norm=False, gru=self.memory == "gru")
+        outputs = outputs or (space.n if isinstance(space, Discrete) else math.prod(space.shape))
+        return dataclasses.replace(super().network_for(params, outputs), layer_norm=False)
 
     def _critic(self, params: object) -> Network:
-        return dataclasses.replace(self._actor(params), outputs=1, output_scale=1.0)
+        """It has hidden layers also beside a linear actor."""
+        kind = "small" if self.architecture == "linear" else self.architecture
+        return dataclasses.replace(self.network_for(params, 1), output_scale=1.0, architecture=kind)
 
     def _playable(self, action: jax.Array, params: object) -> jax.Array:
         space = self.env.action_space(params)

@@ -55,12 +55,12 @@ def steps(pictures: coding.Params, batches: tuple[int, ...], crops: int, at_leas
 def training(pictures: coding.Params, at_least: float) -> Rows:
     """PQN and the coloring agent, each beside its network alone on a ready batch."""
     agent = PQN(coding).resolved(pictures)
-    network = agent.q_network(pictures)
+    network = agent.network_for(pictures)
 
     def q_steps(policy: Weights, batch: Tree) -> PyTree:
         """PQN values each observation once to act, and once more to learn."""
-        values, memo, _ = network.play(policy, batch, agent.pixel_bands)
-        given = loops.keep(batch), agent.pixel_bands, memo, jax.random.key(0)
+        values, memo, _ = network.play(policy, batch)
+        given = loops.keep(batch), memo, jax.random.key(0)
         return values, jax.grad(lambda p: network.replay(p, *given).sum())(policy)
 
     count = agent.steps_per_update(pictures) // agent.minibatches

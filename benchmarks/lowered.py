@@ -12,7 +12,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from agents.cli import flags
-from agents.tasks.control import JaxTask
+from agents.tasks.control import episodic_task
+from agents.tasks.learners import learners
 from agents.training.programs import Programs
 from agents.world_model import LearnedEnv, LearnedParams, WorldModel
 from jaxenv import coding, coloring, sequences
@@ -33,10 +34,10 @@ _DATA_BYTES = 8 * 2**30
 _CODING_AGENTS = ("pqn", "dqn", "ppo", "all-actions", "hierarchy")
 # The manual's commands. Their data fills the half of a v5e chip that it may take.
 _COMMANDS = (
-    *(f"coding --preset default --agent {name}" for name in _CODING_AGENTS),
+    *(f"coding --no-cues-only --agent {name}" for name in _CODING_AGENTS),
     "coding --preset paper",
     "coloring",
-    "coloring --agent pixel-a2c --preset cremi",
+    "coloring --agent pixel-a2c --preset cremi --size 96",
     "coloring --agent pixel-a2c --preset cremi --size 224 --widths 32 64 128 256"
     " --step-widths 64 128 --attention",
     "world-model",
@@ -121,19 +122,18 @@ def cases(devices: Mesh) -> Cases:
     def trained(command: str) -> Lowered:
         parsed: PyTree = flags.parse(command.split())
         params: PyTree = episodes
-        if parsed.task.name == "coding":
-            params = parsed.task.params(pictures)
-        elif parsed.task.name == "coloring":
-            preset = parsed.task.preset
-            size = parsed.task.size or (None if preset == "data" else 96)
+        task = parsed.task
+        if task.env is coding:
+            params = coding.Params(pictures, **task.settings)
+        elif task.env is coloring:
+            preset, size = task.origin()["preset"], task.settings["size"]
             params = coloring.Params(cells, size, True, preset=preset, score_all=True)
         params, layout = sized(params, None, devices)
         return update(parsed.learner.resolved(params, devices.size), layout, devices)
 
     def controlled(agent: str) -> Lowered:
-        task = JaxTask(name="CartPole", env=loops.CartPole())
-        default = task.learners()[agent]
-        return update(default.resolved(task.training_params(), devices.size), None, devices)
+        task = episodic_task("CartPole", {}, loops.CartPole())
+        return update(learners(task)[agent].resolved(task.params(), devices.size), None, devices)
 
     for command in _COMMANDS:
         yield f"train {command}", functools.partial(trained, command)

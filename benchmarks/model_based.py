@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 import timing
 import tyro
+from agents.training.scores import EVALUATION_SEED
 from jax.experimental import io_callback
 
 from agents.cli.common import Output
 from agents.model_based import ModelBased, moments, scores, sprites
 from agents.model_based.real import Follower, RealGame, steps_of
 from agents.pqn import PQN
-from agents.training.scores import EVALUATION_SEED
 from jaxenv.core import Box, Discrete, TimeStep
 from jaxenv.core.types import Json, PyTree
 

@@ -17,7 +17,8 @@ import numpy as np
 import jaxenv
 from jaxenv import coding
 from jaxenv.core.types import Json, PyTree
-from jaxenv.suite.episodes import AnyPolicy
+from jaxenv.suite.episodes import Entry
+from jaxenv.suite.runs import AnyPolicy
 
 POINTS = 10
 
@@ -27,7 +28,8 @@ class Point(NamedTuple):
 
     steps: int
     seconds: float
-    policy: AnyPolicy
+    policy: AnyPolicy | Entry
+    jit: bool = True
 
 
 Trainer = Callable[[int], Iterator[Point]]

@@ -18,7 +18,6 @@ import tyro
 
 import jaxenv
 from agents.cli.common import Output
-from agents.networks.policies import Network
 from agents.pqn import PQN
 from agents.tasks import default_agent
 from jaxenv.adapters.gymnax import from_gymnax
@@ -51,9 +50,8 @@ def bare_gradients(agent: PyTree, key: jax.Array, params: object) -> PyTree:
 
     def outputs(policy: PyTree) -> PyTree:
         if isinstance(agent, PQN):
-            return agent.q_network(params).apply(policy, seen)
-        shape = agent.env.action_space(params).n, agent.hidden, agent.architecture, agent.dtype
-        actor = Network(space, *shape, None, layer_norm=False)
+            return agent.network_for(params).apply(policy, seen)
+        actor = agent.network_for(params)
         return actor.apply(policy["actor"], seen) + agent.value(policy, seen, params)[:, None]
 
     def step(policy: PyTree, _: None) -> tuple[PyTree, None]:

@@ -10,7 +10,6 @@ import jax
 import rejax
 from rejax import networks
 
-from agents.networks.policies import Network
 from agents.ppo import PPO
 from agents.pqn import PQN
 from jaxenv import coding
@@ -28,10 +27,7 @@ def peer_of(agent: PPO | PQN, params: PyTree) -> tuple[Trainer, PyTree]:
     is_coding, count = isinstance(space, coding.Cues), actions.n
 
     def outputs(module: nn.Module, vector: jax.Array, count: int) -> jax.Array:
-        if isinstance(agent, PQN):
-            network = agent.q_network(params)
-        else:
-            network = Network(space, count, agent.hidden, "small", agent.dtype, None, False)
+        network = agent.network_for(params, count)
         seen = coding.Cues(None, vector) if is_coding else vector
         return network.apply(module.param("ours", network.init), seen)
 

@@ -21,10 +21,10 @@ import jaxenv
 from agents.cli.common import Output
 from agents.pixel_a2c import PixelA2C
 from agents.pqn import PQN
+from agents.store import config
 from agents.tasks import default_agent
 from agents.training import Learner, fit
 from agents.training.device_engine import DeviceEngine
-from agents.training.sweeps import members_of
 from jaxenv import coding, coloring
 from jaxenv.core.types import Json, PyTree
 
@@ -52,8 +52,8 @@ def swept() -> dict[str, Json]:
     learner, jobs = default_agent("Coding-v0", params), {}
     rates = {"learning_rate": [1e-3, 2e-3, 3e-3, 4e-3]}
     for name, members, updates in (
-        ("Coding-v0, one run", members_of(range(1), {}), 160),
-        ("Coding-v0, a sweep of 16", members_of(range(4), rates), 10),
+        ("Coding-v0, one run", config.members({"seed": 0, "seeds": 1, "sweep": {}}), 160),
+        ("Coding-v0, a sweep of 16", config.members({"seed": 0, "seeds": 4, "sweep": rates}), 10),
     ):
         engine = DeviceEngine(learner, params, members)
         engine.compile()

@@ -15,9 +15,9 @@ import jax
 import numpy as np
 
 from agents.cli.tables import print_table
+from agents.store.config import Member
 from agents.training import Learner
 from agents.training.device_engine import DeviceEngine
-from agents.training.sweeps import Member
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io.files import write_text
 from jaxenv.io.workers import core_count

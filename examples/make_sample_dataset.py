@@ -1,6 +1,8 @@
 """Rebuild the packaged coding dataset from scikit-image's public-domain and CC0 photos.
 
 Usage: python examples/make_sample_dataset.py jaxenv/coding/data/sample.safetensors.xz
+
+With a name that holds "validation", it makes that split's file from three other photos.
 """
 
 import lzma
@@ -28,12 +30,13 @@ CROPS = {
     "rocket": 4,
     "text": 2,
 }
+VALIDATION = {"coins": 2, "gravel": 1, "immunohistochemistry": 2}
 
 
-def write_crops(folder: Path) -> None:
+def write_crops(folder: Path, crops: dict[str, int]) -> None:
     """One subfolder for each photo, so that a split keeps its crops together."""
     random = np.random.RandomState(0)
-    for name, count in CROPS.items():
+    for name, count in crops.items():
         photo = getattr(skimage.data, name)()
         (folder / name).mkdir()
         for number, share in enumerate(np.linspace(0.9, 0.45, count)):
@@ -46,7 +49,7 @@ def write_crops(folder: Path) -> None:
 def main(output: Path) -> None:
     """Build, then pack: the delta filter pairs each byte with its own channel's neighbor."""
     with tempfile.TemporaryDirectory() as scratch:
-        write_crops(Path(scratch))
+        write_crops(Path(scratch), VALIDATION if "validation" in output.name else CROPS)
         file = Path(scratch) / "sample.safetensors"
         build_dataset(scratch, preset="paper", group_by_folder=True).save(file)
         filters = [

@@ -1,9 +1,10 @@
-"""Remake the packaged tables of CID22, and the policy that the stream task's rules use.
+"""Remake the packaged tables, and the policy that the stream task's rules use.
 
-Usage: python examples/make_suite_data.py CID22 WORK_FOLDER
+Usage: python examples/make_suite_data.py PHOTOS WORK_FOLDER
 
-CID22 holds the folders train and test. It needs the build extra, and about 20 minutes of one core.
-A second call goes on from what WORK_FOLDER holds.
+PHOTOS holds CID22's folders train and test, and a folder validation with the photos that
+flickr-credits.csv lists. It needs the build extra, and about 20 minutes of one core. A second call
+goes on from what WORK_FOLDER holds.
 """
 
 import sys
@@ -24,11 +25,12 @@ from jaxenv.suite import stream_baselines
 
 def main(photos: Path, work: Path) -> None:
     """Build each split with the defaults, and train `Coding-v0` with the defaults."""
-    for split in packaged.SPLITS:
+    for split in ("validation", *packaged.SPLITS):
+        source, views = ("flickr", 1) if split == "validation" else ("cid22", 4)
         with progress_bar(split) as report:
-            built = build_dataset(photos / split, cache=work / split, progress=report)
+            built = build_dataset(photos / split, views=views, cache=work / split, progress=report)
         tables = packaged.calibrated_tables(built, np.float16)
-        tables.save(packaged.FOLDER / f"cid22-{split}.safetensors")
+        tables.save(packaged.FOLDER / f"{source}-{split}.safetensors")
     env, params = jaxenv.make("Coding-v0")
     policy = fit(AllActions(env), params).policy["params"]
     save_file(flatten_dict(policy, sep="/"), stream_baselines.POLICY)

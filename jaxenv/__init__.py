@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from jaxenv import adapters, coding, coloring, core, sequences, suite, testing
-    from jaxenv.suite import evaluate, make, registered
+    from jaxenv.suite import evaluate, make, register, registered
 
 __all__ = [
     "__version__",
@@ -20,6 +20,7 @@ __all__ = [
     "core",
     "evaluate",
     "make",
+    "register",
     "registered",
     "sequences",
     "suite",
@@ -29,7 +30,7 @@ __version__ = "0.4.0"
 
 
 def __getattr__(name: str) -> object:
-    if name in ("evaluate", "make", "registered"):
+    if name in ("evaluate", "make", "register", "registered"):
         return getattr(importlib.import_module("jaxenv.suite"), name)
     if name not in {module.name for module in pkgutil.iter_modules(__path__)}:
         raise AttributeError(f"module 'jaxenv' has no attribute {name!r}")

@@ -156,3 +156,24 @@ def nuclei(labels, ground=100, glow=900):
     """A uint16 picture of labels, as a fluorescence microscope would take it."""
     light = ground + ndimage.gaussian_filter(glow * (labels > 0) * 1.0, 1, axes=(-2, -1))
     return np.uint16(np.clip(light + np.random.RandomState(0).normal(0, 15, labels.shape), 0, None))
+
+
+@dataclass(frozen=True)
+class Guess:
+    def reset(self, key, params):
+        state = jax.random.normal(key, (1,), jnp.float32), jnp.bool_(False)
+        return state, TimeStep(state[0], jnp.float32(0), state[1], jnp.bool_(False), {})
+
+    def step(self, state, action, params):
+        reward = jnp.float32(~state[1] & (action == (state[0][0] > 0)))
+        over = jnp.bool_(True)
+        return (state[0], over), TimeStep(state[0], reward, over, jnp.bool_(False), {})
+
+    def observation_space(self, params):
+        return Box(-jnp.inf, jnp.inf, (1,))
+
+    def action_space(self, params):
+        return Discrete(2)
+
+    def max_steps(self, params):
+        return 1

@@ -6,29 +6,34 @@ import argparse
 import contextlib
 import dataclasses
 import tomllib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, get_type_hints
 
 import tyro
 
 from agents import runs
+from agents.store import config
 from agents.store.folder import RunFolder
-from agents.tasks import default_task, is_ours, own
-from agents.tasks.base import DatasetTask, Task
-from agents.tasks.control import JaxTask
-from agents.training import Learner, config
+from agents.tasks import family_of, is_ours, options_for, own, task_for
+from agents.tasks.data import DataOptions
+from agents.tasks.learners import learners
+from agents.training import Learner
 from agents.training.cluster import Launch
 from agents.training.learner import field_names
+from jaxenv.core import EnvParams
 from jaxenv.core.errors import InputError, check_choice, check_positive, check_seed, first_line
-from jaxenv.core.imports import find
-from jaxenv.core.settings import fallbacks, filled, unresolved
-from jaxenv.core.types import Json, PyTree
+from jaxenv.core.imports import find, instance
+from jaxenv.core.settings import among, fallbacks, filled, unresolved
+from jaxenv.core.types import Json, PyTree, checked_env
+from jaxenv.suite import Task, registry
 
 _DESCRIPTION = """\
 Train an agent on ENV, then score it on unseen data. ENV is a standard task from jaxenv list; or
-coding, coloring, world-model, model:RUN, gymnax:NAME, gym:NAME, or your own as module:Name.
-coding is Coding-v0, unless you give data or a setting of the task.
+coding, coloring, world-model, model:RUN, gymnax:NAME, gym:NAME, or your own as module:Name, or
+module:Name-v0 for a task that it registers. coding is Coding-v0, unless you change its data or
+one of its settings.
 The flags below are those of {env} with --agent {agent}. Their defaults are what this command
 would use, on this machine and with its data. {env} takes {agents}.
 
@@ -40,6 +45,8 @@ _AS_IT_IS = tyro.constructors.PrimitiveConstructorSpec(1, "", list, lambda _: Tr
 _Opaque = Annotated[object, tyro.conf.Suppress, _AS_IT_IS]
 _HIDDEN = {"setting": False}
 _STANDARD_CODING = "Coding-v0"
+_HELP = {"-h", "--help"}
+_OPEN = tyro.conf.arg(help_behavior_hint="(default: it follows from the data and the other flags)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,17 +101,7 @@ class RunOptions:
     @property
     def swept(self) -> dict[str, list[float]]:
         """`sweep` as `fit` takes it."""
-        values: dict[str, list[float]] = {}
-        for entry in self.sweep:
-            name, _, listed = entry.partition("=")
-            if (name := name.strip().replace("-", "_")) in values:
-                raise InputError(f"--sweep names {name} twice")
-            try:
-                words = listed.split(",")
-                values[name] = [int(w) if w.strip().isdecimal() else float(w) for w in words]
-            except ValueError as error:
-                raise InputError(f"--sweep takes name=number,number, not {entry!r}") from error
-        return values
+        return _swept(self.sweep)
 
     def own_flags(self, *parts: str) -> list[str]:
         """The flags of those parts that name a user's code, which a folder alone never runs."""
@@ -119,6 +116,7 @@ class Parsed(NamedTuple):
     task: Task
     learner: Learner
     init: runs.Run | None
+    validates: bool
 
 
 def device_flags(arguments: list[str]) -> tuple[Launch, int | None]:
@@ -131,137 +129,167 @@ def device_flags(arguments: list[str]) -> tuple[Launch, int | None]:
 
 def parse(arguments: list[str]) -> Parsed:
     """Flags win over the TOML file, which wins over a stored run's settings and the defaults."""
-    if arguments[:1] in (["-h"], ["--help"]):
+    if _HELP & set(arguments[:1]):
         arguments = ["coding", *arguments]
     if not arguments or arguments[0].startswith("-"):
         raise InputError("name the environment first, as in: jaxenv train coding")
-    task, flags = _task(arguments[0]), arguments[1:]
-    from_file = _read_toml(_peek(flags).config)
-    flags = _as_flags(from_file) + flags
-    early, options = _peek(flags), RunOptions()
-    if task.name == "coding" and _means_the_standard(task, flags, early):
-        task = default_task(_STANDARD_CODING)
-    resumed, init = _stored_runs(task, early)
-    if resumed:
-        task, sweep = runs.task_of(resumed), resumed.config["sweep"]
-        swept = tuple(f"{name}={','.join(map(str, values))}" for name, values in sweep.items())
-        options = RunOptions(seed=resumed.seeds.start, seeds=len(resumed.seeds), sweep=swept)
-    earlier = (
-        init and not resumed and init.config["environment"] == task.name and runs.task_of(init)
-    )
-    if earlier:
-        task = _without_data(earlier, task)
-    # The task's settings come first, because the default agent depends on them.
-    (task,) = _parse([task], flags, return_unknown_args=True, add_help=False)
-    learners, stored = task.learners(), resumed or init
-    name = early.agent or (stored.config["agent"] if stored else next(iter(learners)))
-    if ":" not in name:
-        check_choice(f"agent for {task.name}:", name, learners)
-    learner = own.learner(name, learners.values()) if ":" in name else learners[name]
-    if stored and type(stored.agent) is type(learner):
-        kept = stored.config["settings"]
+    name, from_file = own.registered(arguments[0]), _read_toml(_peek(arguments).config)
+    flags = [flag for flag in _as_flags(from_file) + arguments[1:] if flag not in _HELP]
+    early, defaults = _peek(flags), options_for(name)
+    resumed, init = _stored_runs(name, early)
+
+    # The task's flags come first, because the agents and their flags depend on them.
+    (chosen,), rest = _parse([defaults], flags, return_unknown_args=True, add_help=False)
+    swept = {key: values[0] for key, values in _swept(early.sweep or ()).items()}
+    first = (
+        {} if resumed else among(swept, type(defaults))
+    )  # a drawn price gives way to a swept one
+    task = _task(name, defaults, first | chosen, resumed, init)
+    earlier = resumed or init
+    with contextlib.suppress(*[InputError] * bool(_HELP & set(arguments))):
+        offered = learners(task)
+        offered = offered if early.agent or earlier else learners(task, task.params)
+    agent = early.agent or (earlier.config["agent"] if earlier else next(iter(offered)))
+    if ":" not in agent:
+        check_choice(f"agent for {task.name}:", agent, offered)
+    learner = own.learner(agent, offered.values()) if ":" in agent else offered[agent]
+    if earlier and type(earlier.agent) is type(learner):
+        kept = earlier.config["settings"]
         learner = config.with_settings(learner, kept if resumed else config.without_sizes(kept))
-    configs = [dataclasses.replace(options, agent=name), task, learner]
-    known = [setting for each in configs for setting in config.settings(each)]
-    for setting in sorted(_named_in(flags) - {*known}):
-        if takers := [k for k, each in learners.items() if setting in config.settings(each)]:
-            raise InputError(
-                f"--{setting.replace('_', '-')} is not a flag of {name}; add --agent {takers[0]}"
-            )
-    for setting in from_file:
-        check_choice(f"setting in {early.config}:", setting, known)
-    spelled = [f"--{no}{setting.replace('_', '-')}" for setting in known for no in ("", "no-")]
-    for flag in flags:
-        if flag.startswith("--") and flag != "--help":
-            check_choice("flag", flag.partition("=")[0].replace("_", "-"), spelled)
-    description = _DESCRIPTION.format(env=task.name, agent=name, agents=", ".join(learners))
-    if {"-h", "--help"} & set(flags):
-        configs = _as_resolved(configs, flags)
-    options, task, learner = _parse(configs, flags, description=description)
+    options = RunOptions(agent=agent)
     if resumed:
-        _check_defaults_kept(resumed, config.settings(task), flags)
-    if earlier:
-        task = task.starting_from(earlier)
-    task = filled(task, {name: values[0] for name, values in options.swept.items()})
-    parts = {"network": options.network, "optimizer": options.optimizer}
-    for part, named in parts.items():
-        if named and part not in field_names(learner):
-            raise InputError(f"--agent {name} takes no --{part}")
-    learner = dataclasses.replace(learner, **{k: find(v) for k, v in parts.items() if v})
-    return Parsed(options, task, learner, init)
+        sweep = [f"{k}={','.join(map(str, v))}" for k, v in resumed.config["sweep"].items()]
+        seeds = {"seed": resumed.seeds.start, "seeds": len(resumed.seeds)}
+        options = RunOptions(agent=agent, sweep=tuple(sweep), **seeds)  # type: ignore[arg-type]
+
+    _check_names(flags, from_file, early.config, [options, defaults, learner], offered)
+    if _HELP & set(arguments):
+        _show_help(task, [options, dataclasses.replace(defaults, **chosen), learner], rest, offered)
+    (for_run, for_learner), _ = _parse([options, learner], rest)
+    options = dataclasses.replace(options, **for_run)
+    for part in ("network", "optimizer"):
+        if getattr(options, part) and part not in field_names(learner):
+            raise InputError(f"--agent {agent} takes no --{part}")
+        for_learner |= {part: find(named)} if (named := getattr(options, part)) else {}
+    _check_sweep(task, learner, swept)
+    validates = bool(resumed.config["validation"]) if resumed else isinstance(defaults, DataOptions)
+    validates &= bool(resumed or not task.summary)
+    return Parsed(options, task, dataclasses.replace(learner, **for_learner), init, validates)
 
 
-def _means_the_standard(task: Task, flags: list[str], early: argparse.Namespace) -> bool:
-    """Whether `train coding` is left as it is by its flags, or goes on with such a run."""
-    if early.resume and early.output and RunFolder(early.output).exists():
-        return RunFolder(early.output).config()["environment"] == _STANDARD_CODING
-    named = _named_in([*flags, *(f"--{swept.strip()}" for swept in early.sweep or ())])
-    return not (early.init_from or "-h" in flags or named & {"help", *config.settings(task)})
-
-
-def _check_defaults_kept(resumed: runs.Run, settings: Json, flags: list[str]) -> None:
-    """A stored None cannot be compared with a value once the task has resolved it."""
-    stored = resumed.config["task"]
-    for name in _named_in(flags) & settings.keys() - {"data", "test_data"}:
-        if stored.get(name) is None and settings[name] is not None:
-            raise InputError(
-                f"{resumed.label} holds another run: {name} was None and is now {settings[name]}"
-            )
-
-
-def _as_resolved(configs: list[PyTree], flags: list[str]) -> list[PyTree]:
-    """The settings that this command would train with, as far as its data can be read."""
-    options, task, learner = _parse(configs, [f for f in flags if f not in ("-h", "--help")])
-    with contextlib.suppress(InputError):
-        learner = learner.resolved(task.training_params())
-        task = task.anchored()
-    return [options, task, learner]
-
-
-def _task(name: str) -> Task:
-    if is_ours(name) or ":" not in name:
-        return default_task(name)
-    return JaxTask.of(name, own.environment(name))
-
-
-def _stored_runs(task: Task, early: argparse.Namespace) -> tuple[runs.Run | None, runs.Run | None]:
+def _stored_runs(name: str, early: argparse.Namespace) -> tuple[runs.Run | None, runs.Run | None]:
     """The run to resume, and the one to start from."""
     parts = {"network": early.network, "agent": early.agent if ":" in (early.agent or "") else None}
     resumed = init = None
     if early.resume and early.output and RunFolder(early.output).exists():
-        stored = RunFolder(early.output).config()
-        if stored["task"] is None:
-            raise InputError(f"cannot resume {early.output}: fit made it, so call fit again")
-        if stored["environment"] != (task.anchored() if ":" in task.name else task).name:
-            raise InputError(f"cannot resume {early.output}: it trained on {stored['environment']}")
-        resumed = runs.load(early.output, env=task.name, **parts)
+        stored = RunFolder(early.output).config()["environment"]
+        typed = task_for(name, {}).name if name.startswith("model:") else name
+        if stored != typed and (stored, typed) != (_STANDARD_CODING, "coding"):
+            raise InputError(f"cannot resume {early.output}: it trained on {stored}")
+        resumed = runs.load(early.output, env=name, **parts)
     if early.init_from == "shipped" and not RunFolder("shipped").exists():
-        init = runs.shipped(task.family)
+        init = runs.shipped(family_of(name))
     elif early.init_from:
-        init = runs.in_family(runs.load(early.init_from, env=task.name, **parts))
+        init = runs.load(early.init_from, env=name, **parts)
     return resumed, init
 
 
-def _without_data(stored: Task, fresh: Task) -> Task:
-    """An earlier run's task, which shapes what its policy observes, on this run's own data."""
-    if not isinstance(stored, DatasetTask):
-        return stored
-    plain = [field.name for field in dataclasses.fields(DatasetTask)]
-    plain += [field.name for field in dataclasses.fields(stored) if "flag" in field.metadata]
-    return dataclasses.replace(stored, **{name: getattr(fresh, name) for name in plain})
+def _task(
+    name: str, defaults: PyTree, chosen: Json, resumed: runs.Run | None, init: runs.Run | None
+) -> Task:
+    """The task of a stored run, or else of the defaults, with what the flags have `chosen`."""
+    if resumed and (resumed.config["environment"] == name or not chosen):
+        stored = runs.values_of(resumed)
+        for share in {"test_fraction", "validation_fraction"} & chosen.keys() - stored.keys():
+            if chosen.pop(share) != getattr(defaults, share):
+                raise InputError(f"fit was given the data of {resumed.label}, so it has no {share}")
+        return (
+            task_for(name, stored | chosen, *_own_parts(name)) if chosen else runs.task_of(resumed)
+        )
+    values = config.settings(defaults)
+    if init and not resumed and family_of(init.config["environment"]) == name:
+        # Its settings shape what its policy observes. Its data, and the room for that, are its own.
+        earlier = runs.values_of(init)
+        own_data = {*vars(DataOptions()), "max_instances"}
+        own_data |= {"max_steps"} if earlier.get("max_steps") == earlier.get("steps") else set()
+        values |= {k: earlier[k] for k in values.keys() & earlier.keys() - own_data}
+        if name == "coloring":
+            from agents.tasks.coloring import fine_tuning
+
+            return task_for(name, fine_tuning(values | chosen, earlier))
+    task = task_for(name, values | chosen, *_own_parts(name))
+    if name == "coding" and among(values | chosen, DataOptions) == vars(DataOptions()):
+        standard = registry.named(_STANDARD_CODING)
+        is_untouched = values | chosen == config.settings(defaults)
+        if is_untouched or task.params().describe() == standard.params().describe():
+            return standard
+    if resumed:
+        raise InputError(f"cannot resume {resumed.label}: it trained on {_STANDARD_CODING}")
+    return task
 
 
-def _parse(configs: list[PyTree], flags: list[str], **options: PyTree) -> list[PyTree]:
-    """Copies of frozen configs, updated from one flat list of flags."""
-    whole = (filled(each, fallbacks(each)) for each in configs)  # for the parser's types
-    shown = dict(zip(("run", "task", "agent"), map(_flags_of, whole), strict=False))
+def _own_parts(name: str) -> list[PyTree]:
+    return [] if is_ours(name) or ":" not in name else [checked_env(instance(name))]
+
+
+def _check_names(
+    flags: list[str],
+    from_file: Json,
+    file: Path,
+    configs: list[PyTree],
+    offered: dict[str, Learner],
+) -> None:
+    known = [setting for each in configs for setting in config.settings(each)]
+    for setting in sorted(_named_in(flags) - {*known}):
+        if takers := [k for k, each in offered.items() if setting in config.settings(each)]:
+            flag, agent = setting.replace("_", "-"), configs[0].agent
+            raise InputError(f"--{flag} is not a flag of {agent}; add --agent {takers[0]}")
+    for setting in from_file:
+        check_choice(f"setting in {file}:", setting, known)
+    spelled = [f"--{no}{setting.replace('_', '-')}" for setting in known for no in ("", "no-")]
+    for flag in flags:
+        if flag.startswith("--"):
+            check_choice("flag", flag.partition("=")[0].replace("_", "-"), spelled)
+
+
+def _check_sweep(task: Task, learner: Learner, swept: Json) -> None:
+    names = [name for name in swept if name not in field_names(learner)]
+    if task.summary and names and not hasattr(learner, "task_score"):
+        params = task.params()
+        if isinstance(params, EnvParams) and names[0] in params.weight_names:
+            raise InputError(f"{task.name} fixes its {names[0]}; sweep that from Python")
+
+
+def _show_help(
+    task: Task, configs: list[PyTree], flags: list[str], offered: dict[str, Learner]
+) -> None:
+    """With the settings that this command would train with, as far as its data can be read."""
+    options, chosen, learner = configs
+    learner = dataclasses.replace(learner, **_parse([options, learner], flags)[0][1])
+    with contextlib.suppress(InputError):
+        learner = learner.resolved(params := task.params())
+        described = among(params.describe(), type(chosen)) if isinstance(params, EnvParams) else {}
+        if described.get("cues_only"):  # giving any of these would change another default
+            del described["features_only"]
+        if described.get("weight_range"):
+            del described["distortion_weight"]
+        shown = ("distortion", "weight_range", "size", *unresolved(chosen))
+        chosen = dataclasses.replace(chosen, **{k: v for k, v in described.items() if k in shown})
+    text = _DESCRIPTION.format(env=task.name, agent=options.agent, agents=", ".join(offered))
+    _parse([options, chosen, learner], ["--help"], description=text)
+
+
+def _parse(
+    configs: list[PyTree], flags: list[str], **options: PyTree
+) -> tuple[list[Json], list[str]]:
+    """For each frozen config, the values that the flags give; and the flags that are left."""
     fields = [
         (
-            name,
+            f"part_{k}",
             Annotated[type(each), tyro.conf.arg(name="")],
             dataclasses.field(default_factory=lambda each=each: each),  # type: ignore[misc]
         )
-        for name, each in shown.items()
+        for k, each in enumerate(map(_flags_of, configs))
     ]
     parsed = tyro.cli(
         dataclasses.make_dataclass("Flags", fields),
@@ -270,30 +298,45 @@ def _parse(configs: list[PyTree], flags: list[str], **options: PyTree) -> list[P
         config=(tyro.conf.SuppressFixed,),
         **options,
     )
-    found = parsed[0] if isinstance(parsed, tuple) else parsed
-    updated = []
-    for old, new in zip(configs, (getattr(found, name) for name in shown), strict=True):
-        still_open = set(unresolved(old)) - _named_in(flags)
-        values = {k: v for k, v in config.settings(new).items() if k not in still_open}
-        updated.append(dataclasses.replace(old, **values))
-    return updated
+    (found, rest), named = parsed if isinstance(parsed, tuple) else (parsed, []), _named_in(flags)
+    parts = map(config.settings, vars(found).values())
+    return [{k: v for k, v in part.items() if k in named} for part in parts], rest
+
+
+def _swept(entries: Sequence[str]) -> dict[str, list[float]]:
+    values: dict[str, list[float]] = {}
+    for entry in entries:
+        name, _, listed = entry.partition("=")
+        if (name := name.strip().replace("-", "_")) in values:
+            raise InputError(f"--sweep names {name} twice")
+        try:
+            words = listed.split(",")
+            values[name] = [
+                int(word) if word.strip().isdecimal() else float(word) for word in words
+            ]
+        except ValueError as error:
+            raise InputError(f"--sweep takes name=number,number, not {entry!r}") from error
+    return values
 
 
 def _named_in(flags: list[str]) -> set[str]:
     """The settings that some flags give."""
     names = (flag.partition("=")[0][2:].replace("-", "_") for flag in flags if flag[:2] == "--")
-    return {name.removeprefix("no_") for name in names}
+    short = {"output"} if any(flag[:2] == "-o" for flag in flags) else set()
+    return short | {name.removeprefix("no_") for name in names}
 
 
 def _flags_of(settings: PyTree) -> PyTree:
     """A copy of a config, of a subclass that hides from the parser whatever is not a flag."""
-    fields = [field for field in dataclasses.fields(settings) if field.init]
-    hidden = [
+    fields, kind = [field for field in dataclasses.fields(settings) if field.init], type(settings)
+    hidden: PyTree = [
         (field.name, _Opaque, dataclasses.field(default=None, metadata=_HIDDEN))
         for field in fields
-        if not field.metadata.get("setting", True) or not field.metadata.get("flag", True)
+        if not field.metadata.get("setting", True)
     ]
-    kind = type(settings)
+    if open_ := unresolved(settings):  # the parser needs values of the right types
+        types, settings = get_type_hints(kind), filled(settings, fallbacks(settings))
+        hidden += [(k, Annotated[types[k], _OPEN], getattr(settings, k)) for k in open_]
     shown = dataclasses.make_dataclass(
         kind.__name__, hidden, bases=(kind,), frozen=True, kw_only=True
     )

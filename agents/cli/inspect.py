@@ -45,6 +45,7 @@ def inspect(file: Positional[Path]) -> None:
 def report(
     runs: Positional[list[Path]],
     output: Output = Path("results/report.png"),
+    methods: tuple[str, ...] = (),
     overwrite: bool = False,
 ) -> None:
     """Compare runs in a table for each task and one figure, with 95% intervals over seeds.
@@ -54,22 +55,33 @@ def report(
     Args:
         runs: Run folders. Those that differ only in their seeds are pooled.
         output: The figure to write. It replaces an earlier report's.
+        methods: A name for each run, to rank methods over tasks; by default its agent and flags.
         overwrite: Replace the output even if it is not a report.
     """
     check_choice("kind of figure", output.suffix.lower(), (".png", ".pdf", ".svg"))
     check_output(output, overwrite or figures.is_by(output, _REPORT))
-    overview = reports.report(runs)
+    overview = reports.report(runs, methods)
     for task, table in overview.tables.items():
         rows = {label: {k: _cell(v) for k, v in row.items()} for label, row in table.items()}
         print_table(f"{task}: mean over seeds, with its 95% interval", rows)
+        for pair, ahead in overview.differences.get(task, {}).items():
+            print(f"On the same episodes, {pair}: {_cell(ahead)}")
+    if overview.ranking:
+        rows = {
+            label: {k: _cell(v) for k, v in row.items()} for label, row in overview.ranking.items()
+        }
+        print_table("Interquartile mean over tasks, with a stratified bootstrap interval", rows)
+    for note in overview.notes:
+        print(note)
     figures.save(overview.plot(), output, _REPORT)
     print(f"Wrote {as_path(output)}")
 
 
-def _cell(value: int | tuple[float, float]) -> str:
+def _cell(value: int | tuple[float, ...]) -> str:
     if isinstance(value, int):
         return f"{value:,}"
-    return f"{value[0]:.4g}" + ("" if math.isnan(value[1]) else f" ± {value[1]:.2g}")
+    spread = " ± {:.2g}" if len(value) == 2 else " ({:.4g} to {:.4g})"
+    return f"{value[0]:.4g}" + ("" if math.isnan(value[1]) else spread.format(*value[1:]))
 
 
 def _inspect_run(folder: RunFolder) -> None:

@@ -6,8 +6,10 @@ import datetime
 import re
 import shlex
 from pathlib import Path
+from typing import Literal
 
 import jax
+import numpy as np
 from tyro.conf import Positional
 
 from agents import runs
@@ -17,13 +19,13 @@ from agents.cli.common import command, warn
 from agents.cli.tables import print_table
 from agents.common.errors import StoppedError
 from agents.store.folder import RunFolder
-from agents.tasks.base import DatasetTask
+from agents.tasks import family_of
 from agents.training import fit, joined
 from jaxenv.core import platform
 from jaxenv.core.errors import InputError
 from jaxenv.io.files import as_path, is_hidden, reaching
 from jaxenv.io.workers import core_count
-from jaxenv.suite.tasks import TASKS
+from jaxenv.suite import Evaluation, registry
 
 _USES = {
     "coding": "jaxenv encode photos/ -o coded/",
@@ -37,8 +39,8 @@ def list_() -> None:
 
     Example: jaxenv list
     """
-    for name, task in TASKS.items():
-        print(f"{name:17}{task.summary}")
+    for name, task in registry.TASKS.items():
+        print(f"{name:18}{task.summary}")
 
 
 def train(arguments: list[str]) -> None:
@@ -50,10 +52,10 @@ def train(arguments: list[str]) -> None:
     if population and not any(launch):
         platform.device_for_each_core(population, core_count())
     with joined(*launch):
-        _train(flags.parse(arguments))
+        _train(flags.parse(arguments), arguments[0])
 
 
-def _train(parsed: flags.Parsed) -> None:
+def _train(parsed: flags.Parsed, typed: str) -> None:
     options, task = parsed.options, parsed.task
     if options.compile_cache:
         keep_programs_in(as_path(options.compile_cache))
@@ -62,14 +64,17 @@ def _train(parsed: flags.Parsed) -> None:
     folder = as_path(options.output or _new_folder(task.name))
     with RunFolder(folder).locked():
         _check_folder(folder, options.resume)
-        _train_into(folder, parsed)
+        _train_into(folder, parsed, typed)
 
 
-def _train_into(folder: Path, parsed: flags.Parsed) -> None:
+def _train_into(folder: Path, parsed: flags.Parsed, typed: str) -> None:
     options, task, leader = parsed.options, parsed.task, jax.process_index() == 0
-    params, before = task.training_params(), RunFolder(folder).summary()
-    if leader and isinstance(task, DatasetTask) and task.test_data and task.overlap()[0]:
-        warn(f"{task.test_data}: some of it has the same content as the training data")
+    params, before = task.params(), RunFolder(folder).summary()
+    validation, origin = task.known("validation") if parsed.validates else None, task.origin()
+    if leader and origin.get("test_data"):
+        seen = [each.source.hashes() for each in (params, validation) if each]
+        if np.isin(task.params("test").source.hashes(), np.concatenate(seen)).any():
+            warn(f"{origin['test_data']}: some of it has the same content as the training data")
     try:
         run = fit(
             parsed.learner,
@@ -77,22 +82,22 @@ def _train_into(folder: Path, parsed: flags.Parsed) -> None:
             seed=options.seed,
             seeds=options.seeds,
             sweep=options.swept,
-            validation=task.validation_params(),
+            validation=validation,
             init=parsed.init,
             folder=folder,
             data_memory=options.data_memory,
             checkpoint_seconds=options.checkpoint_seconds,
             tensorboard=options.tensorboard,
             profile=options.profile,
-            task=task.describe(),
+            task=None if task.summary else (task.name, origin),
         )
     except StoppedError as error:
         own = options.own_flags("agent", "network", "optimizer")
-        again = ["jaxenv", "train", task.name, "-o", str(folder), "--resume", *own]
+        again = ["jaxenv", "train", typed, "-o", str(folder), "--resume", *own]
         error.args = (f"{error}; go on with: {shlex.join(again)}",)
         raise
     is_new = "scores" not in before or before != RunFolder(folder).summary()
-    if leader and is_new and "steps" in run.config:
+    if leader and is_new:
         steps, asked = run.config["steps"], run.agent.total_steps
         rounded = f", rounded up from {asked:,} to whole updates" * (steps > asked)
         warn(
@@ -104,7 +109,7 @@ def _train_into(folder: Path, parsed: flags.Parsed) -> None:
     if leader:
         _print_report(report)
         print(f"Saved in {folder}")
-        if use := _USES.get(task.family):
+        if use := _USES.get(family_of(task.name)):
             own = options.own_flags("agent", "network")
             print(f"Use it: {use} {shlex.join(['--run', str(folder), *own])}")
 
@@ -112,6 +117,7 @@ def _train_into(folder: Path, parsed: flags.Parsed) -> None:
 @command("evaluate")
 def evaluate(
     run: Positional[Path],
+    split: Literal["test", "validation", "train"] = "test",
     data: str | None = None,
     test_data: str | None = None,
     network: str | None = None,
@@ -124,20 +130,21 @@ def evaluate(
 
     Args:
         run: The run folder.
+        split: Which data to score on. Only the test split's score is a standard one.
         data: Where the training data now lies, if it has moved.
         test_data: Score on this dataset file instead.
         network: module:Name of your own network, if the run used one.
         agent: The same for your own agent.
-        env: The same for your own environment.
+        env: The same for your own environment; module:Name-v0 for a task that it registers.
     """
     with joined():
         opened = runs.load(run, network=network, agent=agent, env=env)
-        report = runs.evaluate(opened, data=data, test_data=test_data)
+        report = runs.evaluate(opened, split=split, data=data, test_data=test_data)
         if jax.process_index() == 0:
             _print_report(report)
 
 
-def _print_report(report: runs.Report) -> None:
+def _print_report(report: Evaluation) -> None:
     print_table(report.title, report.table)
     for note in report.notes:
         print(note)

@@ -106,8 +106,8 @@ def compare(
         photo = images.read_rgb(path, bit_depth=bit_depth, whites=whites)
         picture = images.resize(photo, size)
         guide = read_mask(mask_paths[name], size) if masks else encoder.model
-        trained = luma_of(images.resize(photo, encoder.task.picture_size))
-        mark = int(hashes_of(to_tiles(trained, encoder.task.block)[None])[0])
+        trained = luma_of(images.resize(photo, encoder.recipe.picture_size))
+        mark = int(hashes_of(to_tiles(trained, encoder.recipe.block)[None])[0])
         return Photo(name, picture, guide, encoder.survey(picture, guide), encoder, built), mark
 
     used = set() if known is None else set(known.tolist())

@@ -14,9 +14,9 @@ from numpy.typing import ArrayLike
 
 from agents import runs
 from agents.hevc import sizes, totals
+from agents.hevc.recipe import Recipe
 from agents.hevc.rules import Rule
 from agents.hevc.totals import HIGHEST_LEVEL, LOWEST_LEVEL, Coder, Encoded
-from agents.tasks.coding import CodingTask
 from agents.training import Agent
 from jaxenv import coding
 from jaxenv.codec import x265
@@ -71,11 +71,10 @@ class Encoder:
         if run is not None and rule is not None:
             raise InputError("give a run or a rule, not both")
         self.run = runs.opened(runs.shipped() if run is None else run, "coding")
-        task = runs.task_of(self.run)
-        assert isinstance(task, CodingTask)
-        self.task, self.rule = task, rule
-        cues = (self.run.config["params"] or {}).get("num_cues")
-        self._survey = ThreeTrialSurvey if cues == ThreeTrialSurvey.num_cues else Survey
+        self.recipe, self.rule = Recipe.of(runs.values_of(self.run)), rule
+        self._survey = (
+            ThreeTrialSurvey if self.recipe.num_cues == ThreeTrialSurvey.num_cues else Survey
+        )
         self._named, self._loading = model, threading.Lock()
         self._model: TaskModel | None = None
         self._policy = jax.device_put(self.run.policy)
@@ -200,31 +199,31 @@ class Encoder:
         sizes.check_size(scale, max_side)
         check_choice("format", format, bitstream.FORMATS)
         scale = sizes.default_scale(scale, max_side, isinstance(guide, np.ndarray))
-        shape, read, task = picture.shape[:2], as_model(guide).input_size, self.task
+        shape, read, recipe = picture.shape[:2], as_model(guide).input_size, self.recipe
         side = self.block_for(block, is_scaled=scale != 1 or max_side is not None)
         seen = survey or self.survey(picture, guide)
-        if isinstance(guide, np.ndarray) and task.observe_sensitivity:
+        if isinstance(guide, np.ndarray) and recipe.observe_sensitivity:
             raise InputError(f"{self.run.label} needs a classifier; train on masks to give masks")
         on_view = functools.cache(lambda: self._on_cues(seen, seen.shape, WINDOW, None))
 
         def size_at(level: float) -> tuple[int, int]:
             if scale != "auto":
                 return sizes.shrunk(shape, scale, max_side)
-            if self.rule or (task.cues_only and not task.budget_range):
+            if self.rule or (recipe.cues_only and not recipe.budget_range):
                 best = sizes.for_bytes(shape, read, seen.bytes_at(on_view()(level)), level)
                 return sizes.shrunk(best, 1, max_side)
-            trained = scale_between(task.guide_input or USUAL_INPUT, task.picture_size)
+            trained = scale_between(recipe.guide_input or USUAL_INPUT, recipe.picture_size)
             return sizes.shrunk(shape, sizes.auto_scale(shape, read, level) * trained, max_side)
 
         @functools.cache
         def planned(size: tuple[int, int]) -> tuple[np.ndarray, Planner]:
             small = images.resize(picture, size)
-            if self.rule or task.cues_only:
-                is_view = (size, side) == (seen.shape, WINDOW) and not task.budget_range
+            if self.rule or recipe.cues_only:
+                is_view = (size, side) == (seen.shape, WINDOW) and not recipe.budget_range
                 wanted = on_view() if is_view else self._on_cues(seen, size, side, small)
                 return small, _whole(wanted, MIN_QP if side == CTU else _FINEST_QP, MAX_QP)
-            played = self._played(estimate(small, guide, side, task.qps))
-            return small, _whole(played, task.qps[0], task.qps[-1])
+            played = self._played(estimate(small, guide, side, recipe.qps))
+            return small, _whole(played, recipe.qps[0], recipe.qps[-1])
 
         def at(level: float) -> Encoded:
             small, qps_at = planned(size_at(level))
@@ -237,49 +236,51 @@ class Encoder:
     def _loaded(self) -> TaskModel:
         if self._named is not None:
             return load_model(self._named)
-        stored = self.task.guide_model or DEFAULT_MODEL
+        stored = self.recipe.guide_model or DEFAULT_MODEL
         if is_code(stored):
             raise InputError(
                 f"{self.run.label} was trained for your own model, which a folder cannot run; pass "
                 f"--model {stored}, or give Encoder model="
             )
         # Data that names no input size was made at the config's `input_size`.
-        return load_model(stored, self.task.guide_input or "trained")
+        return load_model(stored, self.recipe.guide_input or "trained")
 
     def _on_cues(
         self, survey: Survey, shape: tuple[int, int], block: int, pixels: np.ndarray | None
     ) -> Planner:
         """Float QPs for a copy of that shape. Only a policy with a budget needs its pixels."""
-        task, scale = self.task, scale_between(survey.shape, shape)
+        recipe, scale = self.recipe, scale_between(survey.shape, shape)
         if self.rule:
             planned = self.rule.planner(survey, shape, block)
         else:
-            seen = estimate_cues(survey, shape, block, task.qps)
-            if task.budget_range and pixels is not None:  # its features count the bits spent
-                seen = dataclasses.replace(seen, bpp=rate_table(pixels, task.qps, block)[None])
+            seen = estimate_cues(survey, shape, block, recipe.qps)
+            if recipe.budget_range and pixels is not None:  # its features count the bits spent
+                seen = dataclasses.replace(seen, bpp=rate_table(pixels, recipe.qps, block)[None])
             planned = self._played(seen)
-            if survey.is_detector and task.weight_range:
-                planned = _beyond(planned, task.qps[-1])
-            trained_view = survey.view_size(task.guide_input or USUAL_INPUT)
-            scale /= scale_between(trained_view, task.picture_size)
+            if survey.is_detector and recipe.weight_range:
+                planned = _beyond(planned, recipe.qps[-1])
+            trained_view = survey.view_size(recipe.guide_input or USUAL_INPUT)
+            scale /= scale_between(trained_view, recipe.picture_size)
         # Twice the side makes the same detail's coefficients twice as large, which is 6 QPs.
         return lambda level: planned(level) + 6 * np.log2(scale)
 
     def _played(self, picture: coding.Dataset) -> Planner:
-        task = self.task
-        params = task.params(picture, distortion=next(iter(picture.distortions)))
+        recipe = self.recipe
+        params = recipe.params(picture)
         count = coding.max_steps(params)
-        if type(self.run.agent) in map(type, CodingTask(name="coding").learners().values()):
+        if ":" not in self.run.config["agent"]:
             params = Padded(params)  # a user's own agent may read the grid
 
         @functools.cache
         def actions(level: float) -> np.ndarray:
-            options = {k: np.float32(b[0] * (b[1] / b[0]) ** level) for k, b in task.ranges.items()}
+            options = {
+                k: np.float32(b[0] * (b[1] / b[0]) ** level) for k, b in recipe.ranges.items()
+            }
             return np.asarray(_play(self.run.agent, self._policy, params, options))[:count]
 
         def qps(level: float) -> np.ndarray:
-            own = min(max(level, 0), 1) if task.ranges else 0.5
-            chosen = np.take(task.qps, actions(own)).reshape(picture.grid)
+            own = min(max(level, 0), 1) if recipe.ranges else 0.5
+            chosen = np.take(recipe.qps, actions(own)).reshape(picture.grid)
             return chosen + (own - level) * _QPS_PER_LEVEL
 
         return qps
@@ -288,11 +289,11 @@ class Encoder:
         """The side of the blocks to code with, or an error if the policy cannot use `asked`."""
         if asked is not None:
             check_block(asked)
-        if self.rule or self.task.cues_only:
-            return asked or (min(self.task.block, FINE_BLOCK) if is_scaled else CTU)
-        if asked not in (None, self.task.block):
-            raise InputError(f"{self.run.label} knows only blocks of {self.task.block}")
-        return self.task.block
+        if self.rule or self.recipe.cues_only:
+            return asked or (min(self.recipe.block, FINE_BLOCK) if is_scaled else CTU)
+        if asked not in (None, self.recipe.block):
+            raise InputError(f"{self.run.label} knows only blocks of {self.recipe.block}")
+        return self.recipe.block
 
 
 def check_target(quality: float | None, bpp: float | None, total_size: str | None = None) -> None:

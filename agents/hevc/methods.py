@@ -129,16 +129,16 @@ def _agent(photo: Photo) -> Files:
 
 
 def _scaled_agent(photo: Photo, side: float | str, block: int) -> Files:
-    task = photo.encoder.task
-    return _sized(photo.encoder, photo, side, block if task.cues_only else task.block)
+    recipe = photo.encoder.recipe
+    return _sized(photo.encoder, photo, side, block if recipe.cues_only else recipe.block)
 
 
 def _optimum(photo: Photo) -> Files:
     """The only one that sees the tables."""
-    task, picture, tables = photo.encoder.task, photo.picture, photo.built
+    recipe, picture, tables = photo.encoder.recipe, photo.picture, photo.built
     if tables is None:
-        picture = images.resize(picture, task.picture_size) if task.cues_only else picture
-        tables = measure(picture, photo.guide, task.block, task.qps)
+        picture = images.resize(picture, recipe.picture_size) if recipe.cues_only else picture
+        tables = measure(picture, photo.guide, recipe.block, recipe.qps)
     else:
         tables = tables.subset([i for i, name in enumerate(tables.names) if name == photo.name][:1])
         if not np.array_equal(
@@ -147,10 +147,10 @@ def _optimum(photo: Photo) -> Files:
             raise InputError(
                 f"the dataset does not hold {photo.name} at this size; build it from these photos"
             )
-    kinds = (task.distortion or next(iter(tables.distortions)), "task", "masked_error")
+    kinds = (recipe.distortion or next(iter(tables.distortions)), "task", "masked_error")
     table = next((kind for kind in kinds if kind in tables.distortions), kinds[0])
-    middle = task.distortion_weight * np.array([_PRICE_SPAN**-0.5, _PRICE_SPAN**0.5])
-    low, high = task.weight_range if task.weight_range and table == kinds[0] else middle
+    middle = recipe.distortion_weight * np.array([_PRICE_SPAN**-0.5, _PRICE_SPAN**0.5])
+    low, high = recipe.weight_range if recipe.weight_range and table == kinds[0] else middle
     params = coding.Params(tables, preset="paper", distortion=table, features_only=True)
     for level in _LEVELS:
         priced = params.replace(distortion_weight=low * (high / low) ** level)

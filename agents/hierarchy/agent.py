@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 import jax
@@ -18,17 +17,19 @@ from agents.hierarchy import report
 from agents.hierarchy.host import runner_for
 from agents.hierarchy.host_engine import HostEngine
 from agents.hierarchy.online import OnlineAgent, OnlineSettings, OnlineState
+from agents.store.config import Member
 from agents.training.engine import Engine
 from agents.training.host import Player
 from agents.training.learner import Agent, Pace
-from agents.training.scores import Report
-from agents.training.sweeps import Member, applied
+from agents.training.sweeps import applied
 from jaxenv.core import AutoReset, InputError, mesh
 from jaxenv.core.errors import check_positive
 from jaxenv.core.settings import auto
 from jaxenv.core.types import Json, Named, PyTree, Tree, Weights, traits_of
 from jaxenv.core.wrappers import AutoResetState
 from jaxenv.io import animation
+from jaxenv.suite import Evaluation
+from jaxenv.suite.episodes import Entry
 
 if TYPE_CHECKING:
     import gymnasium
@@ -176,15 +177,9 @@ class Hierarchy(Agent[object, Population], OnlineSettings):
         runner = runner_for(self, str(self.env), seed, policy)
         return runner.env, lambda observation, _: runner.choose(observation, learn=False)
 
-    def report(
-        self,
-        policies: Sequence[Weights],
-        episodes: int | None,
-        limit: int,
-        folder: Path | None,
-        shown: int,
-    ) -> Report:
+    def report(self, entry: Entry, episodes: int | None, limit: int) -> Evaluation:
         """The scores of new episodes there; by default ten."""
+        _, policies, _, folder, shown = entry
         if folder:
             frames = report.frames(self, str(self.env), policies[shown], limit)
             animation.save_gif(frames, folder / "episode.gif")

@@ -9,15 +9,16 @@ import numpy as np
 
 from agents.hierarchy.host import runner_for
 from agents.hierarchy.online import OnlineSettings
-from agents.training.scores import EVALUATION_SEED, Report, episodes_report
 from jaxenv.adapters.host import from_gymnasium_space, make_env
 from jaxenv.core.types import Weights
 from jaxenv.io import animation
+from jaxenv.suite import Evaluation
+from jaxenv.suite.scoring import EVALUATION_SEED
 
 
 def report(
     settings: OnlineSettings, name: str, policies: Sequence[Weights], count: int, limit: int
-) -> Report:
+) -> Evaluation:
     """Mean return and length, beside those of an untrained agent, which plays at random."""
 
     def episodes(policy: Weights | None) -> list[tuple[float, int]]:
@@ -27,7 +28,7 @@ def report(
             runner.step(learn=False)
         return runner.episodes
 
-    return episodes_report(np.stack([episodes(policy) for policy in (None, *policies)], 1))
+    return Evaluation.of_episodes(np.stack([episodes(policy) for policy in (None, *policies)], 1))
 
 
 def frames(settings: OnlineSettings, name: str, policy: Weights, limit: int) -> list[np.ndarray]:

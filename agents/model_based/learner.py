@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, NoReturn
 
 import jax
@@ -17,14 +16,16 @@ from agents.model_based.moments import Moment
 from agents.model_based.real import Follower, Played, make_game, picture_of
 from agents.model_based.report import report
 from agents.model_based.sprites import Scene
+from agents.store.config import Member
 from agents.training.engine import Engine
 from agents.training.host import Player
 from agents.training.learner import FEWEST_UPDATES, Agent
-from agents.training.scores import EVALUATION_SEED, Report
-from agents.training.sweeps import Member
 from jaxenv.adapters.host import first_value
 from jaxenv.core import InputError
 from jaxenv.core.types import Json, PyTree, Weights
+from jaxenv.suite import Evaluation
+from jaxenv.suite.episodes import Entry
+from jaxenv.suite.scoring import EVALUATION_SEED
 
 if TYPE_CHECKING:
     import gymnasium
@@ -79,17 +80,10 @@ class ModelBased(Agent, ImaginationSettings):
 
         return game, move
 
-    def report(
-        self,
-        policies: Sequence[Weights],
-        episodes: int | None,
-        limit: int,
-        folder: Path | None,
-        shown: int,
-    ) -> Report:
+    def report(self, entry: Entry, episodes: int | None, limit: int) -> Evaluation:
         """The scores of new real games, by default 20, and how well the model predicts them."""
         with contextlib.closing(self.game(str(self.env), EVALUATION_SEED, limit)) as game:
-            return report(self, game, policies[0], episodes or 20, folder)
+            return report(self, game, entry.weights[0], episodes or 20, entry.folder)
 
     def steps_per_update(self, params: object) -> int:
         """Real steps in a round."""

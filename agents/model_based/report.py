@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from pathlib import Path
 
 import jax
@@ -10,22 +11,24 @@ import numpy as np
 from agents.model_based import scores
 from agents.model_based.imagination import Imagination, ImaginationSettings
 from agents.model_based.real import RealGame
-from agents.training.scores import EVALUATION_SEED, Report, Scores, mean_rows
 from agents.world_model.scores import by_horizon, draw_curves
 from jaxenv.core.types import Weights
 from jaxenv.io import animation
+from jaxenv.suite import Evaluation
+from jaxenv.suite.scoring import EVALUATION_SEED
 
 
 def report(
     settings: ImaginationSettings, game: RealGame, policy: Weights, count: int, folder: Path | None
-) -> Report:
+) -> Evaluation:
     """From `count` new games, and as many of random play."""
     programs, key = Imagination.of(settings, policy), jax.random.key(EVALUATION_SEED)
     games, random = scores.play(programs, policy, game, count), _at_random(game, count)
     real = scores.totals(games.steps.reward, games.steps.last)
-    rows = mean_rows(np.stack([random, real], 1), ("return", "length"))
+    found = Evaluation.of_episodes(np.stack([random, real], 1), kind="real games")
     imagined = scores.imagined_returns(programs, policy, games, key)
-    agent: Scores = rows[1] | {"return inside the model": float(imagined.mean())}
+    for row in (*found.each, found.table["agent"]):
+        row["return inside the model"] = float(imagined.mean())
     seen = scores.prediction_scores(programs.model, policy, games)
     curves = {name: seen[name] for name in ("model", "last frame")}
     if folder:
@@ -45,8 +48,7 @@ def report(
     )
     figures = {"episodes": count, "returns": real[:, 0].tolist()}
     figures["f1"] = seen | {name: curve.tolist() for name, curve in curves.items()}
-    table = {"random": rows[0], "agent": agent}
-    return Report(f"Mean of {count} new real games", table, figures, notes, [agent])
+    return dataclasses.replace(found, figures=figures, notes=notes)
 
 
 def _at_random(game: RealGame, count: int) -> np.ndarray:

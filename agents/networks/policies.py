@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -13,17 +13,15 @@ import numpy as np
 from jax.nn.initializers import orthogonal
 from jax.typing import DTypeLike
 
-from agents.networks.architectures import Architecture
 from agents.networks.conv import Conv
-from agents.networks.dense import Dense, product
+from agents.networks.dense import Dense
 from agents.networks.own import NetworkFactory, OwnNetwork
-from agents.networks.textures import Memo, pooled_textures
-from jaxenv import coding
+from agents.networks.textures import Memo
 from jaxenv.core import Discrete, InputError, spaces, threefry
 from jaxenv.core.types import PyTree, Spaces, Tree, Weights, select
 
+Architecture = Literal["small", "plain", "linear", "paper"]
 _SMALLEST_IMAGE = 32
-_QP_KNOTS = 10
 _GRU_WIDTH = 32
 _MASKED = -1e9  # stands in for minus infinity, which times 0 is NaN
 
@@ -43,15 +41,17 @@ class Network:
         space: the observation space.
         outputs: how many numbers to give.
         hidden: widths of the dense layers.
-        architecture: "paper" is the coding paper's network, which ignores `hidden`.
+        architecture: "linear" and "paper" ignore `hidden`. What else it means is up to `layers`.
         dtype: what the convolutions compute in. The dense layers that follow them stay float32,
             as bfloat16 cannot tell the values of neighboring QPs apart.
         own: a user's network, in place of ours.
+        layers: the module that ours is made of.
         layer_norm: normalize each dense layer and use ReLU, as Q-learning needs; otherwise tanh.
         dueling: add one shared value to mean-free outputs. A user's network gives it first, as
             one more output.
         output_scale: the initial size of the last layer's weights.
         gru: a GRU follows our dense layers. A user's network has a memory if it has `first_memory`.
+        bands: a gradient step convolves one of so many bands of a block; see `textures`.
     """
 
     space: Spaces
@@ -60,10 +60,12 @@ class Network:
     architecture: Architecture
     dtype: DTypeLike
     own: NetworkFactory | None
+    layers: type[Layers]
     layer_norm: bool = True
     dueling: bool = False
     output_scale: float = 0.01
     gru: bool = False
+    bands: int = 1
 
     def init(self, key: jax.Array) -> Weights:
         """Fresh weights."""
@@ -72,7 +74,7 @@ class Network:
         )
         if self.own is None:
             return dict(
-                _Layers(self).init(threefry.unrolled(key), batch, state=memory and memory.state)
+                self.layers(self).init(threefry.unrolled(key), batch, state=memory and memory.state)
             )
         return self._own.init(key, batch, *(memory or ())[:1])
 
@@ -116,16 +118,20 @@ class Network:
         outputs, state = jax.tree.map(lambda x: x.reshape(*leading, *x.shape[1:]), (outputs, state))
         return outputs, memory and Memory(state, jnp.zeros(leading, bool))
 
+    def best(self, weights: Weights, observation: Tree, memory: PyTree) -> tuple[jax.Array, Tree]:
+        """The int32 place of the highest output, and the next memory."""
+        outputs, memory = self.step(weights, observation, memory)
+        return outputs.argmax(-1).astype(jnp.int32), memory
+
     def play(
-        self, weights: Weights, batch: Tree, bands: int, memory: Memory | None = None
+        self, weights: Weights, batch: Tree, memory: Memory | None = None
     ) -> tuple[jax.Array, Memo | Memory | None, Memory | None]:
         """`step` on one batch, with what `replay` needs of it in the middle.
 
-        That is the memory before it, or what lets it convolve one of `bands` bands of a block.
+        That is the memory before it, or what lets it convolve one band of a block.
         """
-        is_ours = self.own is None and self.architecture == "small" and memory is None
-        if is_ours and bands > 1 and isinstance(batch, coding.Observation):
-            return _Layers(self).apply(weights, batch, bands=bands)  # type: ignore[return-value]
+        if self.bands > 1 and self.own is None and memory is None:
+            return self.layers(self).apply(weights, batch, bands=self.bands)  # type: ignore[return-value]
         outputs, following = self.step(weights, batch, memory)
         return outputs, memory, following
 
@@ -133,7 +139,6 @@ class Network:
         self,
         weights: Weights,
         batch: Tree,
-        bands: int,
         memo: Memo | Memory | None,
         key: jax.Array,
         steps: int = 1,
@@ -145,7 +150,7 @@ class Network:
         if memo is None:
             return self.apply(weights, batch, None if self.own is None else key)
         if not isinstance(memo, Memory):
-            return _Layers(self).apply(weights, batch, bands=bands, memo=memo)[0]  # type: ignore[return-value]
+            return self.layers(self).apply(weights, batch, bands=self.bands, memo=memo)[0]  # type: ignore[return-value]
 
         def one(memory: Memory, given: PyTree) -> tuple[PyTree, jax.Array]:
             seen, played, key = given
@@ -167,7 +172,7 @@ class Network:
         self, weights: Weights, batch: Tree, state: Tree, dropout_key: jax.Array | None
     ) -> tuple[jax.Array, Tree]:
         if self.own is None:
-            return _Layers(self).apply(weights, batch, dropout_key, state=state)[::2]  # type: ignore[return-value]
+            return self.layers(self).apply(weights, batch, dropout_key, state=state)[::2]  # type: ignore[return-value]
         shape = len(jax.tree.leaves(batch)[0]), self._own.outputs
         if state is None:
             outputs = self._own.expecting(shape, weights, batch, dropout_key)
@@ -186,8 +191,8 @@ def is_allowed(outputs: jax.Array) -> jax.Array:
     return outputs > _MASKED / 10
 
 
-class _Layers(nn.Module):
-    """Coding's tiles and other images pass through convolutions; the rest goes to dense layers."""
+class Layers(nn.Module):
+    """Images pass through convolutions, and the rest goes straight to dense layers."""
 
     net: Network
 
@@ -200,41 +205,34 @@ class _Layers(nn.Module):
         memo: Memo | None = None,
         state: jax.Array | None = None,
     ) -> tuple[jax.Array, Memo | None, jax.Array | None]:
-        is_coding = isinstance(self.net.space, coding.Observation)
-        if self.net.architecture == "paper":
-            if not is_coding or batch.pixels is None:
-                raise InputError("the paper's network needs the coding task with its pixels")
-            hidden = self._paper(batch, dropout_key)
-        elif is_coding:
-            hidden = batch.features if isinstance(batch, coding.Cues) else _squashed(batch.features)
-            if batch.pixels is not None:
-                textures, memo = pooled_textures(batch.pixels, self.net.dtype, bands, memo)
-                hidden = jnp.concatenate([textures, hidden], axis=-1)
-            hidden = self._dense(hidden)
-        else:
-            hidden = self._dense(self._embed(batch))
+        hidden, memo = self.trunk(batch, dropout_key, bands, memo)
         if state is not None:
             state = nn.GRUCell(_GRU_WIDTH)(state, hidden)[0]
             hidden = jnp.concatenate([hidden, state], axis=-1)
-        head = functools.partial(Dense, kernel_init=orthogonal(self.net.output_scale))
-        if isinstance(batch, coding.Cues) and self.net.outputs > 1:
-            outputs = self._peak(batch.features, hidden)
-        elif is_coding and self.net.architecture == "small" and self.net.outputs > _QP_KNOTS:
-            # Neighboring QPs pay nearly the same, so they share what is learned about them.
-            outputs = product(head(_QP_KNOTS)(hidden), _smooth_basis(_QP_KNOTS, self.net.outputs))
-        else:
-            outputs = head(self.net.outputs)(hidden)
-        return _dueling(head(1)(hidden), outputs) if self.net.dueling else outputs, memo, state
+        outputs = self.head(batch, hidden)
+        if self.net.dueling:
+            outputs = self.last(1)(hidden) + outputs - outputs.mean(-1, keepdims=True)
+        return outputs, memo, state
 
-    def _peak(self, cues: jax.Array, hidden: jax.Array) -> jax.Array:
-        """A parabola over the QPs. Cues are logs, so its linear part holds far from the data."""
-        head = functools.partial(Dense, 1, kernel_init=orthogonal(self.net.output_scale))
-        peak, sharpness = head()(cues) + nn.tanh(head()(hidden)), nn.softplus(head()(hidden))
-        places = jnp.linspace(-2, 2, self.net.outputs, dtype=jnp.float32)
-        return -sharpness * (places - peak) ** 2
+    def trunk(
+        self, batch: PyTree, dropout_key: jax.Array | None, bands: int, memo: Memo | None
+    ) -> tuple[jax.Array, Memo | None]:
+        """float32 (batch, width), and no memo."""
+        if self.net.architecture == "paper":
+            raise InputError("the paper's network needs the coding task with its pixels")
+        return self.dense(self._embed(batch)), None
 
-    def _dense(self, hidden: jax.Array) -> jax.Array:
-        for width in self.net.hidden:
+    def head(self, batch: PyTree, hidden: jax.Array) -> jax.Array:
+        """float32 (batch, outputs)."""
+        return self.last(self.net.outputs)(hidden)
+
+    def last(self, outputs: int) -> Callable[[jax.Array], jax.Array]:
+        """A layer that gives outputs, and so starts small."""
+        return Dense(outputs, kernel_init=orthogonal(self.net.output_scale))
+
+    def dense(self, hidden: jax.Array) -> jax.Array:
+        """The hidden layers."""
+        for width in () if self.net.architecture == "linear" else self.net.hidden:
             hidden = Dense(width, kernel_init=orthogonal(2**0.5))(hidden)
             hidden = nn.relu(nn.LayerNorm()(hidden)) if self.net.layer_norm else nn.tanh(hidden)
         return hidden
@@ -253,31 +251,3 @@ class _Layers(nn.Module):
                     leaf = nn.relu(Conv(features, size, size)(leaf))
             parts.append(leaf.reshape(len(leaf), -1).astype(jnp.float32))
         return jnp.concatenate(parts, axis=-1)
-
-    def _paper(self, batch: coding.Observation, dropout_key: jax.Array | None) -> jax.Array:
-        leaky = functools.partial(nn.leaky_relu, negative_slope=0.25)
-        hidden = batch.pixels.astype(self.net.dtype) / 255
-        for features, size in ((32, 5), (64, 3), (128, 3), (128, 3)):
-            hidden = leaky(Conv(features, size, 2)(hidden))
-        hidden = leaky(Dense(256, dtype=self.net.dtype)(hidden.reshape(len(hidden), -1)))
-        hidden = nn.Dropout(0.5, deterministic=dropout_key is None)(hidden, rng=dropout_key)
-        joined = [leaky(Dense(64)(hidden)), leaky(Dense(32)(batch.features))]
-        return leaky(Dense(64)(jnp.concatenate(joined, axis=-1)))
-
-
-def _dueling(value: jax.Array, advantages: jax.Array) -> jax.Array:
-    return value + advantages - advantages.mean(-1, keepdims=True)
-
-
-def _squashed(features: jax.Array) -> jax.Array:
-    """Coding's features at about unit size, with the position as a share of the picture."""
-    position, count = features[:, 13:14], features[:, 14:15]
-    share = position / jnp.maximum(count, 1)
-    return jnp.concatenate([2 * features[:, :13], share, features[:, 15:] / 2], axis=-1)
-
-
-def _smooth_basis(knots: int, outputs: int) -> jax.Array:
-    """float32 (knots, outputs): cubic B-splines, which sum to 1 at every output."""
-    distance = np.abs(np.linspace(1, knots - 2, outputs) - np.arange(knots)[:, None])
-    splines = np.maximum(2 - distance, 0) ** 3 - 4 * np.maximum(1 - distance, 0) ** 3
-    return jnp.asarray(splines / 6, jnp.float32)

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from agents import runs
-from agents.tasks.base import DatasetTask
+from agents.tasks import family_of
 from agents.training.host import HostAgent, Player
 from agents.training.progress import progress_bar
-from agents.world_model import LearnedParams
+from agents.world_model import LearnedEnv, LearnedParams
 from agents.world_model.real import player
 from jaxenv import sequences
 from jaxenv.adapters.host import first_value, from_gymnasium_space, make_env
@@ -71,11 +71,15 @@ def record(
 def _player(
     run: runs.Run, game: gymnasium.Env, name: str, seed: int
 ) -> tuple[gymnasium.Env, Player]:
-    label, run, task = run.label, runs.opened(run, run.config["environment"]), runs.task_of(run)
+    label, run, task = (
+        run.label,
+        runs.opened(run, family_of(run.config["environment"])),
+        runs.task_of(run),
+    )
     if task.name == f"gym:{name}":
         assert isinstance(run.agent, HostAgent)
         return run.agent.player(run.policy, seed)
-    params = None if isinstance(task, DatasetTask) else task.training_params()
+    params = task.params() if isinstance(task.env, LearnedEnv) else None
     if not isinstance(params, LearnedParams):
         raise InputError(f"{label} was trained on {task.name}, not on gym:{name}")
     if Discrete(params.num_actions) != from_gymnasium_space(game.action_space):

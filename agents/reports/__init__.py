@@ -8,34 +8,30 @@ import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-from etils import epy
 
 from agents import runs
+from agents.reports.ranking import difference, interquartile_mean, interval
+from agents.store import config
 from agents.store.folder import Row, RunFolder
-from agents.training import config
 from agents.training.curves import series
-from agents.training.run import narrowed
 from jaxenv.core import InputError
 from jaxenv.core.errors import naming, printable
 from jaxenv.core.types import Json
 from jaxenv.io import figures
 from jaxenv.io.files import PathLike
-
-with epy.lazy_imports():  # `inspect` imports this module too
-    from scipy import stats
+from jaxenv.suite.registry import NAME
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-__all__ = ["Overview", "report"]
+__all__ = ["Overview", "interquartile_mean", "report"]
 
 _CURVES = ("return", "validation", "loss")
-_SAME = ("environment", "agent", "task", "params", "settings", "own", "code", "init", "validation")
+_SAME = ("agent", "params", "settings", "own", "code", "init", "validation")
 _OF_THE_REWARD = re.compile(r"distortion|.*_(weight|range)")
 
 
@@ -45,8 +41,10 @@ class _Group:
 
     label: str
     task: str
+    method: str
     rows: dict[int, list[Row]] = field(default_factory=dict)
     scores: dict[int, dict[str, float]] = field(default_factory=dict)
+    tested: dict[int, runs.Tested] = field(default_factory=dict)
     diverged: int = 0
 
 
@@ -58,9 +56,17 @@ class Overview:
         tables: by task, and then for each setting: "seeds", "steps", and each score as (mean, half
             the interval). One seed has no interval: it is NaN. Runs are of one task if they have
             the same environment, data and reward.
+        ranking: for each method, with its track, the "IQM" of its standard scores as (mean, low,
+            high), and how many "tasks" and "runs" that covers: the tasks that every method has.
+        differences: by task, and then for each setting but the first, how far its score is ahead of
+            the first's on the same episodes, as (mean, half the interval).
+        notes: why any score is not a standard one.
     """
 
     tables: dict[str, dict[str, Json]]
+    ranking: dict[str, Json]
+    differences: dict[str, dict[str, tuple[float, float]]]
+    notes: tuple[str, ...]
     _groups: Sequence[_Group]
 
     def __repr__(self) -> str:
@@ -107,31 +113,49 @@ def _draw(axis: Axes, groups: Sequence[_Group], name: str) -> None:
     axis.locator_params("x", nbins=5)
 
 
-def report(trained: Sequence[runs.Run | PathLike]) -> Overview:
+def report(trained: Sequence[runs.Run | PathLike], methods: Sequence[str] = ()) -> Overview:
     """Compare runs or their folders. Those that differ only in their seeds are pooled.
 
-    Folders may be unfinished, and none of the code that they name is needed.
+    Folders may be unfinished, and none of the code that they name is needed. A finished run that
+    has no test score yet is scored.
+
+    Args:
+        trained: the runs.
+        methods: a name for each, by which runs on different tasks count as one method. By default
+            that is the agent, with the settings that it was given.
     """
+    if methods and len(methods) != len(trained):
+        raise InputError(f"there are {len(trained)} runs, but {len(methods)} methods")
     groups: dict[str, _Group] = {}
     tasks: dict[str, Json] = {}
     for position, each in enumerate(trained):
-        label, stored, rows, tested = _contents(each, position)
+        (label, stored, rows), tested = _contents(each, position), runs.tested_members(each)
+        method = methods[position] if methods else stored["method"]
         with naming(label):
             members = config.members(stored)
             for i, member in enumerate(members):
-                alone = narrowed(stored, member)
-                key = json.dumps([alone[name] for name in _SAME], sort_keys=True)
+                alone = config.narrowed(stored, [member])
+                facts = _task_of(alone)
+                key = json.dumps([facts, *(alone[name] for name in _SAME)], sort_keys=True)
                 own = rows[i :: len(members)]
                 if key in groups and member.seed in groups[key].rows:
                     key += label  # the same seed again is no new sample
-                task = tasks.setdefault(json.dumps(facts := _task_of(alone)), facts)
+                task = tasks.setdefault(json.dumps(facts), facts)
                 name = f"{label} {member.label}".strip()
-                group = groups.setdefault(key, _Group(name, json.dumps(task)))
+                track = f" ({stored['track']})" if stored["track"] else ""
+                way = f"{method} {member.label}".strip() + track
+                group = groups.setdefault(key, _Group(name, json.dumps(task), way))
                 if own and own[-1].get("diverged"):
                     group.diverged += 1
                     continue
                 group.rows[member.seed] = own
-                group.scores[member.seed] = _scores(own) | (tested[i] if i < len(tested) else {})
+                group.scores[member.seed] = _scores(own)
+                if i in tested:
+                    (column, score), *_ = tested[i].row.items()
+                    group.scores[member.seed][f"test {column}"] = score
+                    group.tested |= (
+                        {member.seed: tested[i]} if NAME.fullmatch(facts["environment"]) else {}
+                    )
     if not groups:
         raise InputError("give at least one run")
     tables: dict[str, dict[str, Json]] = {}
@@ -144,15 +168,54 @@ def report(trained: Sequence[runs.Run | PathLike]) -> Overview:
             values = [scores[name] for scores in group.scores.values() if name in scores]
             row[name] = tuple(map(float, interval(np.array(values))))
         tables.setdefault(group.task, {})[group.label] = row
-    return Overview(tables, list(groups.values()))
+    found = list(groups.values())
+    notes = {
+        f"{g.label}: {each}": 0 for g in found for t in g.tested.values() for each in t.caveats
+    }
+    return Overview(tables, _ranking(found), _differences(found), tuple(notes), found)
+
+
+def _ranking(groups: Sequence[_Group]) -> dict[str, Json]:
+    scores: dict[str, dict[str, dict[int, float]]] = {}
+    for group in groups:
+        for seed, each in group.tested.items():
+            if not each.caveats and "score" in each.row:
+                scores.setdefault(group.method, {}).setdefault(group.task, {})[seed] = each.row[
+                    "score"
+                ]
+    shared = sorted(set.intersection(*map(set, scores.values()))) if scores else []
+    ranking: dict[str, Json] = {}
+    for method, tasks in scores.items() if shared else ():
+        seeds = [[*tasks[task].values()] for task in shared]
+        counts = {"tasks": len(shared), "runs": sum(map(len, seeds))}
+        ranking[method] = {"IQM": interquartile_mean(seeds)} | counts
+    return dict(sorted(ranking.items(), key=lambda item: -item[1]["IQM"][0]))
+
+
+def _differences(groups: Sequence[_Group]) -> dict[str, dict[str, tuple[float, float]]]:
+    firsts: dict[str, tuple[str, np.ndarray]] = {}
+    found: dict[str, dict[str, tuple[float, float]]] = {}
+    for group in groups:
+        each = list(group.tested.values())
+        if each and all(seed.episodes is not None for seed in each) and each[0].groups is not None:
+            own = np.array([seed.episodes for seed in each])
+            label, first = firsts.setdefault(group.task, (group.label, own))
+            if first is not own:
+                ahead = difference(first, own, each[0].groups)
+                found.setdefault(group.task, {})[f"{group.label} over {label}"] = ahead
+    return found
 
 
 def _task_of(stored: Json) -> Json:
     """What must be the same for two runs' scores to compare."""
-    params = stored["params"] or stored["task"] or {}
+    params, task = stored["params"], stored["task"]
     facts = {"environment": stored["environment"], "version": stored.get("environment_version")}
-    facts["data"] = stored["data_fingerprint"] if stored["task"] else params.get("fingerprint")
-    facts["test_data"] = (stored["task"] or {}).get("test_data")
+    if NAME.fullmatch(stored["environment"]):
+        return facts | {k: v for k, v in params.items() if k != "fingerprint"} | task
+    facts["data"] = (
+        task.get("data_fingerprint") if "test_fraction" in task else params.get("fingerprint")
+    )
+    facts["test_data"] = task.get("test_data")
     if stored["chosen_by"] == "return":
         facts |= {k: v for k, v in params.items() if _OF_THE_REWARD.fullmatch(k)}
         facts["reward"] = stored["own"].get("reward")
@@ -166,32 +229,11 @@ def _title(task: Json, tasks: Sequence[Json]) -> str:
     return ", ".join([task["environment"], *own])
 
 
-def interval(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean along the last axis, and half the width of its 95% Student's t interval."""
-    count, mean = values.shape[-1], values.mean(-1)
-    if count < 2:
-        return mean, np.full_like(mean, np.nan)
-    return mean, stats.t.ppf(0.975, count - 1) * stats.sem(values, -1)
-
-
-def _contents(
-    run: runs.Run | PathLike, position: int
-) -> tuple[str, Json, list[Row], list[dict[str, float]]]:
-    """A label, the config, the metrics, and each member's first test score, if any."""
+def _contents(run: runs.Run | PathLike, position: int) -> tuple[str, Json, list[Row]]:
+    """A label, the config and the metrics."""
     if isinstance(run, str | os.PathLike):
-        store = RunFolder(run)
-        folder: Path | None
-        folder, stored, rows = store.path, store.config(), store.metrics()
-    else:
-        folder, stored, rows = run.folder, run.config, run.metrics
-    summary = RunFolder(folder).summary() if folder else {}
-    tested = [member.get("test", {}) for member in summary.get("members", ())]
-    if not any(tested):  # format 1 has them only in its table
-        table = summary.get("scores", {})
-        tested = [v for k, v in table.items() if re.fullmatch(r"(agent|model) \d+ of \d+", k)]
-        tested = tested or [table[label] for label in ("agent", "model") if label in table]
-    firsts = [{f"test {name}": row[name] for name in list(row)[:1]} for row in tested]
-    return str(folder or f"run {position + 1}"), stored, rows, firsts
+        return str((store := RunFolder(run)).path), store.config(), store.metrics()
+    return str(run.folder or f"run {position + 1}"), run.config, run.metrics
 
 
 def _scores(rows: Sequence[Row]) -> dict[str, float]:

@@ -1,40 +1,54 @@
-"""Runs: opening the folder that `fit` or the command left, and scoring what it holds."""
+"""Runs: opening the folder that `fit` or the command left, going on with it, and scoring it."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-import jaxenv
-from agents.common.trees import check_fits, named, with_named
 from agents.networks.own import NetworkFactory
+from agents.store import config
 from agents.store.folder import RunFolder
-from agents.tasks import default_task, is_ours, own
-from agents.tasks.base import Data, DatasetTask, Task
-from agents.tasks.control import GymnaxTask, JaxTask
-from agents.tasks.named import NamedTask
-from agents.training import Agent, Learner, Run, config, sweeps
+from agents.store.migrations import is_judged, seed_scores
+from agents.tasks import family_of, is_ours, own, task_for
+from agents.tasks.data import given
+from agents.tasks.learners import learners
+from agents.training import Agent, Learner, Run, fit
 from agents.training.learner import field_names
-from agents.training.run import best_member
-from agents.training.scores import Report, Scores, seed_rows
+from jaxenv import coding, coloring, sequences
 from jaxenv.core import EnvParams, InputError
 from jaxenv.core.errors import check_choice, naming, remark
-from jaxenv.core.imports import find
+from jaxenv.core.imports import find, instance
 from jaxenv.core.sources import hash_of
-from jaxenv.core.types import AnyEnv, Json, PyTree, Weights
+from jaxenv.core.types import AnyEnv, Json, PyTree, checked_env
+from jaxenv.core.wrappers import WithTerm
 from jaxenv.io.files import PathLike
+from jaxenv.suite import Evaluation, Task, registry
+from jaxenv.suite.evaluation import mean_row
 
-__all__ = ["Report", "Run", "evaluate", "load", "shipped"]
+__all__ = ["Run", "evaluate", "load", "resume", "shipped"]
 
 _SHIPPED = {
     "coding": Path(__file__).parents[1] / "hevc" / "policy",
     "coloring": Path(__file__).parents[1] / "segmentation" / "policy",
 }
+_UNCHECKED = "An earlier release scored it, and could not check the rules."
+_WITH_DATA = ("coding", "coloring", "world-model")
+
+
+class Tested(NamedTuple):
+    """One member's scores, with the `caveats`, `episode_scores` and `groups` of its evaluation."""
+
+    row: Json
+    caveats: tuple[str, ...] = ()
+    episodes: np.ndarray | None = None
+    groups: np.ndarray | None = None
 
 
 def load(
@@ -48,48 +62,47 @@ def load(
     """Open a run folder. Its training data need not be at hand.
 
     A folder never makes code run. If the run used parts of your own, pass them again, as objects
-    or as "module:Name".
+    or as "module:Name". Register a task of your own first.
 
     Args:
         folder: on a disk, or `gs://bucket/...`.
         network: your network.
         agent: your agent's class, or the agent itself.
-        env: your environment.
+        env: your environment, or "module:Name-v0" for a task that the module registers.
         params: its parameters, where they are not its `default_params()`.
     """
-    store = RunFolder(folder)
+    store, env = RunFolder(folder), own.registered(env) if isinstance(env, str) else env
     stored = store.config()
-    with naming(store.path / "config.json"):
-        name, ours = stored["environment"], is_ours(stored["environment"])
-        # Gymnasium imports the module in an id such as "mine:Game-v0".
-        is_own_id = name.startswith("gym:") and ":" in name[4:] and env not in (name, name[4:])
-        needed = {
-            "env": name if is_own_id or not (ours or env or isinstance(agent, Agent)) else None,
-            "agent": stored["agent"] if ":" in stored["agent"] and agent is None else None,
-            "network": stored["own"].get("network") if network is None else None,
-        }
-        is_whole = isinstance(agent, Agent)
+    name, is_whole = stored["environment"], isinstance(agent, Agent)
+    if not is_ours(name) and registry.NAME.fullmatch(name):
+        raise InputError(
+            f"{store.path} was trained on your own task; register it first, or pass "
+            f"--env MODULE:{name}"
+        )
+    # Gymnasium imports the module in an id such as "mine:Game-v0".
+    is_own_id = name.startswith("gym:") and ":" in name[4:] and env not in (name, name[4:])
+    needed = {
+        "env": name if is_own_id or not (is_ours(name) or env) else None,
+        "agent": stored["agent"] if ":" in stored["agent"] and agent is None else None,
+        "network": stored["own"].get("network") if network is None else None,
+    }
     if (missing := {k: v for k, v in needed.items() if v}) and not is_whole:
         flags = " ".join(f"--{k} {v.partition('(')[0]}" for k, v in missing.items())
         raise InputError(
             f"{store.path} was trained with your own code, which a folder cannot run; pass "
             f"{flags}, or give runs.load {' and '.join(f'{k}=' for k in missing)}"
         )
-    if not ours or (params is not None and name.startswith("gymnax:")):
-        env = agent.env if isinstance(agent, Agent) and env is None else env
-        env = own.environment(env) if env is not None else _env_of(name)
+    played = None if is_ours(name) else checked_env(instance(env or agent.env))  # type: ignore[union-attr]
     with naming(store.path / "config.json"):
-        task = _task(stored, env, params)
-    learners = task.learners()
-    learner = own.learner(agent, learners.values()) if agent is not None else None
+        offered = learners(task_for(name, _values(stored), played, params))
+    learner = own.learner(agent, offered.values()) if agent is not None else None
     with naming(store.path / "config.json"):
         if learner is None:
-            check_choice("agent", stored["agent"], learners)
-        learner = config.with_settings(learner or learners[stored["agent"]], stored["settings"])
+            check_choice("agent", stored["agent"], offered)
+        learner = config.with_settings(learner or offered[stored["agent"]], stored["settings"])
         if network is not None:
             check_choice("setting", "network", field_names(learner))
-    if network is not None:
-        learner = dataclasses.replace(learner, network=find(network))  # type: ignore[call-arg]
+            learner = dataclasses.replace(learner, network=find(network))  # type: ignore[call-arg]
     return Run(learner, stored, store.path, params)
 
 
@@ -99,57 +112,91 @@ def shipped(task: str = "coding") -> Run:
     return load(_SHIPPED[task])
 
 
+def resume(run: Run | PathLike, total_steps: int | None = None, **options: PyTree) -> Run:
+    """Finish a stored run, or train it further, on the data that it names.
+
+    Args:
+        run: a folder, or what `load` gave.
+        total_steps: by default the run's own.
+        **options: those of `fit` that do not shape the run, such as `callback`.
+    """
+    task, stored = task_of(run := as_run(run)), run.config
+    if run.folder is None:
+        raise InputError("only a run with a folder can be resumed")
+    return fit(
+        dataclasses.replace(run.agent, total_steps=total_steps or run.agent.total_steps),
+        task.params(),
+        seed=stored["seed"],
+        seeds=stored["seeds"],
+        sweep=stored["sweep"],
+        validation=stored["validation"] and task.params("validation"),
+        folder=run.folder,
+        task=(stored["environment"], stored["task"]),
+        **options,
+    )
+
+
 def evaluate(
     run: Run | PathLike,
     pictures: bool = False,
     *,
-    test_data: Data | PathLike | None = None,
+    split: str = "test",
+    test_data: coding.Dataset | coloring.Dataset | sequences.Episodes | PathLike | None = None,
     data: PathLike | None = None,
-) -> Report:
+) -> Evaluation:
     """Score a run on unseen data, beside its task's baselines. Every process must call it.
+
+    Its first scores on its own test data are kept in its folder, for `report`.
 
     Args:
         run: a `Run` or a run folder.
-        pictures: also leave pictures in the run's folder, and the scores in its `summary.json`.
-        test_data: a dataset or its file; by default what the command held out. A run of `fit` on a
-            dataset needs it.
-        data: where the command's training data now lies, if it has moved.
+        pictures: also leave pictures in the run's folder, and these scores in its `summary.json`.
+        split: "test", "validation" or "train".
+        test_data: a dataset or its file; by default what the command held out, or what `fit` left
+            unused of its dataset's file.
+        data: where the training data now lies, if it has moved.
     """
-    run = as_run(run) if test_data is None else in_family(as_run(run))
-    task = _pointed_at(run, data, test_data)
-    folder = run.folder if pictures and jax.process_index() == 0 else None
-    policies, members = _in_agents_form(run, task), run.members
-    best = best_member(run.config, run.scores, {})
-    groups: dict[str, list[int]] = {}
-    for i in np.flatnonzero(np.isfinite(run.scores)).tolist():
-        groups.setdefault(members[i].label, []).append(i)
-    reports: dict[str, Report] = {}
-    tested: dict[int, Scores] = {}
-    for label, rows in groups.items():
-        settings, is_best = members[rows[0]].settings, best in rows
-        agent, _ = sweeps.applied(run.agent, None, settings)
-        scorer, chosen = _with_member(task, settings), [policies[i] for i in rows]
-        shown = rows.index(best) if is_best else 0
-        reports[label] = scorer.evaluate(agent, chosen, folder if is_best else None, shown)
-        tested |= dict(zip(rows, reports[label].each, strict=True))
-    report = reports[members[best].label]._replace(each=list(tested.values()))
-    if run.config["sweep"]:
-        means = {label: seed_rows("", each.each)[""] for label, each in reports.items()}
-        report = report._replace(table=report.table | means)
-    if len(members) > 1:
+    run, leader = as_run(run), jax.process_index() == 0
+    best, folder = run.best_member, run.folder if pictures and leader else None
+    found, tested = _scored(run, split, given(data=data, test_data=test_data), folder)
+    result = dataclasses.replace(found[best.label], each=[each.row for each in tested.values()])
+    if len(run.members) > 1:
         by = "validation" if run.config["validation"] else "training"
-        notes = [f"The run's policy is that of {members[best]}, which had the best {by} score."]
-        notes += [f"The run of {m} diverged." for i, m in enumerate(members) if i not in tested]
-        report = report._replace(notes=(*notes, *report.notes))
-    if isinstance(task, DatasetTask | NamedTask):
-        report = _with_overlap(report, *task.overlap(run.seen))
-    if folder:
-        store = RunFolder(folder)
-        summary: Json = store.summary() | {"scores": report.table} | report.figures
-        for i, member in enumerate(summary.get("members", ())):
-            member |= {"test": tested[i]} if i in tested else {}
-        store.write_json("summary.json", summary)
-    return report
+        notes = [f"The run's policy is that of {best}, which had the best {by} score."]
+        notes += [f"The run of {m} diverged." for i, m in enumerate(run.members) if i not in tested]
+        means = {label: mean_row(each.each) for label, each in found.items() if label}
+        notes, table = [*notes, *result.notes], result.table | means
+        result = dataclasses.replace(result, table=table, notes=tuple(notes))
+    if run.folder and leader and pictures:
+        _store(RunFolder(run.folder), result, tested)
+    elif split == "test" and test_data is None:
+        _keep(run, result, tested)
+    return result
+
+
+def tested_members(run: Run | PathLike) -> dict[int, Tested]:
+    """By each member's place. A run without stored scores is scored now, if it can be."""
+    folder = run.folder if isinstance(run, Run) else run
+    store = None if folder is None else RunFolder(folder)
+    if store is None or not is_judged(store.summary(), store.config()):
+        with contextlib.suppress(InputError):  # it is unfinished, or needs code or test data
+            found, tested = _scored(run := as_run(run), "test", {}, None)
+            _keep(run, found[run.best_member.label], tested)
+            return tested
+    if store is None:
+        return {}
+    summary, scores, groups = store.summary(), *map(store.array, ("episode_scores", "groups"))
+    caveats = [member.get("caveats") for member in summary.get("members", ())]
+    return {
+        i: Tested(
+            row,
+            tuple(caveats[i]) if caveats and caveats[i] is not None else (_UNCHECKED,),
+            None if scores is None else scores[i],
+            groups,
+        )
+        for i, row in enumerate(seed_scores(summary))
+        if row
+    }
 
 
 def as_run(run: Run | PathLike) -> Run:
@@ -159,24 +206,37 @@ def as_run(run: Run | PathLike) -> Run:
     return run if isinstance(run, Run) else load(run)
 
 
-def task_of(run: Run) -> Task:
-    """The task that a run was trained on, with its settings."""
-    return _task(run.config, getattr(run.agent, "env", None), run.params)
+def values_of(run: Run) -> Json:
+    """The settings of a run's environment, with where its data came from."""
+    return run.config["params"] | run.config["task"]
 
 
-def in_family(run: Run) -> Run:
-    """A run on a named task as one on "coding" or "coloring", which other data can be given to."""
-    if (name := run.config["environment"]) not in jaxenv.registered():
-        return run
-    config = run.config | {"environment": NamedTask(name=name).family, "task": None}
-    return dataclasses.replace(run, config=config)
+def task_of(run: Run, changes: Json | None = None) -> Task:
+    """The task that a run was trained on; with `changes`, its family's, which takes other data."""
+    stored, env = run.config, getattr(run.agent, "env", None)
+    while isinstance(env, WithTerm):  # the score is the task's own reward
+        env = env.env
+    if changes and (family := family_of(stored["environment"])) not in _WITH_DATA:
+        raise InputError(f"{stored['environment']} takes no --data or --test-data")
+    if changes:
+        return task_for(family, values_of(run) | changes)
+    task = task_for(stored["environment"], _values(stored), env, run.params)
+    if task.name in _WITH_DATA or task.name.startswith("model:"):
+        return task
+    if isinstance(params := task.params(), EnvParams):
+        own = params.describe()
+        trained = {k: stored["params"].get(k, own[k]) for k in params.weight_names}
+        return task.changed({}, {k: v for k, v in trained.items() if v != own[k]})
+    is_from_fit = task.name.startswith("gymnax:") and not stored["task"]
+    if is_from_fit and stored["params"]["fingerprint"] != hash_of(params):
+        raise InputError(f"{run.label} was trained with other parameters; give runs.load params=")
+    return task
 
 
-def opened(run: Run | PathLike, environment: str) -> Run:
-    """A finished run on `environment`; of several members, the best, which a warning names."""
-    run = in_family(as_run(run))
-    if (trained_on := run.config["environment"]) != environment:
-        raise InputError(f"{run.label} was trained on {trained_on}, not on {environment}")
+def opened(run: Run | PathLike, family: str) -> Run:
+    """A finished run of a family; of several members, the best, which a warning names."""
+    if family_of(trained_on := (run := as_run(run)).config["environment"]) != family:
+        raise InputError(f"{run.label} was trained on {trained_on}, not on {family}")
     _ = run.policies  # fails now, before any long work, if there is none
     if len(run.members) == 1:
         return run
@@ -184,75 +244,46 @@ def opened(run: Run | PathLike, environment: str) -> Run:
     return run.best()
 
 
-def _env_of(name: str) -> AnyEnv:
-    first = next(iter(default_task(name).learners().values()))
-    assert isinstance(first, Agent)
-    return first.env
+def _values(stored: Json) -> Json:
+    """A named task needs only what was changed."""
+    is_named = stored["environment"] in registry.TASKS
+    return stored["task"] if is_named else stored["params"] | stored["task"]
 
 
-def _task(stored: Json, env: PyTree, params: object) -> Task:
-    name = stored["environment"]
-    is_own = not is_ours(name) or (params is not None and name.startswith("gymnax:"))
-    task = JaxTask.of(name, env, params) if is_own else default_task(name)
-    if stored["task"] is not None:
-        return config.with_settings(task, stored["task"])
-    return task.like(stored["params"])
-
-
-def _with_member(task: Task, values: Json) -> Task:
-    """A task with one member's weights of the environment."""
-    if isinstance(task, JaxTask) and isinstance(task.params, EnvParams):
-        weights = {k: v for k, v in values.items() if k in task.params.weight_names}
-        return dataclasses.replace(task, params=task.params.replace(**weights))
-    own = config.settings(task)
-    return config.with_settings(task, {k: v for k, v in values.items() if k in own})
-
-
-def _pointed_at(run: Run, data: PathLike | None, test_data: Data | PathLike | None) -> Task:
-    """The run's task, with the data that is to be scored."""
-    task = task_of(run)
-    if not isinstance(task, DatasetTask):
-        if data is not None or test_data is not None:
-            raise InputError(f"{task.name} takes no --data or --test-data")
-        trained_on = (run.config["params"] or {}).get("fingerprint")
-        is_default = isinstance(task, GymnaxTask) and not run.config["task"]
-        if is_default and trained_on != hash_of(task.training_params()):
-            raise InputError(
-                f"{run.label} was trained with other parameters; give runs.load params="
+def _scored(
+    run: Run, split: str, changes: Json, folder: Path | None
+) -> tuple[dict[str, Evaluation], dict[int, Tested]]:
+    """Each swept setting's evaluation, and each member's part of it. The best leaves pictures."""
+    best, found, tested = run.best_member, {}, {}
+    for number, (label, seeds) in enumerate(run.by_setting().items()):
+        if kept := np.flatnonzero(np.isfinite(seeds.scores)).tolist():
+            pictures = folder if label == best.label else None
+            each = found[label] = registry.score(
+                task_of(seeds, changes), seeds, split, "agent", pictures
             )
-        return task
-    if data is not None:
-        task = dataclasses.replace(task, data=os.fspath(data))
-    if isinstance(test_data, str | os.PathLike):
-        task = dataclasses.replace(task, test_data=os.fspath(test_data))
-    elif test_data is not None:
-        task = dataclasses.replace(task, test_set=test_data)
-    if task.knows_its_data and task.fingerprint() != run.config["data_fingerprint"]:
-        raise InputError(f"{task.data} is not the data that {run.label} was trained on")
-    return task
+            for k, seed in enumerate(kept):
+                episodes = None if each.episode_scores is None else each.episode_scores[k]
+                own = Tested(each.each[k], each.caveats, episodes, each.groups)
+                tested[number * len(run.seeds) + seed] = own
+    return found, tested
 
 
-def _with_overlap(report: Report, seen: int, count: int) -> Report:
-    if not seen:
-        return report
-    note = (
-        f"{seen:,} of these {count:,} overlap with the training data: their content is the same, "
-        "so the scores may read high."
-    )
-    return report._replace(
-        title=report.title.replace("unseen ", "training " * (seen == count)),
-        figures=report.figures | {"overlap": seen},
-        notes=(*report.notes, note),
-    )
+def _keep(run: Run, result: Evaluation, tested: dict[int, Tested]) -> None:
+    """Store a run's first scores, unless its folder is read-only or in use."""
+    if run.folder and jax.process_count() == 1:
+        with contextlib.suppress(InputError, OSError), (store := RunFolder(run.folder)).locked():
+            if (summary := store.summary()) and "scores" not in summary:
+                _store(store, result, tested)
 
 
-def _in_agents_form(run: Run, task: Task) -> list[Weights]:
-    """Each member's policy. A user's agent may keep it in another tree than a folder's dicts."""
-    count = len(run.members)
-    each = [jax.tree.map(lambda leaf, i=i: leaf[i], run.policies) for i in range(count)]
-    if ":" not in run.config["agent"] or not isinstance(task, JaxTask):
-        return each
-    like = jax.eval_shape(run.agent.init, jax.random.PRNGKey(0), task.training_params()).policy
-    if not run.agent.is_population:
-        check_fits("the policy", named(run.policy), {k: v.shape for k, v in named(like).items()})
-    return [with_named(like, named(policy)) for policy in each]
+def _store(store: RunFolder, result: Evaluation, tested: dict[int, Tested]) -> None:
+    summary: Json = store.summary() | {"scores": result.table} | result.figures
+    for i, member in enumerate(summary.get("members", ())):
+        member |= {"test": tested[i].row, "caveats": tested[i].caveats} if i in tested else {}
+    if result.episode_scores is not None and result.groups is not None:
+        scores = np.full((max(tested) + 1, len(result.returns)), np.nan, np.float32)
+        for i, each in tested.items():
+            scores[i] = np.nan if each.episodes is None else each.episodes
+        store.write_array("episode_scores", scores)
+        store.write_array("groups", result.groups)
+    store.write_json("summary.json", summary)

@@ -28,8 +28,7 @@ from agents.segmentation.views import (
     decided,
 )
 from agents.store.migrations import pads_channels
-from agents.tasks.coloring import ColoringTask
-from agents.tasks.tiling import Reader, joined_slices, tiled_instances
+from agents.tasks.tiling import Reader, Recipe, joined_slices, tiled_instances
 from jaxenv.coloring.intensity import as_bytes
 from jaxenv.coloring.metrics import without_small
 from jaxenv.coloring.objects import diameters, weighted_median
@@ -131,44 +130,45 @@ class Segmenter:
         invert: bool | None = None,
     ) -> None:
         self.run = runs.opened(runs.shipped("coloring") if run is None else run, "coloring")
-        task = runs.task_of(self.run)
-        assert isinstance(task, ColoringTask)
-        self.task, self._tile, self._axes, self._channels = task, tile, axes, channels
+        recipe = Recipe.of(runs.values_of(self.run))
+        self.recipe, self._tile, self._axes, self._channels = recipe, tile, axes, channels
         self._min_pixels, self._anisotropy, self._zoom = min_pixels, anisotropy, 0.0
         is_shipped = self.run.fingerprint == runs.shipped("coloring").fingerprint if run else True
         self._invert, self._is_shipped = invert if is_shipped else bool(invert), is_shipped
-        self._reader = Reader(task.inference_params, self.run.agent, self.run.policy)
-        self._sizes = Sizes(*task.image_diameters) if task.image_diameters else None
+        self._reader = Reader(recipe, self.run.agent, self.run.policy)
+        self._sizes = Sizes(*recipe.image_diameters) if recipe.image_diameters else None
         if tile is not None:
             check_positive(tile=tile)
         if anisotropy is not None:
             check_positive(anisotropy=anisotropy)
         if diameter is not None:
             check_positive(diameter=diameter)
-            if not self.task.diameter:
+            if not self.recipe.diameter:
                 raise InputError(f"{self.run.label} did not note its objects' diameter")
-            self._zoom = self.task.diameter / diameter
+            self._zoom = self.recipe.diameter / diameter
             if self._zoom > _LARGEST_ZOOM:
-                least = self.task.diameter / _LARGEST_ZOOM
+                least = self.recipe.diameter / _LARGEST_ZOOM
                 raise InputError(f"diameter must be at least {least:.3g} pixels, not {diameter}")
 
     def read(
         self, image: ArrayLike | Stack | PathLike, key: str | None = None, note: Note | None = None
     ) -> list[tuple[Stack, Stack]]:
         """The stacks of a file or an array: whole, and with the channels that the agent reads."""
-        task, is_file = self.task, isinstance(image, str | os.PathLike)
+        recipe, is_file = self.recipe, isinstance(image, str | os.PathLike)
         name = _name_of(image)
         note = note or functools.partial(remark, place=name)
-        count = task.image_channels if self._channels is None and not task.channels else None
+        count = recipe.image_channels if self._channels is None and not recipe.channels else None
         rasters = read_rasters(Path(str(image)), note, key=key) if is_file else []
         with naming(name):
             if isinstance(image, Stack):
                 stacks = [image]
             elif is_file:
-                stacks = [image_stack(r, self._axes, note, task.image_axes, count) for r in rasters]
+                stacks = [
+                    image_stack(r, self._axes, note, recipe.image_axes, count) for r in rasters
+                ]
             else:  # an array's axes are the caller's own
                 raster = from_array(np.asarray(image))
-                stacks = [image_stack(raster, self._axes, lambda _: None, task.image_axes, count)]
+                stacks = [image_stack(raster, self._axes, lambda _: None, recipe.image_axes, count)]
             pairs, refusals = [], []
             for stack in stacks:
                 try:
@@ -183,7 +183,7 @@ class Segmenter:
 
     def picture(self, frame: np.ndarray) -> np.ndarray:
         """uint8 (*space, channels): what the agent sees of one of a stack's frames."""
-        wanted, rule = self.task.image_channels, self.task.intensity
+        wanted, rule = self.recipe.image_channels, self.recipe.intensity
         if frame.shape[-1] > wanted:
             if rule == "range":
                 frame = np.rint(as_bytes(frame, rule) @ _LUMA).astype(np.uint8)
@@ -204,7 +204,7 @@ class Segmenter:
         )
         if not (self.guesses and (sizes := self._sizes)):
             return Survey(kind, Evidence(), Evidence())
-        samples = _samples(stack, self.task.image_axes)
+        samples = _samples(stack, self.recipe.image_axes)
 
         shortest = min(samples[0].shape[-3:-1])
         zooms = [zoom for zoom in LADDER if zoom == 1 or zoom * shortest >= _SMALLEST_SIDE]
@@ -251,19 +251,19 @@ class Segmenter:
         color: Callable[[np.ndarray], np.ndarray],
     ) -> Reading:
         """Where a volume is read in slices, the diameters are those in the slices."""
-        task, least = self.task, self._min_pixels
-        zooms = zoom * np.array([self._deeper(stack), 1, 1])[-task.image_axes :]
-        least = round(task.smallest / zooms.prod()) if least is None else least
+        recipe, least = self.recipe, self._min_pixels
+        zooms = zoom * np.array([self._deeper(stack), 1, 1])[-recipe.image_axes :]
+        least = round(recipe.min_pixels / zooms.prod()) if least is None else least
 
         def instances(part: np.ndarray) -> np.ndarray:
-            found = tiled_instances(rescaled(part, zooms * task.zoom), color, self._tile)
+            found = tiled_instances(rescaled(part, zooms * recipe.zoom), color, self._tile)
             return without_small(resized_labels(found, part.shape[:-1]), least)
 
-        if picture.ndim - 1 > task.image_axes:
+        if picture.ndim - 1 > recipe.image_axes:
             slices = list(map(instances, picture))
             widths = np.hstack([*map(diameters, slices)])
             return Reading(without_small(joined_slices(slices), 1), widths)
-        depth = (task.anisotropy or 1) * zooms[0] / zoom if task.image_axes == 3 else 1
+        depth = recipe.anisotropy * zooms[0] / zoom if recipe.image_axes == 3 else 1
         return Reading(labels := instances(picture), diameters(labels, depth))
 
     def _calibrated(self, stack: Stack) -> Stack:
@@ -274,24 +274,24 @@ class Segmenter:
 
     def _deeper(self, stack: Stack) -> float:
         """The factor on a volume's depth. It is left alone where it is nearly right, or unknown."""
-        given, trained = self._anisotropy or stack.calibration.anisotropy, self.task.anisotropy
+        given, trained = self._anisotropy or stack.calibration.anisotropy, self.recipe.anisotropy
         deeper = given / trained if given and trained else 1
         return 1 if abs(math.log(deeper)) < _CLOSE_ENOUGH else deeper
 
     def _suited(self, stack: Stack, note: Note) -> Stack:
-        task, chosen = self.task, self._channels
-        if stack.dims < task.image_axes:
+        recipe, chosen = self.recipe, self._channels
+        if stack.dims < recipe.image_axes:
             flag = "; --axes ZYX takes frames as depth" * (len(stack.axes) > 2)
             raise InputError(f"{self.run.label} was trained in 3D, but this is 2D{flag}")
-        if chosen is None and task.channels:
+        if chosen is None and recipe.channels:
             with contextlib.suppress(InputError):  # then the file holds only those
-                chosen = [k for each in task.channels for k in stack.channel_indices(each)]
+                chosen = [k for each in recipe.channels for k in stack.channel_indices(each)]
         stains = [k for k, name in enumerate(stack.channel_titles) if _NUCLEAR.search(name)]
         if chosen is None and self._is_shipped and len(stack.channel_names) > len(stains) == 1:
             chosen, stain = stains, stack.channel_titles[stains[0]]
             note(f"its channel {stain} is read, as a nuclear stain; --channels changes that")
         stack = stack.with_channels(chosen, note)
-        count, wanted = stack.pixels.shape[-1], task.image_channels
+        count, wanted = stack.pixels.shape[-1], recipe.image_channels
         if pads_channels(self.run.config) and wanted == 3 and count in (2, 4):
             note(f"its {count} channels are read as three, as this run's own images were")
             padded = np.concatenate([stack.pixels, 0 * stack.pixels[..., :1]], -1)

@@ -67,9 +67,9 @@ class RunFolder:
                 raise refusal or InputError(f"{self.path}: process 0 cannot have this folder")
             yield
 
-    def seen(self) -> np.ndarray | None:
-        """uint64: the hashes of the examples that the run learned from; None if none are stored."""
-        with reaching(path := self.path / "examples.npy"):
+    def array(self, name: str) -> np.ndarray | None:
+        """One of its `.npy` files, such as "examples"; None if it has no such file."""
+        with reaching(path := self.path / f"{name}.npy"):
             if not path.exists():
                 return None
             try:
@@ -77,11 +77,17 @@ class RunFolder:
             except (ValueError, EOFError) as error:
                 raise InputError(f"{path}: damaged: {first_line(error)}") from error
 
-    def write_seen(self, hashes: np.ndarray) -> None:
-        """Write `examples.npy`."""
-        np.save(stream := io.BytesIO(), hashes)
-        with created(self.path / "examples.npy") as file:
+    def write_array(self, name: str, array: np.ndarray) -> None:
+        """Write such a file."""
+        np.save(stream := io.BytesIO(), array)
+        with created(self.path / f"{name}.npy") as file:
             file.write(stream.getvalue())
+
+    def scores(self, members: int) -> list[float]:
+        """Each member's best validation score, or else its last return; -inf if it diverged."""
+        if stored := self.summary().get("members"):
+            return [-np.inf if member["score"] is None else member["score"] for member in stored]
+        return member_scores(self.metrics(), members)
 
     def config(self) -> Json:
         """`config.json`, in the newest format's keys."""
@@ -127,10 +133,8 @@ class RunFolder:
     def policies(self) -> Weights:
         """The trained policy as host arrays, with a leading axis of members."""
         if not self.has_policies():
-            stored = self.config()
-            command = f"jaxenv train {stored['environment']} -o {self.path} --resume"
-            way = f"with: {command}" if stored["task"] else "by calling fit again"
-            raise InputError(f"{self.path} has no policy yet; finish it {way}")
+            command = f"jaxenv train {self.config()['environment']} -o {self.path} --resume"
+            raise InputError(f"{self.path} has no policy yet; finish it with fit, or: {command}")
         stored = arrays.read(self.path / "policy", "policy")
         return stored.get(_WRAPPED, stored) if isinstance(stored, dict) else stored
 
@@ -210,6 +214,22 @@ class MetricsLog(contextlib.ExitStack):
                     file.flush()
                     os.fsync(file.fileno())
         self._written, self._written_at = len(self._text), time.monotonic()
+
+
+def member_scores(rows: list[Row], members: int, known: np.ndarray | None = None) -> list[float]:
+    """The `known` scores, or each member's last return or negative loss; -inf if it diverged."""
+
+    def score(member: int) -> float:
+        if (own := rows[member::members]) and own[-1].get("diverged"):
+            return -np.inf
+        if known is not None:
+            return float(known[member])
+        for name, sign in (("return", 1), ("reward", 1), ("loss", -1)):
+            if values := [row[name] for row in own if row.get(name) is not None]:
+                return sign * values[-1]
+        return 0.0
+
+    return list(map(score, range(members)))
 
 
 def _lines(rows: list[Row]) -> str:

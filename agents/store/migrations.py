@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+
 from jaxenv.core.errors import check_fields
-from jaxenv.core.types import Json
+from jaxenv.core.tracks import PRIVILEGED, REWARDS_ONLY
+from jaxenv.core.types import Json, PyTree
 from jaxenv.io.datafile import check_version
 from jaxenv.io.files import in_bucket
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # Before version 3. A user's subclass has another name, so an agent is known by its settings.
 _BEHAVIOR: list[tuple[set[str], Json]] = [
     ({"clip", "trace_decay", "reward_scale"}, {"rescale_actions": False}),
@@ -22,6 +27,10 @@ _RENAMED: list[tuple[set[str], str, str]] = [
     ({"final_epsilon", "minibatches"}, "trace_decay", "td_lambda"),
     ({"pair_weight"}, "both_ways", "test_time_augmentation"),
 ]
+_PRIVILEGED = ("all-actions", "counterfactual", "supervised")
+_STANDARD = re.compile(r"(Coding|Coloring)\w*-v0")
+_CROP_IN_1 = "up to 96"
+_STREAM = {"length": 16, "period": 4}
 
 
 def upgraded(config: Json) -> Json:
@@ -29,18 +38,43 @@ def upgraded(config: Json) -> Json:
     check_fields(config, format_version=int)
     check_version(config["format_version"], FORMAT_VERSION)
     check_fields(config, environment=str, agent=str, seed=int, seeds=int, devices=int)
-    check_fields(config, task=dict | None, settings=dict, data_fingerprint=str | None)
+    check_fields(config, task=dict | None, settings=dict)
     check_fields(config, params=dict | None, validation=dict | None, sweep=dict | None)
     check_fields(config["settings"], total_steps=int)
-    config = {"task": None, "data_fingerprint": None, "params": None, "validation": None} | config
-    config = {"init": None} | config
+    config = {"task": None, "params": None, "validation": None, "init": None} | config
     if config["format_version"] < 2:
         config = _from_version_1(config)
     check_fields(config, sweep=dict, asked=dict, own=dict)
     if config["format_version"] < 3:
         config = _from_version_2(config)
-    check_fields(config, code=dict, chosen_by=str)
+    if config["format_version"] < 4:
+        config = _from_version_3(config)
+    check_fields(config, code=dict, chosen_by=str, task=dict, params=dict, steps=int)
     return config
+
+
+def is_judged(summary: Json, config: Json) -> bool:
+    """Whether a run's stored scores are whole. Format 3 did not check a standard task's rules."""
+    is_checked = any("caveats" in member for member in summary.get("members", ()))
+    return "scores" in summary and (is_checked or not _STANDARD.fullmatch(config["environment"]))
+
+
+def seed_scores(summary: Json) -> list[Json]:
+    """Each member's row of the closing table. Format 1 has them only in that table."""
+    tested = [member.get("test", {}) for member in summary.get("members", ())]
+    if any(tested):
+        return tested
+    table = summary.get("scores", {})
+    tested = [v for k, v in table.items() if re.fullmatch(r"(agent|model) \d+ of \d+", k)]
+    return tested or [table[label] for label in ("agent", "model") if label in table]
+
+
+def crop_size(size: PyTree, shapes: Callable[[], np.ndarray]) -> PyTree:
+    """A coloring run's crop. Format 1 did not store the one that its images' `shapes` led to."""
+    if size != _CROP_IN_1:
+        return size
+    largest = shapes().max(0)
+    return np.minimum(largest + largest % 2, 96 if len(largest) == 2 else 32).tolist()
 
 
 def renames_when_whole(config: Json) -> bool:
@@ -78,6 +112,13 @@ def _renamed(config: Json) -> dict[str, str]:
 def _from_version_1(config: Json) -> Json:
     if "test_fraction" in (config["task"] or {}):  # it held out no validation data
         config["task"] |= {"validation_fraction": 0.0}
+    task = config["task"] or {}
+    if "ring_radii" in task:
+        task["size"] = task["size"] or _CROP_IN_1
+    facts = (
+        {"block": 64, "qps": [*range(22, 52)], "cues_only": False} if "distortion" in task else {}
+    )
+    config["params"] = facts | {k: task[k] for k in ("weight_range", "budget_range") if k in task}
     # It stored the batch sizes as they were asked for, and not as the devices shared them.
     asked = {k: v for k, v in config["settings"].items() if k in _SIZES_IN_1 and v}
     config["settings"] |= {name: size + -size % config["devices"] for name, size in asked.items()}
@@ -92,10 +133,30 @@ def _from_version_2(config: Json) -> Json:
     names, task = _renamed(config), config["task"] or {}
     for part in ("settings", "sweep"):
         config[part] = {names.get(name, name): value for name, value in config[part].items()}
-    if "distortion" in task and config["params"]:  # None stood for the dataset's first table
+    if (
+        "distortion" in task and "distortion" in config["params"]
+    ):  # None stood for the dataset's first table
         task["distortion"] = config["params"].get("distortion")
     if "ring_radii" in task and task.get("preset") is None:
         task["preset"] = "data"
     # None stood for a setting that was left to its default.
     config["task"] = config["task"] and {k: v for k, v in task.items() if v is not None}
     return {"code": {}, "chosen_by": "return"} | config
+
+
+def _from_version_3(config: Json) -> Json:
+    params, task = config["params"], config["task"] or {}
+    if "test_fraction" in task:
+        task = {"data": None, "data_fingerprint": config.get("data_fingerprint")} | task
+    if config["environment"] == "CodingStream-v0":  # its changes were not stored
+        task = {name: params[name] for name, usual in _STREAM.items() if params[name] != usual}
+    if config["format_version"] == 1:  # its task says all that is known of its parameters
+        params |= {k: v for k, v in task.items() if k not in ("size", "augment", "data")}
+    config.pop("data_fingerprint", None)
+    track = PRIVILEGED if config["agent"] in _PRIVILEGED else REWARDS_ONLY
+    known: Json = {"task": {k: v for k, v in task.items() if v is not None or k == "data"}}
+    known["track"] = None if ":" in config["agent"] else track
+    steps = config.get("steps", config["settings"]["total_steps"])
+    if _STANDARD.fullmatch(config["environment"]):  # it rounded up to whole updates
+        config["settings"]["total_steps"] = steps
+    return config | known | {"steps": steps, "method": config["agent"]}

@@ -1,31 +1,37 @@
-"""What `jaxenv train` can train on. A task joins data, default learners and an evaluation."""
+"""What `jaxenv train` can train on: one function for each family, from its values to a `Task`."""
 
 from __future__ import annotations
 
 import dataclasses
 import importlib
+from collections.abc import Callable
 
 import jaxenv
-from agents.tasks.base import Task
-from agents.tasks.control import JaxTask
-from agents.tasks.named import NamedTask
+from agents.tasks.control import EpisodeOptions, episodic_task
+from agents.tasks.learners import learners
 from agents.training import Learner
 from agents.training.learner import field_names
-from jaxenv.core import Env, EnvParams
+from jaxenv.core import Env
 from jaxenv.core.errors import InputError, check_choice
-from jaxenv.core.types import AnyEnv, PyTree
+from jaxenv.core.types import AnyEnv, Json, PyTree
+from jaxenv.suite import Task, registry
 
 __all__ = ["default_agent"]
 
-# Imported on demand, so that one task's extras never burden another.
-_TASKS = {
-    "coding": "coding.CodingTask",
-    "coloring": "coloring.ColoringTask",
-    "world-model": "world_model.WorldModelTask",
-    "model:": "world_model.LearnedTask",
-    "gymnax:": "control.GymnaxTask",
-    "gym:": "control.GymTask",
+# Each family's module, flags and function. One's extras never burden another.
+_FAMILIES = {
+    "coding": ("coding", "CodingOptions", "coding_task"),
+    "coloring": ("coloring", "ColoringOptions", "coloring_task"),
+    "world-model": ("world_model", "RecordingOptions", "world_model_task"),
+    "model:": ("world_model", "LearnedOptions", "learned_task"),
+    "gymnax:": ("control", "EpisodeOptions", "gymnax_task"),
+    "gym:": ("control", "GymOptions", "gym_task"),
 }
+
+
+@dataclasses.dataclass(frozen=True)
+class _NoOptions:
+    """A named task's data and rules are fixed, so that scores compare."""
 
 
 def default_agent(
@@ -39,36 +45,56 @@ def default_agent(
         agent: such as "ppo"; by default the task's first.
         **settings: changes, such as `total_steps=` or `network=`.
     """
-    found = default_task(task)
-    found = found.like(params.describe()) if isinstance(params, EnvParams) else found
-    learners = found.learners()
-    check_choice(f"agent for {task}:", agent := agent or next(iter(learners)), learners)
+    offered = learners(task_for(task, {}), lambda: params)
+    check_choice(f"agent for {task}:", agent := agent or next(iter(offered)), offered)
     for name in settings:
-        check_choice("setting", name, field_names(learners[agent]))
-    return dataclasses.replace(learners[agent], **settings).resolved(params)
+        check_choice("setting", name, field_names(offered[agent]))
+    return dataclasses.replace(offered[agent], **settings).resolved(params)
 
 
-def default_task(name: str) -> Task:
-    """The task that a name such as "coding" or "gymnax:CartPole-v1" stands for."""
-    family, colon, member = name.partition(":")
-    if env := _in_own_folder(name):
-        return JaxTask.of(name, env)
-    if name in jaxenv.registered():
-        return NamedTask(name=name)
-    check_choice("environment", family + colon, (*_TASKS, *jaxenv.registered()))
-    if colon and not member:
-        raise InputError(f"put a name after {name!r}, as in gymnax:CartPole-v1")
-    module, task = _TASKS[family + colon].split(".")
-    return getattr(importlib.import_module(f"agents.tasks.{module}"), task)(name=name)
+def task_for(name: str, values: Json, env: AnyEnv | None = None, params: object = None) -> Task:
+    """The task of a name such as "coding", with the values of its flags or of a stored run.
+
+    `env` is a user's environment, and `params` stand in for the defaults of one without data.
+    """
+    if name in registry.TASKS:
+        return registry.named(name).changed(values)
+    if own := _in_own_folder(name) if is_ours(name) else env:
+        return episodic_task(name, values, own, params)
+    build = _family(name)[1]
+    return build(name, values, params) if name.startswith("gymnax:") else build(name, values)
+
+
+def options_for(name: str) -> PyTree:
+    """A task's flags, at their defaults."""
+    if name in registry.TASKS:
+        return _NoOptions()
+    is_own = _in_own_folder(name) or (":" in name and not is_ours(name))
+    return EpisodeOptions() if is_own else _family(name)[0]()
 
 
 def is_ours(name: str) -> bool:
-    """Whether a name is of one of these tasks, and not a user's `module:Name`."""
+    """Whether a name needs none of a user's code, as `module:Name` does."""
     family, colon, _ = name.partition(":")
-    return family + colon in (*_TASKS, *jaxenv.registered()) or _in_own_folder(name) is not None
+    return family + colon in (*_FAMILIES, *registry.TASKS) or _in_own_folder(name) is not None
+
+
+def family_of(name: str) -> str:
+    """For a named task, the family that has its environment, and takes other data."""
+    return getattr(registry.TASKS[name].env, "task_name", name) if name in registry.TASKS else name
+
+
+def _family(name: str) -> tuple[type, Callable[..., Task]]:
+    family, colon, member = name.partition(":")
+    check_choice("environment", family + colon, (*_FAMILIES, *registry.TASKS))
+    if colon and not member:
+        raise InputError(f"put a name after {name!r}, as in gymnax:CartPole-v1")
+    module, options, function = _FAMILIES[family + colon]
+    found = importlib.import_module(f"agents.tasks.{module}")
+    return getattr(found, options), getattr(found, function)
 
 
 def _in_own_folder(name: str) -> AnyEnv | None:
-    """The environment `jaxenv/NAME/`, if there is one and it has no task of its own."""
-    found = None if name in _TASKS else getattr(jaxenv, name, None)
+    """The environment `jaxenv/NAME/`, if there is one and it has no family of its own."""
+    found = None if name in _FAMILIES else getattr(jaxenv, name, None)
     return found if isinstance(found, Env) else None

@@ -1,4 +1,4 @@
-"""A user's environment, agent or network, found as `module:Name`."""
+"""A user's environment, task or agent, found as `module:Name`."""
 
 from __future__ import annotations
 
@@ -6,20 +6,18 @@ import inspect
 from collections.abc import Iterable
 
 from agents.training import Agent, Learner
-from jaxenv.core import Env, InputError
-from jaxenv.core.imports import find, instance
-from jaxenv.core.types import AnyEnv
-
-_FUNCTIONS = ("reset", "step", "observation_space", "action_space", "max_steps")
+from jaxenv.core import InputError
+from jaxenv.core.imports import find
+from jaxenv.suite import registry
 
 
-def environment(part: object) -> AnyEnv:
-    """From a name, a class that needs no argument, an object or a module."""
-    env = instance(part)
-    if not isinstance(env, Env):
-        missing = [name for name in _FUNCTIONS if name not in dir(env)]
-        raise InputError(f"{part} is not an environment: it lacks {', '.join(missing)}")
-    return env
+def registered(name: str) -> str:
+    """A name as it is; but of `module:Name-v0`, the task that importing the module registers."""
+    module, colon, task = name.partition(":")
+    if not colon or module in ("gym", "gymnax", "model") or not registry.NAME.fullmatch(task):
+        return name
+    find(f"{module}:")
+    return registry.named(task).name
 
 
 def learner(part: object, defaults: Iterable[Learner]) -> Learner:

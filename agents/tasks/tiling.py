@@ -14,10 +14,11 @@ import numpy as np
 from agents.counterfactual import Counterfactual
 from agents.training import Agent
 from jaxenv import coloring
-from jaxenv.coloring.metrics import shared_pixels
+from jaxenv.coloring.metrics import SMALLEST_INSTANCE, shared_pixels
 from jaxenv.coloring.rescaling import rescaled, resized_labels
 from jaxenv.core.errors import check_positive, import_extra
-from jaxenv.core.types import Weights
+from jaxenv.core.settings import among
+from jaxenv.core.types import Json, Weights
 
 _TILES = {2: 512, 3: 128}
 _LARGEST_MARGIN = 48
@@ -26,22 +27,50 @@ _LEAST_IOU = 0.25
 _BAND = 4  # beside a seam; nearer its own edge a tile sees too little to be trusted
 
 
-class Reader(NamedTuple):
-    """A trained agent on uint8 (*space, channels) pictures that fit one tile.
+class Recipe(NamedTuple):
+    """How a policy's training images were prepared, and how large their objects were.
 
-    `params_for` gives the parameters that take a dataset's images whole.
+    Attributes:
+        settings: those of its `Params`.
+        zoom: the factor on an image's sides that shows a fine-tuned policy objects of its own size.
     """
 
-    params_for: Callable[[coloring.Dataset], coloring.Params]
+    settings: Json
+    image_axes: int = 2
+    image_channels: int = 1
+    intensity: str = "range"
+    channels: tuple[int | str, ...] | None = None
+    anisotropy: float = 1
+    diameter: float | None = None
+    image_diameters: tuple[float, ...] | None = None
+    min_pixels: int = SMALLEST_INSTANCE
+    zoom: float = 1
+
+    @classmethod
+    def of(cls, values: Json) -> Recipe:
+        """From what a run stores."""
+        settings = among(values, coloring.Rules, coloring.Weights)
+        settings["preset"] = "leaves" if values.get("preset") == "leaves" else "cremi"
+        return cls(settings, **{k: values[k] for k in cls._fields if values.get(k) is not None})
+
+    def params(self, dataset: coloring.Dataset) -> coloring.Params:
+        """Parameters that take a dataset's images whole."""
+        settings: Json = self.settings | {"warm_start_steps": 0, "max_instances": None}
+        return coloring.Params(dataset, dataset.shapes.max(0).tolist(), **settings)
+
+
+class Reader(NamedTuple):
+    """A trained agent on uint8 (*space, channels) pictures that fit one tile."""
+
+    recipe: Recipe
     agent: Agent
     policy: Weights
-    zoom: float = 1.0
 
     def instances(
         self, picture: np.ndarray, color: Callable[[np.ndarray], np.ndarray]
     ) -> np.ndarray:
-        """`tiled_instances` of a picture of any size, which the agent sees at its `zoom`."""
-        found = tiled_instances(rescaled(picture, self.zoom), color)
+        """`tiled_instances` of a picture of any size, which the agent sees at its own zoom."""
+        found = tiled_instances(rescaled(picture, self.recipe.zoom), color)
         return resized_labels(found, picture.shape[:-1])
 
     def colors(self, picture: np.ndarray) -> np.ndarray:
@@ -79,7 +108,7 @@ class Reader(NamedTuple):
         edges = [*((0, -side % _GRID) for side in picture.shape[:-1]), (0, 0)]
         padded = np.pad(picture, edges, mode="symmetric")
         shapes = np.array([padded.shape[:-1]], np.int32)
-        return padded, self.params_for(coloring.Dataset(padded[None], shapes, None, None, ("",)))
+        return padded, self.recipe.params(coloring.Dataset(padded[None], shapes, None, None, ("",)))
 
 
 def _cut(values: jax.Array | np.ndarray, picture: np.ndarray) -> np.ndarray:

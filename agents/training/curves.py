@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from agents.store.config import Member
 from agents.store.folder import Row
-from agents.training.sweeps import Member
 from jaxenv.io import figures
 
 if TYPE_CHECKING:

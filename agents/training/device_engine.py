@@ -16,13 +16,13 @@ from agents.common.gradients import TrainState
 from agents.common.metrics import Metrics
 from agents.common.trees import Named, check_fits, named, with_named, within
 from agents.store.checkpoints import Place, Snapshot
+from agents.store.config import Member
 from agents.training import sweeps
 from agents.training import validation as best
 from agents.training.engine import Engine
 from agents.training.feed import Feed
 from agents.training.learner import Learner
 from agents.training.programs import Programs
-from agents.training.sweeps import Member
 from jaxenv.core import EnvParams, InputError, mesh, platform
 from jaxenv.core.types import PyTree, Same, Weights
 

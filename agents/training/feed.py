@@ -12,6 +12,8 @@ from agents.training.learner import Pace
 from jaxenv.core import EnvParams, InputError, memory, mesh, platform, sharding
 from jaxenv.core.types import PyTree
 
+_COPIED_BYTES = 2**26
+
 
 class Feed:
     """Deals the examples out to the devices, and gives the parameters for each part of them.
@@ -19,7 +21,8 @@ class Feed:
     Args:
         params: the environment's parameters.
         gigabytes: what the data may take on each device; by default half of its memory.
-        seed: for the order of the examples.
+        seed: for the order of the examples. Without one, each is played once, on one device.
+            With one, small data is copied to all, as an episode may draw several examples.
 
     Attributes:
         layout: the shapes and shardings of every part.
@@ -27,11 +30,16 @@ class Feed:
         rows: how many examples of a part each device holds.
     """
 
-    def __init__(self, params: PyTree, gigabytes: float | None = None, seed: int = 0) -> None:
-        self._params, self._seed, self.parts, self.rows = params, seed, 1, 0
+    def __init__(
+        self, params: PyTree, gigabytes: float | None = None, seed: int | None = None
+    ) -> None:
+        self._params, self._seed, self.parts, self.rows = params, seed or 0, 1, 0
         self._reader = ThreadPoolExecutor(1)
         self._ahead: dict[int, Future[PyTree]] = {}
-        self.shares = held = sharding.deal(params) if isinstance(params, EnvParams) else None
+        self.shares = held = None
+        if isinstance(params, EnvParams):
+            is_small = params.nbytes <= min(_COPIED_BYTES, (gigabytes or np.inf) * 1e9)
+            self.shares = held = sharding.deal(params, copied=is_small and seed is not None)
         if self.shares is not None:
             longest = int(self.shares.counts.max())
             self.rows = _rows_that_fit(params, gigabytes, longest)

@@ -15,22 +15,23 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from agents.store import arrays
+from agents.store import arrays, config
 from agents.store.checkpoints import Progress
-from agents.store.folder import Row, RunFolder
+from agents.store.folder import Row, RunFolder, member_scores
 from agents.store.migrations import FORMAT_VERSION
-from agents.training import cluster, config, resuming, sweeps
+from agents.training import cluster, resuming, sweeps
 from agents.training import validation as best
 from agents.training.device_engine import DeviceEngine
 from agents.training.engine import Engine
 from agents.training.host import HostAgent
 from agents.training.learner import FEWEST_UPDATES, Learner
 from agents.training.loop import Loop
-from agents.training.run import Outcome, Run, last_scores, without_diverged
+from agents.training.run import Outcome, Run
 from jaxenv.core import EnvParams, InputError
 from jaxenv.core.errors import check_positive, check_seed, import_extra, naming
 from jaxenv.core.settings import filled
 from jaxenv.core.sources import hash_of
+from jaxenv.core.tracks import PRIVILEGED, privileged_uses
 from jaxenv.core.types import Json, Weights
 from jaxenv.io import figures
 from jaxenv.io.files import PathLike
@@ -42,7 +43,7 @@ def fit(
     *,
     seed: int = 0,
     seeds: int = 1,
-    sweep: sweeps.Sweep | None = None,
+    sweep: config.Sweep | None = None,
     validation: object = None,
     init: Run | PathLike | Weights | None = None,
     folder: PathLike | None = None,
@@ -52,7 +53,7 @@ def fit(
     tensorboard: bool = False,
     profile: bool = False,
     progress: bool = True,
-    task: Json | None = None,
+    task: tuple[str, Json] | None = None,
 ) -> Run[sweeps.Kind]:
     """Train on every device that JAX sees.
 
@@ -79,7 +80,7 @@ def fit(
         tensorboard: also write the metrics to `folder/tensorboard`.
         profile: write a trace of the second chunk to `folder/profile`.
         progress: show progress on standard error.
-        task: what the command adds to `config.json`, to find its data again.
+        task: the command's name for the task, and how it split the data.
 
     Raises:
         InputError: for a bad setting, or a folder that holds another run.
@@ -92,32 +93,36 @@ def fit(
     if tensorboard:
         import_extra("tensorboardX", "tensorboard")
     leader, store = jax.process_index() == 0, None if folder is None else RunFolder(folder)
+    method = config.method(learner)
     if store is not None:
         learner = resuming.with_stored_settings(learner, store)
     learner, policy = _started_from(learner, init)
     learner = learner.resolved(params)
     sweep = sweeps.checked({} if sweep is None else sweep, learner, params)
     described = config.describe(learner, params, validation, range(seed, seed + seeds), sweep)
-    described |= {"init": None if policy is None else hash_of(policy)} | (task or {})
-    if task:  # the task builds the environment, and names it
-        described["own"].pop("env", None)
+    described |= {"method": method, "init": None if policy is None else hash_of(policy)}
+    if task:
+        described["environment"], described["task"] = task
 
     with arrays.hushed(), contextlib.ExitStack() as stack:
         at, rows = Progress(0, 0, {}), list[Row]()
         if store is not None:
             stack.enter_context(store.locked())
             learner, described = resuming.continued(learner, described, store)
-            at, rows = resuming.progress(
-                store, learner.steps_per_update(params), learner.total_steps
-            )
+        stored_batch = learner.steps_per_update(params)
         learner, described = resuming.for_these_devices(learner, described)
         members, batch = config.members(described), learner.steps_per_update(params)
-        if store is not None and resuming.is_finished(store, at, batch, learner.total_steps):
-            described |= {k: v for k, v in store.config().items() if k in ("steps", "updates")}
-            return Run(learner, described, store.path, params)
+        steps = min(learner.total_steps, learner.num_updates(params) * batch)
+        if store is not None:
+            at, rows = resuming.progress(store, stored_batch, steps)
+            if resuming.is_finished(store, at, batch, steps):
+                kept = {
+                    k: v for k, v in store.config().items() if k in ("steps", "updates", "track")
+                }
+                return Run(learner, described | kept, store.path, params)
         if described["init"] and policy is None and not at.updates:
             raise InputError(f"{folder} was to start from another policy; give that one again")
-        updates = at.updates + -(-max(learner.total_steps - at.steps, 0) // batch)
+        updates = at.updates + -(-max(steps - at.steps, 0) // batch)
         described |= {"updates": updates, "steps": at.steps + (updates - at.updates) * batch}
         if leader and updates < FEWEST_UPDATES and not at.updates:
             warnings.warn(
@@ -127,7 +132,9 @@ def fit(
             )
         # Schedules count updates, whose size may have changed with the number of devices.
         scheduled = dataclasses.replace(learner, total_steps=updates * batch)
-        engine = _engine(scheduled, params, members, validation, data_memory)
+        with privileged_uses() as uses:
+            engine = _engine(scheduled, params, members, validation, data_memory)
+        described |= {"track": PRIVILEGED} if uses else {}
         stack.callback(engine.close)
         engine.compile(meanwhile=tuple if store is None else _import_writers)
         if store is not None and at.updates:
@@ -151,7 +158,7 @@ def fit(
             if leader:
                 store.write_json("config.json", described)
             if leader and seen is not None:
-                store.write_seen(seen)
+                store.write_array("examples", seen)
         at = Loop(
             engine=engine,
             members=members,
@@ -167,8 +174,7 @@ def fit(
         ).run(at, rows)
         policies = best.policies_in(at.best, engine.policies())
         scores = at.best["best/score"] if at.best else engine.training_scores()
-        listed = last_scores(rows, len(members)) if scores is None else scores.tolist()
-        outcome = Outcome(policies, rows, without_diverged(listed, rows), seen)
+        outcome = Outcome(policies, rows, member_scores(rows, len(members), scores), seen)
         run = Run(learner, described, store.path if store else None, params, outcome)
         if store is not None:
             _store(run, store, at)
@@ -222,7 +228,7 @@ def _hashes(*each: object) -> np.ndarray | None:
 def _engine(
     learner: Learner,
     params: object,
-    members: list[sweeps.Member],
+    members: list[config.Member],
     validation: object,
     gigabytes: float | None,
 ) -> Engine:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 import numpy as np
 
+from agents.store.config import Member
 from agents.training.engine import Engine
-from agents.training.scores import Report
-from agents.training.sweeps import Member
 from jaxenv.core.types import Weights
 
 if TYPE_CHECKING:
     import gymnasium
+
+    from jaxenv.suite import Evaluation
+    from jaxenv.suite.episodes import Entry
 
 Player = Callable[[np.ndarray, bool], int]
 """From an observation, and whether it is an episode's first, to an action."""
@@ -30,12 +31,5 @@ class HostAgent(Protocol):
     def player(self, policy: Weights, seed: int) -> tuple[gymnasium.Env, Player]:
         """The environment as this agent plays it, and a trained policy's moves in it."""
 
-    def report(
-        self,
-        policies: Sequence[Weights],
-        episodes: int | None,
-        limit: int,
-        folder: Path | None,
-        shown: int,
-    ) -> Report:
-        """Scores of new episodes of at most `limit` steps, with pictures of one in `folder`."""
+    def report(self, entry: Entry, episodes: int | None, limit: int) -> Evaluation:
+        """The scores of new episodes of at most `limit` steps."""

@@ -55,6 +55,8 @@ class Learner(ABC, Generic[Params, State]):
     is_population: ClassVar[bool] = False
     """The learned parts instead have a leading axis of members, which the devices share out."""
 
+    privileged: ClassVar[bool] = False
+    """It reads labels or tables. `fit` notices a call of `action_rewards` by itself."""
     reads_crops: ClassVar[bool] = False
     """Each episode is a large image, so that fewer of them fill a device."""
 
@@ -70,12 +72,14 @@ class Learner(ABC, Generic[Params, State]):
 
         An accelerator gets a batch that fills each device, as far as the data can. The length then
         keeps a CPU's number of updates, and covers the data at least once. On any platform it is
-        enough for 50 updates.
+        enough for 50 updates. A task with a budget of steps gets just those, with a CPU's batch.
         """
         if not (open_ := unresolved(self)):
             return self
         usual = fallbacks(self)
         usual |= {name: value for name, value in self.defaults(params).items() if name in usual}
+        if budget := self.step_budget(params):
+            return filled(self, usual | {"total_steps": budget})
         devices, tuning = devices or jax.device_count(), platform.tuning()
         size = next((name for name in BATCH_SIZES if name in usual), None)
         each = size and (tuning.crops if self.reads_crops else tuning.episodes)
@@ -110,9 +114,14 @@ class Learner(ABC, Generic[Params, State]):
         """Environment steps in one update, over all devices."""
 
     def num_updates(self, params: Params) -> int:
-        """The fewest updates that reach `total_steps`."""
+        """The fewest updates that reach `total_steps`, or the most that keep to a budget."""
         self = self.resolved(params)
-        return -(-self.total_steps // self.steps_per_update(params))
+        updates, rest = divmod(self.total_steps, self.steps_per_update(params))
+        return max(updates + (rest > 0 and self.total_steps != self.step_budget(params)), 1)
+
+    def step_budget(self, params: Params) -> int | None:
+        """The steps that a standard result on its task may train for."""
+        return traits_of(getattr(self, "env", None), params).step_budget
 
     def share_done(self, updates: jax.Array, params: Params) -> jax.Array:
         """float32 (): how much of training is done after so many updates, for schedules."""

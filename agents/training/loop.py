@@ -16,11 +16,11 @@ import numpy as np
 from agents.common.errors import StoppedError, TrainingError
 from agents.common.metrics import Metrics
 from agents.store.checkpoints import Progress
+from agents.store.config import Member
 from agents.store.folder import MetricsLog, Row, RunFolder
 from agents.training import validation
 from agents.training.engine import Engine
 from agents.training.progress import progress_bar
-from agents.training.sweeps import Member
 from jaxenv.core import sharding
 
 _ROWS = 100

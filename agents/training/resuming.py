@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from agents.common.gradients import GradientSettings
+from agents.store import config
 from agents.store.checkpoints import Progress
 from agents.store.folder import Row, RunFolder
-from agents.training import config
 from agents.training.learner import BATCH_SIZES
 from agents.training.sweeps import Kind
 from jaxenv.core import InputError
@@ -41,8 +41,10 @@ def continued(learner: Kind, wanted: Json, store: RunFolder) -> tuple[Kind, Json
     if wanted["init"] not in (None, stored["init"]):
         raise InputError(f"{store.path} holds another run: it did not start from this policy")
     kept = {k: v for k, v in stored["settings"].items() if k in _OF_THE_HARDWARE and v != "auto"}
-    wanted |= {name: wanted[name] or stored[name] for name in ("task", "data_fingerprint")}
-    wanted |= {name: stored[name] for name in ("asked", "init", "sweep")}  # in its own order
+    wanted["task"] = stored["task"] | wanted["task"]
+    wanted |= {
+        name: stored[name] for name in ("asked", "init", "method", "sweep")
+    }  # in its own order
     return config.with_settings(learner, kept), wanted
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import json
 import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, NamedTuple
@@ -13,10 +12,13 @@ from typing import TYPE_CHECKING, Generic, NamedTuple
 import jax
 import numpy as np
 
+from agents.common.trees import check_fits, named, with_named
+from agents.store import config
+from agents.store.config import Member
 from agents.store.folder import Row, RunFolder
-from agents.training import config, sweeps
+from agents.training import sweeps
 from agents.training.curves import learning_curves
-from agents.training.sweeps import Kind, Member
+from agents.training.sweeps import Kind
 from jaxenv.core import InputError
 from jaxenv.core.errors import check_choice
 from jaxenv.core.sources import hash_of
@@ -57,8 +59,7 @@ class Run(Generic[Kind]):
     @functools.cached_property
     def policy(self) -> Weights:
         """The policy of `best_member`, for `agent.act`."""
-        i = self.members.index(self.best_member)
-        return jax.tree.map(lambda leaf: leaf[i], self.policies)
+        return self._policy_of(self._best({}))
 
     @functools.cached_property
     def policies(self) -> Weights:
@@ -73,16 +74,12 @@ class Run(Generic[Kind]):
     @functools.cached_property
     def scores(self) -> list[float]:
         """Each member's best validation score, or else its last return; -inf if it diverged."""
-        if self.outcome:
-            return self.outcome.scores
-        if members := self._store.summary().get("members"):
-            return [-np.inf if member["score"] is None else member["score"] for member in members]
-        return without_diverged(last_scores(rows := self.metrics, len(self.members)), rows)
+        return self.outcome.scores if self.outcome else self._store.scores(len(self.members))
 
     @property
     def seen(self) -> np.ndarray | None:
         """uint64: a hash of each training and validation example; None without a dataset."""
-        return self.outcome.seen if self.outcome else self._store.seen()
+        return self.outcome.seen if self.outcome else self._store.array("examples")
 
     @property
     def members(self) -> list[Member]:
@@ -92,7 +89,7 @@ class Run(Generic[Kind]):
     @property
     def best_member(self) -> Member:
         """The member with the highest score."""
-        return self.members[best_member(self.config, self.scores, {})]
+        return self.members[self._best({})]
 
     @property
     def seeds(self) -> range:
@@ -112,12 +109,34 @@ class Run(Generic[Kind]):
 
     def best(self, **settings: float) -> Run[Kind]:
         """The member with the highest score, among those that have these swept settings."""
-        i = best_member(self.config, self.scores, settings)
-        member, rows = self.members[i], self.metrics[i :: len(self.scores)]
-        agent, params = sweeps.applied(self.agent, self.params, member.settings)
-        policies = jax.tree.map(lambda leaf: leaf[i : i + 1], self.policies)
-        outcome = Outcome(policies, rows, [self.scores[i]], self.seen)
-        return Run(agent, narrowed(self.config, member), None, params, outcome)
+        return self._of([self._best(settings)])
+
+    def best_setting(self) -> Run[Kind]:
+        """Every seed with the swept settings of `best_member`."""
+        return self.by_setting()[self.best_member.label] if self.config["sweep"] else self
+
+    def by_setting(self) -> dict[str, Run[Kind]]:
+        """For each combination of the swept settings, in words, a run of its seeds."""
+        places = np.arange(len(self.members)).reshape(-1, self.config["seeds"]).tolist()
+        return {self.members[each[0]].label: self._of(each) for each in places}
+
+    def seed_policies(self, params: object) -> tuple[list[Weights], int]:
+        """The weights of each member that did not diverge, and which of them is the best.
+
+        A user's agent gets them in its own kind of tree, which a folder stores as dicts.
+        """
+        kept = np.flatnonzero(np.isfinite(self.scores)).tolist()
+        each, is_on_host = (
+            list(map(self._policy_of, kept)),
+            self.config["environment"].startswith("gym:"),
+        )
+        if ":" in self.config["agent"] and hasattr(self.agent, "env") and not is_on_host:
+            like = jax.eval_shape(self.agent.resolved(params).init, jax.random.PRNGKey(0), params)
+            if not self.agent.is_population:
+                shapes = {name: leaf.shape for name, leaf in named(like.policy).items()}
+                check_fits("the policy", named(each[0]), shapes)
+            each = [with_named(like.policy, named(policy)) for policy in each]
+        return each, kept.index(self._best({}))
 
     def plot(self) -> Figure:
         """The learning curves: a line for each swept setting, with the range over its seeds."""
@@ -136,51 +155,34 @@ class Run(Generic[Kind]):
         assert self.folder is not None
         return RunFolder(self.folder)
 
+    def _policy_of(self, member: int) -> Weights:
+        return jax.tree.map(lambda leaf: leaf[member], self.policies)
 
-def without_diverged(scores: Sequence[float], rows: Sequence[Row]) -> list[float]:
-    """The scores, with minus infinity for each member whose last row marks it."""
-    last = rows[-len(scores) :] or [{}] * len(scores)
-    return [-np.inf if row.get("diverged") else s for s, row in zip(scores, last, strict=True)]
+    def _of(self, places: list[int]) -> Run[Kind]:
+        """A run of these members alone, which share their settings."""
+        members, count = [self.members[i] for i in places], len(self.members)
+        agent, params = sweeps.applied(self.agent, self.params, members[0].settings)
+        policies = jax.tree.map(lambda leaf: leaf[np.array(places)], self.policies)
+        rows = [row for i, row in enumerate(self.metrics) if i % count in places]
+        outcome = Outcome(policies, rows, [self.scores[i] for i in places], self.seen)
+        return Run(agent, config.narrowed(self.config, members), None, params, outcome)
 
-
-def last_scores(rows: Sequence[Row], members: int) -> list[float]:
-    """Each member's last return; or its negative loss, where there are no episodes."""
-
-    def last(own: Sequence[Row]) -> float:
-        for name, sign in (("return", 1), ("reward", 1), ("loss", -1)):
-            if known := [row[name] for row in own if row.get(name) is not None]:
-                return sign * known[-1]
-        return 0.0
-
-    return [last(rows[i::members]) for i in range(members)]
-
-
-def best_member(described: Json, scores: Sequence[float], settings: dict[str, float]) -> int:
-    """The position of the highest score, among the members that have these settings."""
-    for name, value in settings.items():
-        check_choice("swept setting", name, described["sweep"])
-        if value not in described["sweep"][name]:
-            raise InputError(f"{name} was swept over {described['sweep'][name]}, not {value}")
-    for name, values in described["sweep"].items():
-        is_weight = name not in described["settings"] and described["chosen_by"] == "return"
-        if is_weight and name not in settings and len(values) > 1:
-            warnings.warn(
-                f"{name} changes the reward, so its scores do not compare; choose one with "
-                f"best({name}={values[0]})",
-                stacklevel=3,
-            )
-    members = config.members(described)
-    allowed = [settings.items() <= member.settings.items() for member in members]
-    if np.max(among := np.where(allowed, scores, -np.inf)) == -np.inf:
-        raise InputError(f"every member with {settings} diverged")
-    return int(among.argmax())
-
-
-def narrowed(described: Json, member: Member) -> Json:
-    """The config of a run of this member alone."""
-    alone: Json = described | {"seed": member.seed, "seeds": 1, "sweep": {}}
-    for section in ("settings", "params", "task"):
-        if alone[section]:
-            own = {k: v for k, v in member.settings.items() if k in alone[section]}
-            alone[section] = alone[section] | own
-    return alone
+    def _best(self, settings: dict[str, float]) -> int:
+        """The position of the highest score, among the members that have these settings."""
+        sweep, settings = self.config["sweep"], dict(settings)
+        for name, value in settings.items():
+            check_choice("swept setting", name, sweep)
+            if value not in sweep[name]:
+                raise InputError(f"{name} was swept over {sweep[name]}, not {value}")
+        for name in sweep.keys() - self.config["settings"].keys() - settings.keys():
+            if self.config["chosen_by"] == "return" and len(values := sweep[name]) > 1:
+                settings[name] = values[0]  # or the easiest reward would win
+                warnings.warn(
+                    f"{name} changes the reward, so its scores do not compare, and its first value "
+                    f"is taken; choose one with best({name}={values[0]})",
+                    stacklevel=3,
+                )
+        allowed = [settings.items() <= member.settings.items() for member in self.members]
+        if np.max(among := np.where(allowed, self.scores, -np.inf)) == -np.inf:
+            raise InputError(f"every member with {settings} diverged")
+        return int(among.argmax())

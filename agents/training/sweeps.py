@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import numbers
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeGuard, TypeVar
+from typing import TypeGuard, TypeVar
 
 import jax
 import numpy as np
@@ -15,35 +14,14 @@ import optax
 
 from agents.common.gradients import GradientSettings
 from agents.common.optimizers import is_made
+from agents.store.config import Sweep
 from agents.training.learner import BATCH_SIZES, Learner, field_names
 from jaxenv.core import EnvParams, InputError
 from jaxenv.core.errors import check_choice
 from jaxenv.core.params import as_json
 from jaxenv.core.types import Json, PyTree
 
-Sweep = Mapping[str, Sequence[float]]
 Kind = TypeVar("Kind", bound=Learner)
-
-
-class Member(NamedTuple):
-    """One of the learners that trained together, and its values of the swept settings."""
-
-    seed: int
-    settings: dict[str, float]
-
-    def __str__(self) -> str:
-        return f"seed {self.seed}" + f" with {self.label}" * bool(self.settings)
-
-    @property
-    def label(self) -> str:
-        """The swept settings in words."""
-        return ", ".join(f"{name}={value:g}" for name, value in self.settings.items())
-
-
-def members_of(seeds: range, sweep: Sweep) -> list[Member]:
-    """Every combination, with the seed changing fastest."""
-    grid = itertools.product(*sweep.values())
-    return [Member(seed, dict(zip(sweep, each, strict=True))) for each in grid for seed in seeds]
 
 
 def checked(sweep: Sweep, learner: Learner, params: object) -> dict[str, list[float]]:

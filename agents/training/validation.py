@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from agents.common.trees import Named, named, with_named
+from agents.store.config import Member
 from agents.training import sweeps
 from agents.training.learner import Learner
 from jaxenv.core import sharding
@@ -26,7 +27,7 @@ class HasTaskScore(Protocol):
 
 
 def task_scores(
-    learner: Learner, members: Sequence[sweeps.Member], params: object, policies: Weights
+    learner: Learner, members: Sequence[Member], params: object, policies: Weights
 ) -> np.ndarray:
     """float (members,): each one's `task_score`; NaN where its weights are not finite."""
     scores = np.full(len(members), np.nan, np.float32)

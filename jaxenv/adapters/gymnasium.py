@@ -22,8 +22,8 @@ from jaxenv.core import Box, Discrete, InputError, MultiBinary
 from jaxenv.core.checks import checked_integers
 from jaxenv.core.errors import check_choice, check_positive, import_extra
 from jaxenv.core.types import AnyEnv, Json, PyTree, Tree, select
-from jaxenv.suite import Environment, make
-from jaxenv.suite.tasks import SPLITS, TASKS, params_over
+from jaxenv.suite import Environment, make, registry
+from jaxenv.suite.task import SPLITS
 
 if TYPE_CHECKING:
     import gymnasium
@@ -46,7 +46,7 @@ class _Adapter:
         self, env: AnyEnv, params: object, flatten: bool, render_mode: str | None
     ) -> tuple[gymnasium.Space, gymnasium.Space]:
         """Returns one episode's observation and action spaces."""
-        modes = ["rgb_array"] * hasattr(env, "animate")
+        modes = ["rgb_array"] * hasattr(env, "render")
         if render_mode not in (None, *modes):
             raise InputError(f"render_mode must be in {modes}, not {render_mode!r}")
         self.metadata, self.render_mode = _RENDERING | {"render_modes": modes}, render_mode
@@ -85,7 +85,7 @@ class GymnasiumEnv(_Adapter, gymnasium.Env):
         env: one of our environments.
         params: its parameters.
         flatten: give observations as one float32 vector; otherwise a structured one is a dict.
-        render_mode: "rgb_array", for an environment from `jaxenv.make`.
+        render_mode: "rgb_array", for an environment that has `render`.
     """
 
     def __init__(
@@ -307,13 +307,12 @@ def _task_over(
     if dataset is None:
         return make(task, split, **settings)
     check_choice("split", split, SPLITS)
-    kind = TASKS[task].kind
-    env = Environment(kind.env, task, kind.painter, settings)
     if task not in _FOR_ANY_DATASET:
-        return env, params_over(task, dataset, settings, split == "train")
+        return make(task, split, over=dataset, **settings)
     if split != "train":
         raise InputError(f"with dataset=, {task} plays all of it; split it yourself")
-    return env, kind.params(dataset, **settings)
+    env = registry.environment(registry.named(task).changed(settings))
+    return env, env.Params(dataset, **settings)
 
 
 def _make(flatten: bool = False, render_mode: str | None = None, **task: PyTree) -> GymnasiumEnv:
@@ -333,7 +332,7 @@ def _make_vec(
 
 
 _make.metadata = _RENDERING  # type: ignore[attr-defined]  # to which Gymnasium adds its own modes
-for _task in TASKS:
+for _task in registry.TASKS:
     gymnasium.register(
         f"jaxenv/{_task}",
         f"{__name__}:_make",

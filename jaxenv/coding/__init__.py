@@ -22,7 +22,7 @@ from jaxenv.coding.legacy import import_legacy
 from jaxenv.coding.optimum import optimal_actions
 from jaxenv.coding.packaged import cid22_dataset, sample_dataset
 from jaxenv.coding.params import Params
-from jaxenv.coding.plots import render
+from jaxenv.coding.plots import plot, render
 from jaxenv.coding.settings import Settings
 
 version = "v0"
@@ -46,6 +46,7 @@ __all__ = [
     "observation_space",
     "observe",
     "optimal_actions",
+    "plot",
     "render",
     "reset",
     "sample_dataset",

@@ -21,7 +21,7 @@ from jaxenv.coding.grid import (
 )
 from jaxenv.core.errors import InputError, check_fields, naming
 from jaxenv.core.memory import aligned_empty
-from jaxenv.core.sources import hashes_of
+from jaxenv.core.sources import Origin, hashes_of, with_origin
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io import datafile
 from jaxenv.io.datafile import Header, Indices
@@ -62,6 +62,7 @@ class Dataset:
     provenance: Json = field(default_factory=dict)
     qps: tuple[int, ...] = PAPER_QPS
     cues: np.ndarray | None = None
+    origin: Origin | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "qps", checked_qps(self.qps))
@@ -197,7 +198,7 @@ class Dataset:
         rows = datafile.row_indices(indices, len(self))
         pixels = _room_for(len(rows), self)
         np.take(self.pixels, rows, axis=0, out=pixels, mode="clip")
-        return Dataset(
+        chosen = Dataset(
             pixels,
             self.bpp[rows],
             {name: table[rows] for name, table in self.distortions.items()},
@@ -209,6 +210,7 @@ class Dataset:
             self.qps,
             None if self.cues is None else self.cues[rows],
         )
+        return with_origin(chosen, self.origin and self.origin.subset(rows))
 
     def without_pixels(self) -> Dataset:
         """Only the cues and the tables, which is all that `cues_only` trains on."""
@@ -256,7 +258,8 @@ class Dataset:
 def load(path: PathLike, indices: Indices = None) -> Dataset:
     """Read a dataset file, or only the pictures at `indices`."""
     header = datafile.read_header(path, KIND)
-    return read_rows(header, datafile.row_indices(indices, header.rows))
+    rows = datafile.row_indices(indices, header.rows)
+    return with_origin(read_rows(header, rows), header.origin(rows))
 
 
 def read_rows(header: Header, rows: np.ndarray) -> Dataset:

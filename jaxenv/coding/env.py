@@ -15,6 +15,7 @@ from jaxenv.core import threefry
 from jaxenv.core.checks import checked_integers, checked_weight, is_traced
 from jaxenv.core.errors import InputError
 from jaxenv.core.spaces import Box, Discrete
+from jaxenv.core.tracks import note_privileged
 from jaxenv.core.types import PyTree, TimeStep, Traits, select
 
 _FIXED_FEATURES = 11
@@ -118,6 +119,7 @@ def observe(state: State, params: Params) -> Observation:
 
 def action_rewards(state: State, params: Params) -> jax.Array:
     """float32 (QPs,): what each action would pay in this state."""
+    note_privileged("action_rewards")
     actions = jnp.arange(len(params.qps), dtype=jnp.int32)
     return jax.vmap(lambda action: _step(state, action, params)[1].reward)(actions)
 

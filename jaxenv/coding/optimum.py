@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from jaxenv.coding import env
 from jaxenv.coding.params import Params
 from jaxenv.core.errors import InputError
+from jaxenv.core.tracks import note_privileged
 
 _BISECTIONS = 32
 
@@ -32,6 +33,7 @@ def optimal_actions(
         weight: the distortion weight; needed with `weight_range`.
         budget: the target in bits per pixel; needed with `budget_range`.
     """
+    note_privileged("optimal_actions")
     for name, value in (("weight", weight), ("budget", budget)):
         if value is None and params.weights[f"{name}_range"] is not None:
             raise InputError(f"these Params have a {name}_range, so pass {name}=")

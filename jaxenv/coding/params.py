@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import os
@@ -53,6 +54,7 @@ class Params(EnvParams):
         "weight_range",
         "budget_range",
     )
+    interface = ("block", "qps", "cues_only", "num_cues", "features_only", "observe_sensitivity")
     data: Tables | LaneTables
     distortion_weight: jax.Array
     overshoot_weight: jax.Array
@@ -135,8 +137,11 @@ class Params(EnvParams):
             source = Source.of(tables(first), lambda: hash_of(hashed), first.hashes().copy)
         else:
             source = Source.of(tables(first), first.fingerprint, first.hashes)
+        photos, origin = first.sources, first.origin
+        groups = functools.partial(header.texts, "sources", rows) if header else lambda: photos
+        origin = header.origin(rows, is_loaded=False) if header else origin
         super().__init__(
-            source=source,
+            source=dataclasses.replace(source, groups=groups, origin=origin),
             distortion=distortion,
             grid=first.grid,
             block=first.block,

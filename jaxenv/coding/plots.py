@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+import jax
 import numpy as np
+from etils import epy
+from numpy.typing import ArrayLike
 
 from jaxenv.coding.dataset import Dataset
+from jaxenv.coding.env import State, max_steps
 from jaxenv.coding.grid import from_tiles
+from jaxenv.coding.params import Params
 from jaxenv.core.checks import Numbers, checked_integers
-from jaxenv.core.errors import printable
-from jaxenv.io import datafile, figures
+from jaxenv.core.errors import InputError, printable
+from jaxenv.core.types import PyTree
+from jaxenv.io import animation, datafile, figures
+
+with epy.lazy_imports():
+    import matplotlib
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -19,11 +28,33 @@ if TYPE_CHECKING:
     from matplotlib.image import AxesImage
 
 _MOST_LABELED_COLUMNS = 12
-_MOST_FRAMES = 81
-_FRAME_SIDE = 384
 
 
-def render(
+def render(state: State, params: Params, actions: ArrayLike = ()) -> np.ndarray:
+    """uint8 (height, width, 3): the picture, the QPs of the `actions` so far, and any budget."""
+    if not isinstance(state, State):
+        raise InputError("render takes a state; to draw a dataset's pictures, use coding.plot")
+    count, position = max_steps(params), int(state.position)
+    bars = {f"block {position} of {count}": position / count}
+    if state.budget is not None and state.spent is not None:
+        bars[f"budget {float(state.budget):.2f} bpp"] = float(state.spent / count / state.budget)
+    return animation.sheet(block_panels(params, state.index, np.asarray(actions)), bars)
+
+
+def block_panels(params: PyTree, index: PyTree, actions: np.ndarray) -> dict[str, np.ndarray]:
+    """A picture's pixels or else its sensitivity, and its QPs so far, by their titles."""
+    pixels, features = jax.device_get(_blocks(params, index))
+    if pixels is not None:
+        panels = {"picture": from_tiles(pixels[..., 0], params.grid)}
+    else:
+        shown = _cue_planes(features)[:, 1] / 255 if params.num_cues else features[:, 10]
+        panels = {"what the model needs": _colored("magma", shown.reshape(params.grid))}
+    qps = np.full((len(features), 3), animation.WAITING, np.uint8)
+    qps[: len(actions)] = _colored("viridis_r", actions[: len(qps)] / (len(params.qps) - 1))
+    return panels | {"QPs (bright is fine)": qps.reshape(*params.grid, 3)}
+
+
+def plot(
     dataset: Dataset,
     index: int | Sequence[int] | np.ndarray,
     actions: Numbers | Mapping[str, Numbers],
@@ -59,20 +90,17 @@ def render(
     return figure
 
 
-def episode_frames(dataset: Dataset, index: int, actions: np.ndarray) -> Iterator[np.ndarray]:
-    """Small uint8 RGB frames of a picture whose CTUs darken, step by step, with their QPs."""
-    skip = -(-max(dataset.grid) * dataset.block // _FRAME_SIDE)
-    luma = _planes(dataset, index)[0, ::skip, ::skip, None]
-    rows, columns = (np.arange(side) * skip // dataset.block for side in luma.shape[:2])
-    ctu = np.add.outer(rows * dataset.grid[1], columns)[..., None]
-    coded = (luma * (1 - actions[ctu] / len(dataset.qps) * np.array([0.9, 0.8, 0.4]))).astype(
-        np.uint8
-    )
-    for done in np.linspace(0, len(actions), min(len(actions), _MOST_FRAMES) + 1):
-        yield np.where(ctu < done, coded, luma)
+@jax.jit
+def _blocks(params: PyTree, index: jax.Array) -> PyTree:
+    positions = np.arange(params.grid[0] * params.grid[1])
+    return jax.vmap(lambda position: params.data.seen(index, position))(positions)
 
 
-def cue_planes(cues: np.ndarray) -> np.ndarray:
+def _colored(palette: str, shares: np.ndarray) -> np.ndarray:
+    return matplotlib.colormaps[palette](shares, bytes=True)[..., :3]
+
+
+def _cue_planes(cues: np.ndarray) -> np.ndarray:
     """uint8 (blocks, 2): each block's bits and its sensitivity, to draw for its luma and mask."""
     roots = np.exp(cues[:, [min(2, cues.shape[1] - 1), 0]] / 2)
     return np.rint(255 * roots / roots.max(0)).astype(np.uint8)
@@ -82,7 +110,7 @@ def _planes(dataset: Dataset, index: int) -> np.ndarray:
     """uint8 (2, height, width): luma and mask."""
     tiles = dataset.pixels[index]
     if dataset.cues is not None and not dataset.has_pixels:
-        planes = cue_planes(dataset.cues[index])[:, None, None]
+        planes = _cue_planes(dataset.cues[index])[:, None, None]
         tiles = np.broadcast_to(planes, (*tiles.shape[:-1], 2))
     return np.moveaxis(from_tiles(tiles, dataset.grid), -1, 0)
 

@@ -13,11 +13,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxenv import coding
+from jaxenv.coding.plots import block_panels
 from jaxenv.coding.tables import LaneTables, Tables
 from jaxenv.core import Box, Discrete, EnvParams, InputError, TimeStep, Traits, threefry
-from jaxenv.core.checks import checked_integers, checked_weight, is_traced
+from jaxenv.core.checks import Numbers, checked_integers, checked_weight, is_traced
 from jaxenv.core.errors import check_choice, check_positive
 from jaxenv.core.types import PyTree, select
+from jaxenv.io import animation
 
 __all__ = [
     "Params",
@@ -25,6 +27,7 @@ __all__ = [
     "action_space",
     "max_steps",
     "observation_space",
+    "render",
     "reset",
     "step",
     "traits",
@@ -53,6 +56,7 @@ class Params(EnvParams):
     """
 
     weight_names = ("link_rate", "link_sigma", "capacity", "drop_distortion")
+    interface = ("qps", "num_cues")
     data: Tables | LaneTables
     link_rate: jax.Array
     link_sigma: jax.Array
@@ -207,6 +211,20 @@ def max_steps(params: Params) -> int:
 def traits(params: Params) -> Traits:
     """The buffer links every step to the later ones."""
     return Traits(linked=True, tabulated=True, truncates=False, budgeted=True)
+
+
+def render(state: State, params: Params, actions: Numbers = ()) -> np.ndarray:
+    """uint8 (height, width, 3): the picture that is being sent, the buffer and the link."""
+    state = jax.device_get(state._replace(key=None))  # type: ignore[arg-type]
+    number = min(int(state.time) // params.blocks, params.length - 1)
+    rate = float(state.rates[number // params.period])
+    bars = {
+        f"picture {number + 1}, {int(state.dropped)} dropped": state.time / max_steps(params),
+        "credit in the buffer": (state.credit - state.spent) / params.full,
+        f"link {rate * float(params.link_rate):.2f} bpp": min(rate / params.capacity, 1),
+    }
+    own = np.asarray(actions)[number * params.blocks :]
+    return animation.sheet(block_panels(params, state.pictures[number], own), bars)
 
 
 @jax.jit

@@ -20,9 +20,10 @@ from jaxenv.coloring.folders import read_folder, score_files
 from jaxenv.coloring.metrics import dataset_scores, instances, scores
 from jaxenv.coloring.objects import Objects, measure_objects
 from jaxenv.coloring.params import Params
-from jaxenv.coloring.plots import render
+from jaxenv.coloring.plots import plot, render
 from jaxenv.coloring.settings import Augment, Rules, Weights
 from jaxenv.coloring.stacks import Stack, read_stacks
+from jaxenv.coloring.worms import crossing_worms
 
 version = "v0"
 """The version of the rules, to cite beside a result."""
@@ -39,12 +40,14 @@ __all__ = [
     "Weights",
     "action_rewards",
     "action_space",
+    "crossing_worms",
     "dataset_scores",
     "instances",
     "load",
     "max_steps",
     "measure_objects",
     "observation_space",
+    "plot",
     "read_folder",
     "read_stacks",
     "render",

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxenv.coloring.dataset import Dataset
 from jaxenv.core.errors import InputError, check_positive
+from jaxenv.core.sources import Origin, with_origin
 
 
 def touching_cells(
@@ -29,7 +30,8 @@ def touching_cells(
 @functools.cache
 def sample_dataset() -> Dataset:
     """The default data: `touching_cells()`."""
-    return touching_cells()
+    cells = touching_cells()
+    return with_origin(cells, Origin("jaxenv:cells", "", np.arange(len(cells))))
 
 
 def _scene(random: np.random.RandomState, size: tuple[int, ...], cells: int) -> tuple:

@@ -17,7 +17,7 @@ from jaxenv.coloring.labels import Numbered, Splitting, as_instances, numbered
 from jaxenv.coloring.stacks import Channels, Stack, checked_channels, image_stack, labeled_stacks
 from jaxenv.core.errors import InputError, Remarks, check_positive, naming
 from jaxenv.core.memory import aligned_empty, check_memory
-from jaxenv.core.sources import hashes_of
+from jaxenv.core.sources import Origin, hashes_of, with_origin
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io import datafile
 from jaxenv.io.axes import Note
@@ -82,6 +82,7 @@ class Dataset:
     names: tuple[str, ...]  # type: ignore[misc]
     provenance: Json = field(default_factory=dict)
     sources: tuple[str, ...] = ()
+    origin: Origin | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         if len(self.sources) != len(self.names):
@@ -97,7 +98,7 @@ class Dataset:
             or max(each.max() for each in labels) >= self.ids.shape[1]
         ):
             raise InputError("labels, ids and images disagree")
-        for held in (images, labels):
+        for held in (images, labels, self.shapes, self.ids):
             for array in [held] if isinstance(held, np.ndarray) else held or ():
                 array.flags.writeable = False  # Params may share this memory
 
@@ -218,7 +219,8 @@ class Dataset:
             if (held := self._held(name)) is not None
         }
         names, sources = ([each[row] for row in rows] for each in (self.names, self.sources))
-        return _assemble(arrays, names, sources, self.provenance)
+        chosen = _assemble(arrays, names, sources, self.provenance)
+        return with_origin(chosen, self.origin and self.origin.subset(rows))
 
     def split(self, test_fraction: float = 0.25, seed: int = 0) -> tuple[Dataset, Dataset]:
         """Training and test sets that share no file, or with one file no frame."""
@@ -258,7 +260,8 @@ class Dataset:
 def load(path: PathLike, indices: Indices = None) -> Dataset:
     """Read a dataset file, or only the images at `indices`."""
     header = datafile.read_header(path, KIND)
-    return read_rows(header, datafile.row_indices(indices, header.rows))
+    rows = datafile.row_indices(indices, header.rows)
+    return with_origin(read_rows(header, rows), header.origin(rows))
 
 
 def read_rows(header: Header, rows: np.ndarray) -> Dataset:

@@ -20,6 +20,7 @@ from jaxenv.core.checks import Numbers, checked_integers, is_traced
 from jaxenv.core.errors import InputError
 from jaxenv.core.platform import computed_once
 from jaxenv.core.spaces import Box, MultiBinary
+from jaxenv.core.tracks import note_privileged
 from jaxenv.core.types import TimeStep, Traits, select
 
 _CANDIDATES = 64
@@ -93,6 +94,7 @@ def action_rewards(state: State, action: ArrayLike, params: Params) -> jax.Array
     A reward depends on the other pixels' bits too, so those are taken from `action`. It needs
     labels, and full resolution.
     """
+    note_privileged("action_rewards")
     if params.settings.half_resolution or state.geometry is None:
         raise InputError("action_rewards needs a dataset with labels, and no half_resolution")
     action = checked_integers("action", action, 2, params.settings.action_shape)

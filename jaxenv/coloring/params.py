@@ -39,8 +39,8 @@ class Params(EnvParams):
             `fit` reads a file straight onto the devices, in parts if it is too large for them.
         size: the crop, one number or one for each axis. By default it suits the objects. With the
             paper's presets it is 224x224 or 32x64x64. It is no larger than the largest image.
-        augment: True for the usual augmentations, or an `Augment`. By default it is on, unless a
-            preset is named. `reset(index=...)` never augments.
+        augment: True for the usual augmentations, an `Augment`, or the names of those to use.
+            By default it is on, unless a preset is named. `reset(index=...)` never augments.
         preset: what gives the defaults of the settings: the paper's "cremi" or "leaves", or "data"
             for those that suit the labeled objects' size and density. By default "data", or "cremi"
             for images without labeled objects.
@@ -49,6 +49,7 @@ class Params(EnvParams):
     """
 
     weight_names = tuple(fallbacks(Weights()))
+    interface = ("image_axes", "image_channels", "steps", "observe_colors", "observe_actions")
     data: Scenes
     settings: Settings
     objects: Objects | None
@@ -63,7 +64,7 @@ class Params(EnvParams):
         self,
         dataset: Dataset | PathLike,
         size: int | Sequence[int] | None = None,
-        augment: bool | Augment | None = None,
+        augment: bool | Augment | Sequence[str] | None = None,
         *,
         preset: str | None = None,
         indices: datafile.Indices = None,
@@ -74,6 +75,10 @@ class Params(EnvParams):
             has_objects = index.ids is not None and index.ids[spread(source.count)].any()
             preset = "data" if has_objects else "cremi"
             augment = bool(has_objects) if augment is None else augment
+        if isinstance(augment, Sequence) and augment:
+            for name in augment:
+                check_choice("augmentation", name, vars(Augment()))
+            augment = Augment(**{name: name in augment for name in vars(Augment())})
         check_choice("preset", preset, (*PRESETS, "data"))
         known = [*self.weight_names, *(f.name for f in dataclasses.fields(Settings) if f.repr)]
         for name in settings:

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxenv.coloring.env import State
 from jaxenv.coloring.params import Params
-from jaxenv.core import TimeStep
+from jaxenv.core import InputError, TimeStep
 from jaxenv.core.types import PyTree
-from jaxenv.io import figures
+from jaxenv.io import animation, figures
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -19,7 +20,17 @@ if TYPE_CHECKING:
 _OUTLINE = (255, 220, 0)
 
 
-def render(state: State, timesteps: Sequence[TimeStep], params: Params) -> Figure:
+def render(state: State, params: Params, actions: ArrayLike = ()) -> np.ndarray:
+    """uint8 (height, width, 3): the image, and the colors, which hold the actions so far."""
+    if not isinstance(params, Params):
+        raise InputError("render takes a state and params; to draw an episode, use coloring.plot")
+    image, colors = (_middle(np.asarray(each), params) for each in (state.image, state.colors))
+    played, steps = int(state.played), params.settings.last_step
+    panels = {"image": image.max(-1), "colors": painted(colors)}
+    return animation.sheet(panels, {f"bit {played} of {steps}": played / steps})
+
+
+def plot(state: State, timesteps: Sequence[TimeStep], params: Params) -> Figure:
     """Draw an episode: image, colors, truth and summed rewards, then each action and reward.
 
     Args:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Callable
 from typing import NamedTuple
@@ -48,9 +49,9 @@ def opened(dataset: Dataset | PathLike, indices: datafile.Indices) -> tuple[Sour
     if isinstance(dataset, Dataset):
         held = dataset if indices is None else dataset.subset(indices)
         index = Index(held.shapes, held.ids, held.names.__getitem__, held.subset, held.provenance)
-        if not held.is_mixed:
-            return Source.of(_stacked(held), held.fingerprint, held.hashes), index
-        return _source(index, held.fingerprint, held.hashes), index
+        hashed = held.fingerprint, held.hashes
+        source = _source(index, *hashed) if held.is_mixed else Source.of(_stacked(held), *hashed)
+        return dataclasses.replace(source, origin=held.origin), index
     if not isinstance(dataset, str | os.PathLike):
         raise InputError(
             f"Params needs a coloring.Dataset or its file, not {type(dataset).__name__}"
@@ -67,7 +68,7 @@ def opened(dataset: Dataset | PathLike, indices: datafile.Indices) -> tuple[Sour
     source = _source(
         index, lambda: header.fingerprint_of(rows), lambda: header.hashes(rows, read_rows)
     )
-    return source, index
+    return dataclasses.replace(source, origin=header.origin(rows, is_loaded=False)), index
 
 
 def source_of(scenes: Scenes) -> Source:

@@ -42,6 +42,8 @@ class EnvParams:
     """
 
     weight_names: ClassVar[tuple[str, ...]] = ()
+    interface: ClassVar[tuple[str, ...]] = ()
+    """What of `describe` gives the observations and the actions their meaning."""
     shard: Shard | None = None
 
     def __init__(self, **attributes: object) -> None:
@@ -138,6 +140,15 @@ class EnvParams:
         """The weights and settings, as a run folder stores them."""
         named = self.weights | dict(self._static())
         return {name: as_json(value) for name, value in named.items()}
+
+    def check_like(self, described: Json, trained: str) -> None:
+        """Refuse parameters in which a policy for the described ones would misread its inputs."""
+        own = self.describe() if self.interface else {}
+        for name in self.interface:
+            if described.get(name, own[name]) != own[name]:
+                raise InputError(
+                    f"{trained} cannot play here: its {name} is {described[name]}, not {own[name]}"
+                )
 
     def _checked(self, name: str, value: PyTree) -> PyTree:
         """A weight as it is stored, or an error."""

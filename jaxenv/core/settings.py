@@ -44,3 +44,9 @@ def filled(config: Config, values: Mapping[str, object]) -> Config:
 def values_of(config: object, declared_in: type[DataclassInstance]) -> Json:
     """A config's values for the fields of one of its base classes."""
     return {each.name: getattr(config, each.name) for each in dataclasses.fields(declared_in)}
+
+
+def among(values: Json, *configs: type[DataclassInstance]) -> Json:
+    """The values that are fields of some configs, with JSON's lists as tuples."""
+    names = [each.name for config in configs for each in dataclasses.fields(config)]
+    return {k: tuple(v) if isinstance(v, list) else v for k, v in values.items() if k in names}

@@ -29,13 +29,18 @@ class Shares(NamedTuple):
     weights: np.ndarray
 
 
-def deal(params: EnvParams) -> Shares:
-    """Share the examples out. Processes that were each given other data keep it to themselves."""
+def deal(params: EnvParams, copied: bool = False) -> Shares:
+    """Share the examples out, or give each device a copy of all.
+
+    Processes that were each given other data keep it to themselves.
+    """
     owners = np.array([device.process_index for device in mesh.all_devices().devices])
     mine, hashes = owners == jax.process_index(), np.array([[len(params), 0]])
     if jax.process_count() > 1:
         hashes = gathered(np.array([len(params), int(params.source.fingerprint[:7], 16)], np.int32))
-    if (hashes == hashes[0]).all():
+    if (hashes == hashes[0]).all() and copied:
+        parts = [_dealt(len(params), 1)] * len(owners)
+    elif (hashes == hashes[0]).all():
         parts = [_dealt(len(params), len(owners))]
     else:
         parts = [_dealt(count, np.sum(owners == i)) for i, (count, _) in enumerate(hashes)]
@@ -101,12 +106,15 @@ def gathered(array: np.ndarray) -> np.ndarray:
     return np.asarray(multihost_utils.process_allgather(array))
 
 
-def among_processes(work: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) -> np.ndarray:
+def among_processes(
+    work: Callable[[np.ndarray], np.ndarray], rows: np.ndarray, at_once: int = 2**31
+) -> np.ndarray:
     """`work(rows)`, float32 (rows, ...), with each process doing its part and getting the whole."""
     parts = np.array_split(rows, jax.process_count())
     mine = parts[jax.process_index()]
-    # A process with no part does one row, to learn the shape.
-    results = np.asarray(work(mine if len(mine) else parts[0][:1]), np.float32)
+    mine = mine if len(mine) else parts[0][:1]  # a process with no part must learn the shape
+    blocks = np.split(mine, range(at_once, len(mine), at_once))
+    results = np.concatenate(list(map(work, blocks)), dtype=np.float32)
     padded = gathered(np.resize(results, (len(parts[0]), *results.shape[1:])))
     return np.concatenate([each[: len(part)] for each, part in zip(padded, parts, strict=True)])
 

@@ -5,13 +5,40 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
 
-from jaxenv.core.types import PyTree, Tree
+from jaxenv.core.types import PyTree, Same, Tree
+
+
+class Origin(NamedTuple):
+    """Which examples of which file some data is, so that a run can find them again.
+
+    Attributes:
+        file: an absolute path, or the name of a dataset that comes with jaxenv.
+        fingerprint: the whole file's.
+        rows: int (examples,), positions in it.
+        is_loaded: they were read into memory first, which gives them another fingerprint.
+    """
+
+    file: str
+    fingerprint: str
+    rows: np.ndarray
+    is_loaded: bool = True
+
+    def subset(self, rows: np.ndarray) -> Self:
+        """That of a copy of some of them."""
+        return self._replace(rows=self.rows[rows], is_loaded=True)
+
+
+def with_origin(dataset: Same, origin: Origin | None) -> Same:
+    """A new dataset, told where it came from. One that `dataclasses.replace` makes forgets that."""
+    vars(dataset)["origin"] = origin
+    return dataset
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +52,8 @@ class Source:
         hashes: gives uint64 (count,), a hash of each one's content; None where that is unknown.
         in_memory: reading a run of rows copies nothing.
         resized: where examples share their arrays' room, gives `row_among` from `row` and a count.
+        groups: gives the photo that each came from, where several may share one.
+        origin: where they came from, if that is known.
     """
 
     count: int
@@ -33,6 +62,8 @@ class Source:
     hashes: Callable[[], np.ndarray] | None = None
     in_memory: bool = False
     resized: Callable[[PyTree, int], PyTree] | None = None
+    groups: Callable[[], Sequence[str]] | None = None
+    origin: Origin | None = None
 
     @classmethod
     def of(
@@ -50,6 +81,12 @@ class Source:
 
         digest = digest or functools.partial(hash_of, arrays)
         return cls(len(jax.tree.leaves(arrays)[0]), read, digest, hashes, in_memory=True)
+
+    def group_numbers(self) -> np.ndarray:
+        """int (count,): equal for examples that are not independent."""
+        return np.unique(self.groups() if self.groups else range(self.count), return_inverse=True)[
+            1
+        ]
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar, cast, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxenv.core.errors import InputError
 from jaxenv.core.spaces import Space
 
 PyTree: TypeAlias = Any
@@ -105,6 +106,7 @@ class Traits(NamedTuple):
         simulated: each step runs a neural network, and so is slow.
         truncates: an episode may be cut off before it terminates.
         budgeted: the steps draw on one budget, and overspending costs more than any step pays.
+        step_budget: the steps that a standard result may train for, on any platform.
     """
 
     linked: bool = True
@@ -113,6 +115,7 @@ class Traits(NamedTuple):
     simulated: bool = False
     truncates: bool = True
     budgeted: bool = False
+    step_budget: int | None = None
 
 
 @runtime_checkable
@@ -128,12 +131,17 @@ def traits_of(env: object, params: object) -> Traits:
     return env.traits(params) if isinstance(env, HasTraits) else Traits()
 
 
-@runtime_checkable
-class HasDefaultParams(Protocol):
-    """An environment that `jaxenv train module:Name` can get its parameters from."""
+def default_params_of(env: object) -> object:
+    """What an environment's `default_params()` gives; None if it has no such function."""
+    return getattr(env, "default_params", lambda: None)()
 
-    def default_params(self) -> object:
-        """The parameters to train and score with."""
+
+def checked_env(env: object) -> AnyEnv:
+    """An environment, or an error that names the functions that it lacks."""
+    functions = "reset", "step", "observation_space", "action_space", "max_steps"
+    if missing := [name for name in functions if not hasattr(env, name)]:
+        raise InputError(f"{env} is not an environment: it lacks {', '.join(missing)}")
+    return cast(AnyEnv, env)
 
 
 @runtime_checkable

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import jax
 import numpy as np
 from etils import epy
 
 from jaxenv.core.spaces import Discrete
-from jaxenv.core.types import Spaces, Tree
+from jaxenv.core.types import PyTree, Spaces, Tree
 from jaxenv.io.files import PathLike, atomic
 
 with epy.lazy_imports():  # stepping and training need no image library
-    from PIL import Image
+    from PIL import Image, ImageDraw
 
 _SHORTEST_SIDE = 160
 _BAR_HEIGHT = 41
 _BAR_WIDTH = 12
 MOST_FRAMES = 500
+_SIDE, _MARGIN, _LINE, _LABEL_WIDTH = 168, 8, 18, 128
+_INK, WAITING, _BAR, _OVER = (30, 30, 30), (225, 225, 225), (49, 104, 142), (200, 40, 40)
 
 
 def save_gif(frames: Iterable[np.ndarray], path: PathLike, milliseconds: int = 50) -> None:
@@ -42,6 +44,24 @@ def picture_of(observation: Tree, space: Spaces) -> np.ndarray:
     levels = np.linspace(1, 0, _BAR_HEIGHT)[:, None]
     filled = (levels >= np.minimum(unit, 0.5)) & (levels <= np.maximum(unit, 0.5))
     return np.where(filled, 40, 245).astype(np.uint8).repeat(_BAR_WIDTH, 1)
+
+
+def sheet(panels: Mapping[str, np.ndarray], bars: Mapping[str, PyTree]) -> np.ndarray:
+    """Titled panels side by side, over labeled bars. A bar beyond 0 or 1 is full and red."""
+    width, top = _MARGIN + len(panels) * (_SIDE + _MARGIN), _LINE + _SIDE + _MARGIN
+    frame = Image.new("RGB", (width, top + len(bars) * _LINE), "white")
+    draw = ImageDraw.Draw(frame)
+    for k, (title, panel) in enumerate(panels.items()):
+        left, image = _MARGIN + k * (_SIDE + _MARGIN), Image.fromarray(panel)
+        draw.text((left, 3), title, _INK)
+        frame.paste(image.resize((_SIDE, _SIDE), Image.Resampling.BOX), (left, _LINE))
+    for k, (label, share) in enumerate(bars.items()):
+        y, is_within = top + k * _LINE, 0 <= share <= 1
+        draw.text((_MARGIN, y), label, _INK)
+        for part, color in ((1, WAITING), (float(share), _BAR) if is_within else (1, _OVER)):
+            right = _LABEL_WIDTH + part * (width - _MARGIN - _LABEL_WIDTH)
+            draw.rectangle((_LABEL_WIDTH, y + 1, right, y + 10), color)
+    return np.asarray(frame)
 
 
 def _enlarged(image: Image.Image) -> Image.Image:

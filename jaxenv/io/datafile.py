@@ -23,8 +23,9 @@ import numpy as np
 
 from jaxenv.core.errors import InputError, check_fields, first_line, naming
 from jaxenv.core.memory import aligned_empty
+from jaxenv.core.sources import Origin
 from jaxenv.core.types import Json
-from jaxenv.io.files import PathLike, as_path, created, last_change, reaching
+from jaxenv.io.files import PathLike, absolute, as_path, created, last_change, reaching
 
 Indices: TypeAlias = slice | int | Sequence[int] | np.ndarray | None
 
@@ -140,6 +141,10 @@ class Header:
         return np.concatenate(
             [read(self, rows[i : i + 64]).hashes() for i in range(0, len(rows), 64)]
         )
+
+    def origin(self, rows: np.ndarray, is_loaded: bool = True) -> Origin:
+        """That of some of its rows."""
+        return Origin(str(absolute(self.path)), self.fingerprint, rows, is_loaded)
 
     def fingerprint_of(self, rows: np.ndarray) -> str:
         """A hash of some rows; of all of them, it is the file's own."""

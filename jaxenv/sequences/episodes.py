@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import hashlib
 import json
 from collections.abc import Callable, Iterator
@@ -19,10 +20,10 @@ from jaxenv.core.checks import Numbers, is_traced
 from jaxenv.core.errors import InputError, first_line, naming
 from jaxenv.core.memory import aligned_empty, host_bytes
 from jaxenv.core.params import EnvParams
-from jaxenv.core.sources import Source, hash_of, hashes_of
+from jaxenv.core.sources import Origin, Source, hash_of, hashes_of
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io import datafile
-from jaxenv.io.files import PathLike, last_change, load_npy
+from jaxenv.io.files import PathLike, absolute, last_change, load_npy
 from jaxenv.sequences import backdrops
 from jaxenv.sequences.frames import Preparation, packed
 
@@ -99,9 +100,9 @@ class Episodes(EnvParams):
             rows = indices if is_traced(indices) else datafile.row_indices(indices, len(self))
             return self.with_data(jax.tree.map(lambda leaf: jnp.take(leaf, rows, 0), self.data))
         rows, hashes = datafile.row_indices(indices, len(self)), self.source.hashes
-        return self.with_source(
-            Source.of(self.source.read(rows), None, hashes and hashes()[rows].copy)
-        )
+        source = Source.of(self.source.read(rows), None, hashes and hashes()[rows].copy)
+        origin = self.source.origin and self.source.origin.subset(rows)
+        return self.with_source(dataclasses.replace(source, origin=origin))
 
     def frames(self, episode: ArrayLike, time: ArrayLike) -> jax.Array:
         """uint8 (..., height, width) of 0 and 1, for positions that broadcast together."""
@@ -206,7 +207,9 @@ def load(
 
     with naming(folder):
         episodes._fill(states, actions, rewards, lengths, num_actions, preparation, indices)
-    return episodes
+    rows = datafile.row_indices(indices, len(actions))
+    origin = Origin(str(absolute(folder)), fingerprint(folder), rows, is_loaded=False)
+    return episodes.with_source(dataclasses.replace(episodes.source, origin=origin))
 
 
 def split(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,23 +11,28 @@ import numpy as np
 
 from jaxenv import coloring
 from jaxenv.coloring.geometry import packing
-from jaxenv.suite.episodes import Episodes, Options
+from jaxenv.suite.episodes import Options
+from jaxenv.suite.scoring import Baseline, Exam, random_actions
+from jaxenv.suite.task import Task
 
 CELLS = 8
 
 
-def episodes(params: coloring.Params, sources: Sequence[str]) -> Episodes:
+def exam(task: Task, split: str) -> Exam:
     """Every scene, whole."""
-    index = np.arange(len(params), dtype=np.int32)
-    return Episodes({"index": index}, index)
+    params = task.params(split)
+
+    def part(rows: np.ndarray) -> tuple[coloring.Params, Options, dict[str, Baseline]]:
+        index, random = rows.astype(np.int32), random_actions(coloring, params, rows, len(params))
+        return params, {"index": index}, {"random": random, **baselines(params, index)}
+
+    return Exam(np.arange(len(params))[:, None], part, at_once=256)
 
 
-def baselines(
-    train: coloring.Params, tuning: Options, test: coloring.Params, options: Options
-) -> dict[str, np.ndarray]:
+def baselines(test: coloring.Params, indices: np.ndarray) -> dict[str, np.ndarray]:
     """int (episodes, steps, *size) by name. The optimum is the best that keeps each cell whole."""
     s = test.settings
-    labels, gains = jax.device_get(_neighbors(test, options["index"]))
+    labels, gains = jax.device_get(_neighbors(test, indices))
     best = np.stack([best_colors(each)[scene] for scene, each in zip(labels, gains, strict=True)])
     best = best[:, ::2, ::2] if s.half_resolution else best
     steps = range(s.warm_start_steps, s.last_step)

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from numpy.typing import ArrayLike
 
-from jaxenv.core import threefry
-from jaxenv.core.types import AnyEnv, Json, Named, PyTree, Tree
+from jaxenv.core.types import Json, PyTree, Traits, Tree
 from jaxenv.core.wrappers import Wrapper
 from jaxenv.io import animation
 from jaxenv.io.files import PathLike
-from jaxenv.suite.episodes import AnyPolicy, actions_of
+from jaxenv.suite.episodes import Episodes, Player, step
+from jaxenv.suite.runs import AnyPolicy, entry_of
 
-Painter = Callable[[PyTree, PyTree, np.ndarray], np.ndarray]
 _MOST_FRAMES = 120
-_SHORTEST_FRAME, _USUAL_LENGTH = 80, 4000  # milliseconds
+_SHORTEST_FRAME, _USUAL_LENGTH = 50, 4000  # milliseconds
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,11 +24,12 @@ class Environment(Wrapper):
 
     Attributes:
         name: the task's.
+        budget: the steps that its agents train for by default.
         changes: the settings that `make` was given; none for the standard task.
     """
 
     name: str
-    painter: Painter
+    budget: int | None
     changes: Json = field(compare=False)
 
     def __repr__(self) -> str:
@@ -41,17 +37,17 @@ class Environment(Wrapper):
 
     @property
     def task_name(self) -> str:
-        """What a stored run calls it. With other settings it is just coding or coloring."""
-        return self.env.task_name if self.changes and isinstance(self.env, Named) else self.name
+        """What a stored run calls it."""
+        return self.name
 
     @property
     def version(self) -> str:
         """Such as "v0"."""
         return self.name.rpartition("-")[2]
 
-    def render(self, state: PyTree, params: object, actions: ArrayLike = ()) -> np.ndarray:
-        """A state as uint8 (height, width, 3). Give coding the episode's actions so far too."""
-        return self.painter(jax.device_get(state), params, np.asarray(actions))
+    def traits(self, params: object) -> Traits:
+        """Its module's, with the task's budget of steps."""
+        return super().traits(params)._replace(step_budget=self.budget)
 
     def animate(
         self,
@@ -61,29 +57,32 @@ class Environment(Wrapper):
         path: PathLike | None = None,
         *,
         memory: Tree = None,
+        jit: bool = True,
     ) -> np.ndarray:
         """One episode of a policy, as uint8 (frames, height, width, 3), and as a GIF at `path`.
 
-        The policy and its memory are as for `evaluate`. At most 120 steps are shown.
+        The policy, `memory` and `jit` are as for `evaluate`. At most 120 steps are shown.
         """
-        actions = np.asarray(actions_of(self, params, policy, memory, key[None], {})[0])
-        states = jax.device_get(_states(self.env, key, actions, params))
-        shown = [*range(0, len(actions), -(-len(actions) // _MOST_FRAMES)), len(actions)]
-        frames = [
-            self.render(jax.tree.map(lambda leaf, t=t: leaf[t], states), params, actions[:t])
-            for t in shown
-        ]
-        if path is not None:
-            animation.save_gif(frames, path, max(_USUAL_LENGTH // len(frames), _SHORTEST_FRAME))
-        return np.stack(frames)
+        agent, weights, *_, shown = entry_of(policy, params, memory, jit)
+        return animated(Episodes(self.env, params, key[None], {}), agent, weights[shown], path)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _states(env: AnyEnv, key: jax.Array, actions: jax.Array, params: object) -> PyTree:
-    """Every state of the episode that `rollout` starts with this key, without their own keys."""
-
-    def step(state: PyTree, action: jax.Array) -> tuple[PyTree, PyTree]:
-        return env.step(state, action, params)[0], state._replace(key=None)
-
-    first, _ = env.reset(threefry.split(key)[0], params)
-    return jax.lax.scan(step, first, jnp.concatenate([actions, actions[:1]]))[1]
+def animated(
+    episode: Episodes, agent: Player, weights: PyTree, path: PathLike | None
+) -> np.ndarray:
+    """`animate`. An environment that has no `render` shows its observations."""
+    (env, params, *_), totals = episode, episode.play(agent, weights)
+    actions, (state, timestep) = totals["actions"][0, : totals["length"][0]], episode.first(0)
+    frames, gap = [], -(-len(actions) // _MOST_FRAMES)
+    for t in range(len(actions) + 1):
+        if t:
+            state, timestep = step(env, state, actions[t - 1], params)
+        if t % gap and t < len(actions):
+            continue
+        if render := getattr(env, "render", None):
+            frames.append(render(state, params, actions[:t]))
+        else:
+            frames.append(animation.picture_of(timestep.observation, env.observation_space(params)))
+    if path is not None:
+        animation.save_gif(frames, path, max(_USUAL_LENGTH // len(frames), _SHORTEST_FRAME))
+    return np.stack(frames)

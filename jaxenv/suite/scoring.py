@@ -1,170 +1,165 @@
-"""One score for any policy on a named task."""
+"""The scorer of every task that is judged by its returns in fixed episodes."""
 
 from __future__ import annotations
 
-import functools
+import dataclasses
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import numpy as np
-from etils import epy
 
-from jaxenv.core import Discrete, InputError, threefry
-from jaxenv.core.checks import checked_integers
-from jaxenv.core.spaces import Space
-from jaxenv.core.types import Json, Tree
-from jaxenv.suite.environment import Environment
-from jaxenv.suite.episodes import AnyPolicy, Episodes, Totals, actions_of, replay
-from jaxenv.suite.tasks import TASKS, make
+from jaxenv.core import Discrete, sharding, threefry
+from jaxenv.core.rollouts import Policy
+from jaxenv.core.types import AnyEnv, PyTree
+from jaxenv.io.workers import aside
+from jaxenv.suite.environment import animated
+from jaxenv.suite.episodes import Entry, Episodes, Function, Options, Totals, fixed_key
+from jaxenv.suite.evaluation import Evaluation, interval, mean_rows, seed_rows
+from jaxenv.suite.task import SPLITS, Task
 
-with epy.lazy_imports():
-    from scipy import special
+EVALUATION_SEED = 2**31 - 1
+_DRAWN_TOGETHER = 2048  # episodes of random actions
+Baseline = np.ndarray | Policy | float
+"""Actions (episodes, steps, ...), a policy, or a known mean return."""
 
-_ROUNDING = 1 + 1e-5  # sizes are added up in float32
 
-
-@dataclass(frozen=True, repr=False)
-class Evaluation:
-    """What `evaluate` gives. Print it for a table.
-
-    The intervals are at 95%, over the test episodes. Those of one photo count as one sample.
+class Exam(NamedTuple):
+    """A split's fixed episodes.
 
     Attributes:
-        task: its name.
-        changes: the settings that differ from the standard task's.
-        score: 0 at the simple baseline, and 1 at the optimum. It may be negative.
-        score_interval: (low, high).
-        returns: float32 (episodes,).
-        return_interval: (low, high), for their mean.
-        table: the "return", the "score" and any other figure of the "policy" and each baseline.
+        groups: int (episodes, k), the photos or scenes that each shows.
+        part: gives, for some of the episodes, the parameters, `reset`'s options and the baselines.
+        scale: the places, among those baselines, of the ones that score 0 and 1.
+        columns: what the table shows of each episode besides its return.
+        at_once: how many episodes' data may be in memory together.
+        seed: of the episodes' keys.
     """
 
-    task: str
-    changes: Json
-    score: float
-    score_interval: tuple[float, float]
-    returns: np.ndarray
-    return_interval: tuple[float, float]
-    table: dict[str, dict[str, float]]
+    groups: np.ndarray
+    part: Callable[[np.ndarray], tuple[PyTree, Options, dict[str, Baseline]]]
+    scale: tuple[int, int] | None = (1, -1)
+    columns: Callable[[Totals], Totals] = lambda _: {}
+    at_once: int = 2**31
+    seed: int = 0
 
-    @property
-    def is_standard(self) -> bool:
-        """Whether the score can stand beside published ones."""
-        return not self.changes
 
-    @property
-    def mean_return(self) -> float:
-        """Over the test episodes."""
-        return self.table["policy"]["return"]
+@dataclass(frozen=True)
+class ByReturns:
+    """A task's scorer, from what sets its `Exam` on a split. Every process must call it."""
 
-    @property
-    def within_budget(self) -> float | None:
-        """The share of episodes that kept their budget; None for a task without one."""
-        return self.table["policy"].get("within_budget")
+    exam: Callable[[Task, str], Exam]
 
-    @property
-    def summary(self) -> str:
-        """The score and the return in one sentence, with their intervals."""
-        (a, b), (c, d) = self.score_interval, self.return_interval
-        return (
-            f"Score {self.score:.3f} ({a:.3f} to {b:.3f}), "
-            f"return {self.mean_return:.4g} ({c:.4g} to {d:.4g}), with 95% intervals."
+    def __call__(self, task: Task, entry: Entry, split: str) -> Evaluation:
+        """Each policy's mean figures, beside the baselines'."""
+        with jax.threefry_partitionable(True):
+            exam = task.cache[split] = task.cache.get(split) or self.exam(task, split)
+            values, names, columns = _played(task, exam, entry, split)
+        count, returns, notes = len(names), values[..., 0].astype(float), tuple[str, ...]()
+        rows = mean_rows(values, columns)
+        own, figures, scores = returns[:, count:].mean(1), {"episodes": len(values)}, None
+        if exam.scale:
+            low, high = (returns[:, :count][:, place] for place in exam.scale)
+            if (gap := (high - low).mean()) > 1e-6:
+                scores = (returns - low[:, None]) / gap
+                zero, one = (rows[:count][place]["return"] for place in exam.scale)
+                rows = [{"score": (row["return"] - zero) / (one - zero)} | row for row in rows]
+            else:
+                notes = (f"The baseline is as good as the {names[-1]} here, so there is no score.",)
+        table, each = dict(zip(names, rows, strict=False)), rows[count:]
+        best = {names[-1]: table.pop(names[-1])} if exam.scale else {}
+        title = f"Mean of {len(values):,} {'unseen' if split != 'train' else 'training'} episodes"
+        found = Evaluation(
+            f"{task.name}: m{title[1:]}" if task.summary else title,
+            table | seed_rows(entry.label, each) | best,
+            entry.label,
+            each,
+            figures,
+            notes,
+            own.astype(np.float32),
+            interval(own, exam.groups),
+            groups=exam.groups,
+        )
+        if scores is None or (score := found.score) is None:
+            return found
+        # The scale is from the same episodes, so its luck partly cancels the policy's.
+        paired = scores[:, count:].T - scores[:, count:].mean(0)[:, None] * ((high - low) / gap - 1)
+        return dataclasses.replace(
+            found,
+            figures=figures | {"score": score},
+            episode_scores=paired.astype(np.float32),
+            score_interval=interval(paired.mean(0), exam.groups),
         )
 
-    def __repr__(self) -> str:
-        lines = [f"{self.task}, {len(self.returns):,} test episodes", self.summary]
-        if self.changes:
-            changed = ", ".join(f"{name}={value}" for name, value in self.changes.items())
-            lines.append(f"This is not the standard task: {changed}")
-        lines.append(" " * 22 + "".join(f"{k.replace('_', ' '):>15}" for k in self.table["policy"]))
-        for label, row in self.table.items():
-            lines.append(f"{label:22}" + "".join(f"{value:15.3f}" for value in row.values()))
-        return "\n".join(lines)
+
+def keyed(
+    episodes: int, baseline: Baseline | None = None, optimum: Baseline | None = None
+) -> ByReturns:
+    """The scorer of a task whose episodes differ by their keys alone."""
+
+    def exam(task: Task, split: str) -> Exam:
+        params = task.params(split)
+        space = task.env.action_space(params)
+        given = {"baseline": baseline, "optimum": optimum}
+        rivals: dict[str, Baseline] = {"random": lambda key, _: space.sample(key)}
+        rivals |= {name: each for name, each in given.items() if each is not None}
+        return Exam(
+            np.arange(episodes)[:, None],
+            lambda _: (params, {}, rivals),
+            None if optimum is None else (-2, -1),
+            lambda totals: {"length": totals["length"]},
+            seed=EVALUATION_SEED - SPLITS[::-1].index(split),
+        )
+
+    return ByReturns(exam)
 
 
-class _Test(NamedTuple):
-    env: Environment
-    params: object
-    episodes: Episodes
-    random: Totals
-    baselines: dict[str, Totals]
+def random_actions(env: AnyEnv, params: object, rows: np.ndarray, count: int) -> np.ndarray:
+    """int (rows, steps, ...): the same for an episode, whichever others are asked for with it."""
+    space, (chunks, places) = env.action_space(params), np.divmod(rows, _DRAWN_TOGETHER)
+    shape = min(count, _DRAWN_TOGETHER), env.max_steps(params), *space.shape
+    actions = space.n if isinstance(space, Discrete) else 2
+    drawn = {k: np.random.RandomState(k).randint(actions, size=shape) for k in np.unique(chunks)}
+    return np.concatenate([each[places[chunks == k]] for k, each in drawn.items()])
 
 
-def evaluate(
-    task: str | Environment, policy: AnyPolicy, *, memory: Tree = None, **settings: object
-) -> Evaluation:
-    """Score a policy on a task's fixed test episodes. The same policy always gets the same score.
+def _played(
+    task: Task, exam: Exam, entry: Entry, split: str
+) -> tuple[np.ndarray, Sequence[str], Sequence[str]]:
+    """(episodes, baselines and then policies, columns), with the baselines' and columns' names."""
+    count, names, columns = len(exam.groups), list[str](), list[str]()
+    keys = threefry.split(fixed_key(exam.seed), count)
 
-    Args:
-        task: a name, or an environment from `make`, which brings the settings that it was given.
-        policy: `(key, observation) -> action` for one episode, which runs under `jit` and `vmap`;
-            or a run, from `fit` or `runs.load`.
-        memory: a policy's first memory, as arrays. The policy is then
-            `(key, observation, memory) -> (action, memory)`.
-        **settings: as for `make`.
-    """
-    if isinstance(task, Environment):
-        settings, task = task.changes | settings, task.name
-    trained = getattr(getattr(policy, "agent", None), "env", None)
-    if isinstance(trained, Environment) and task in TASKS and trained.name != task:
-        raise InputError(f"this run was trained on {trained.name}, so it cannot play {task}")
-    env, params, episodes, random, baselines = (
-        _test(task, settings) if settings else _standard(task)
-    )
-    keys = threefry.split(jax.random.key(0), len(episodes.groups))
-    actions = np.asarray(actions_of(env, params, policy, memory, keys, episodes.options))
-    space = env.action_space(params)
-    checked_integers("the policy's action", actions, _count(space), actions.shape)
-    own = replay(env.env, params, episodes.options, actions)
-    (_, zero), *_, (best, highest) = baselines.items()
-    gaps = highest["return"] - zero["return"].astype(float)
-    if not gaps.mean() > 0:
-        raise InputError(f"with these settings the baseline is as good as the {best}; change them")
+    def set_up(rows: np.ndarray) -> tuple[Episodes, dict[str, Totals]]:
+        if (key := (split, rows[0], len(rows))) in task.cache:
+            return task.cache[key]
+        params, options, baselines = exam.part(rows)
+        episodes = Episodes(task.env, params, keys[rows], options)
+        found = episodes, {name: _totals(episodes, each) for name, each in baselines.items()}
+        return task.cache.setdefault(key, found) if count <= exam.at_once else found
 
-    def row(totals: Totals) -> dict[str, float]:
-        found = {"score": (totals["return"] - zero["return"]).mean(dtype=float) / gaps.mean()}
-        found["return"] = totals["return"].mean(dtype=float)
-        if "budget_used" in totals:
-            found["within_budget"] = (totals["budget_used"] <= _ROUNDING).mean()
-        if "dropped" in totals:
-            found["dropped"] = totals["dropped"].mean()
-        return {name: float(value) for name, value in found.items()}
+    def block(rows: np.ndarray) -> np.ndarray:
+        (episodes, baselines), gif = set_up(rows), None
+        if entry.folder and rows[0] == 0:
+            options = {name: values[:1] for name, values in episodes.options.items()}
+            first, path = episodes._replace(keys=keys[:1], options=options), entry.folder
+            gif = aside(
+                animated, first, entry.agent, entry.weights[entry.shown], path / "episode.gif"
+            )
+        totals = [*baselines.values(), *(episodes.play(entry.agent, w) for w in entry.weights)]
+        shown = [{"return": each["return"]} | exam.columns(each) for each in totals]
+        names[:], columns[:] = baselines, shown[0]
+        if gif:
+            gif.result()
+        return np.array([list(each.values()) for each in shown]).transpose(2, 0, 1)
 
-    table = {k: row(v) for k, v in ({"policy": own, "random": random} | baselines).items()}
-    score, returns = table["policy"]["score"], own["return"]
-    surplus = (returns - zero["return"] - score * gaps) / gaps.mean()
-    intervals = (_interval(values, episodes.groups) for values in (score + surplus, returns))
-    return Evaluation(task, settings, score, next(intervals), returns, next(intervals), table)
+    return sharding.among_processes(block, np.arange(count), exam.at_once), names, columns
 
 
-@functools.cache
-def _standard(name: str) -> _Test:
-    return _test(name, {})
-
-
-def _test(name: str, settings: Json) -> _Test:
-    (env, params), train = make(name, "test", **settings), make(name, "train", **settings)[1]
-    task, space = TASKS[name], env.action_space(params)
-    tuning, episodes = (
-        task.kind.scoring.episodes(each, task.data(split).sources)
-        for each, split in ((train, "train"), (params, "test"))
-    )
-    actions = task.kind.scoring.baselines(train, tuning.options, params, episodes.options)
-    shape = len(episodes.groups), env.max_steps(params), *space.shape
-    play = functools.partial(replay, env.env, params, episodes.options)
-    random = play(np.random.RandomState(0).randint(_count(space), size=shape))
-    return _Test(env, params, episodes, random, {k: play(v) for k, v in actions.items()})
-
-
-def _count(space: Space) -> int:
-    return space.n if isinstance(space, Discrete) else 2
-
-
-def _interval(values: np.ndarray, groups: np.ndarray) -> tuple[float, float]:
-    """Student's interval for a mean, with the cluster-robust standard error."""
-    mean = values.mean(dtype=float)
-    sums = np.bincount(groups, values - mean)
-    error = np.sqrt(np.square(sums).sum() * len(sums) / (len(sums) - 1)) / len(values)
-    half = special.stdtrit(len(sums) - 1, 0.975) * error
-    return float(mean - half), float(mean + half)
+def _totals(episodes: Episodes, baseline: Baseline) -> Totals:
+    if callable(baseline):
+        return episodes.play(Function(baseline), None)
+    if np.ndim(baseline):
+        return episodes.replay(baseline)
+    return {"return": (known := np.full(len(episodes.keys), baseline)), "length": known * np.nan}

@@ -8,7 +8,6 @@ would, and lower it until the picture fits. Hindsight takes the best QPs from th
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +17,9 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from jaxenv.coding import stream
-from jaxenv.suite.episodes import Episodes, Options, constant_returns
+from jaxenv.suite.episodes import Episodes, Options
+from jaxenv.suite.scoring import Baseline, Exam, random_actions
+from jaxenv.suite.task import Task
 
 POLICY = Path(__file__).with_name("coding_policy.safetensors")
 _EPISODES = 256
@@ -46,21 +47,34 @@ class Link(NamedTuple):
     drop: float
 
 
-def episodes(params: stream.Params, sources: Sequence[str]) -> Episodes:
+def exam(task: Task, split: str) -> Exam:
+    """An episode shows many photos, and shares each with many other episodes."""
+    params, train = task.params(split), task.params("train")
+    streams = episodes(params)
+
+    def part(rows: np.ndarray) -> tuple[stream.Params, Options, dict[str, Baseline]]:
+        options = {name: values[rows] for name, values in streams.items()}
+        random = random_actions(stream, params, rows, _EPISODES)
+        return params, options, {"random": random, **baselines(train, params, options)}
+
+    groups = params.source.group_numbers()[streams["pictures"]]
+    return Exam(groups, part, columns=lambda totals: {"dropped": totals["dropped"]})
+
+
+def episodes(params: stream.Params) -> Options:
     """Streams in which every picture comes about equally often."""
     random, count = np.random.RandomState(0), _EPISODES * params.length
     pictures = random.permutation(np.arange(count, dtype=np.int32) % len(params))
     normal = random.standard_normal((_EPISODES, params.periods)).astype(np.float32)
     options = {"pictures": pictures.reshape(_EPISODES, -1)}
     options["rates"] = np.asarray(stream.rates_from(normal, params))
-    return Episodes(options, np.arange(_EPISODES))
+    return options
 
 
-def baselines(
-    train: stream.Params, tuning: Options, test: stream.Params, options: Options
-) -> dict[str, np.ndarray]:
+def baselines(train: stream.Params, test: stream.Params, options: Options) -> dict[str, np.ndarray]:
     """int (episodes, steps) by name. The constant and the rules are tuned on training pictures."""
-    constant = constant_returns(stream, train, tuning, len(train.qps)).sum(0).argmax()
+    tuning = episodes(train)
+    constant = Episodes.of(stream, train, tuning).constant_returns(len(train.qps)).sum(0).argmax()
     tried, trial_link = _by_policy(train), _link(train, tuning)
     offered, link = _by_policy(test), _link(test, options)
     prices = range(len(_RULE_PRICES))

@@ -17,6 +17,7 @@ from agents.common.muon import muon
 from agents.counterfactual import Counterfactual, Supervised, superpixels
 from agents.counterfactual.agent import offsets_of
 from agents.segmentation import segment
+from agents.tasks.tiling import Recipe
 from jaxenv import coloring
 from jaxenv.core import rollout
 
@@ -136,9 +137,9 @@ def test_later_steps_part_the_cells_that_the_first_joins(tmp_path, cli, optimize
     assert scores["agent"]["accuracy_0.5"] > 0.9 > 0.5 > scores["first step"]["accuracy_0.5"]
 
     run, dataset = runs.load(tmp_path / "run"), coloring.touching_cells(1, (32, 32), 4, seed=9)
-    task = runs.task_of(run)
-    assert task.diameter == pytest.approx(18, abs=1) and task.size == (32, 32)
-    params = task.inference_params(dataset)
+    task = Recipe.of(runs.values_of(run))
+    assert task.diameter == pytest.approx(18, abs=1) and run.config["params"]["size"] == [32, 32]
+    params = task.params(dataset)
     played = run.agent.play(run.policy, KEY, params, index=0)[0].colors
     acted = rollout(coloring, lambda _, seen: run.agent.act(run.policy, seen, params), KEY, params)
     np.testing.assert_array_equal(played, acted[0].colors)
@@ -153,7 +154,7 @@ def test_a_flag_never_switches_the_agent(given, refused, tmp_path):
 
 def test_an_episode_calls_no_host_and_lowers_for_a_tpu():
     run = runs.shipped("coloring")
-    params = runs.task_of(run).inference_params(coloring.touching_cells(1, (32, 32)))
+    params = Recipe.of(runs.values_of(run)).params(coloring.touching_cells(1, (32, 32)))
     play = jax.jit(jax.vmap(run.agent.play, (None, 0, None)))
     exported = jax.export.export(play, platforms=["tpu"])(run.policy, jax.random.split(KEY), params)
     assert "stablehlo.while" in exported.mlir_module() and "callback" not in exported.mlir_module()

@@ -17,14 +17,16 @@ from agents.cli import flags
 from agents.counterfactual import Counterfactual, Supervised
 from agents.dqn import DQN
 from agents.es import ES
+from agents.hevc.recipe import Recipe
 from agents.hierarchy import Hierarchy
 from agents.model_based import ModelBased
 from agents.pixel_a2c import PixelA2C
 from agents.ppo import PPO
 from agents.pqn import PQN
-from agents.tasks import base, default_task
-from agents.tasks.learners import built_in
-from agents.training import config, fit
+from agents.store import config
+from agents.tasks import task_for
+from agents.tasks.learners import built_in, learners
+from agents.training import fit
 from agents.world_model import WorldModel
 from jaxenv import coding, coloring, sequences
 from jaxenv.adapters.gymnax import from_gymnax
@@ -43,18 +45,18 @@ def recipe(tmp_path_factory, tiny_model):
     return build_dataset(toys.write_photos(tmp_path_factory.mktemp("photos"), 2), model=tiny_model)
 
 
-def check_same(task, arguments, learners, params):
+def check_same(task, arguments, offered, params):
     """The first learner is the command's default, and the task has no others."""
-    for learner in learners:
-        chosen = () if learner is learners[0] else ("--agent", learner.agent_name)
+    for learner in offered:
+        chosen = () if learner is offered[0] else ("--agent", learner.agent_name)
         parsed = flags.parse([task, *arguments, *chosen])
-        own = parsed.task.training_params()
+        own = parsed.task.params()
         ours, theirs = (
             config.describe(each.resolved(data), data, None, range(1), {})
             for each, data in ((learner, params), (parsed.learner, own))
         )
         assert ours == theirs and not unresolved(learner.resolved(params))
-    assert set(parsed.task.learners()) == {learner.agent_name for learner in learners}
+    assert set(learners(parsed.task)) == {learner.agent_name for learner in offered}
 
 
 @pytest.mark.parametrize("kind", ["paper", "recipe", "budget", "paper's budget"])
@@ -87,8 +89,8 @@ def test_on_a_recording(tmp_path, monkeypatch):
 
 def test_inside_a_world_model(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "formats/v1", tmp_path / "v1"))
-    task = default_task("model:runs/world_model")
-    env, params = task.learners()["ppo"].env, task.training_params()
+    task = task_for("model:runs/world_model", {})
+    env, params = task.env, task.params()
     learners = [kind(env) for kind in (PPO, PQN, DQN, Hierarchy)]
     check_same("model:runs/world_model", (), learners, params)
 
@@ -116,7 +118,7 @@ def test_on_gymnasium(name, kinds):
 
 def test_a_default_build_and_its_params_are_the_shipped_policys_recipe(recipe):
     shipped, params = runs.shipped(), coding.Params(recipe)
-    task, described = runs.task_of(shipped), params.describe()
+    task, described = Recipe.of(runs.values_of(shipped)), params.describe()
     assert (recipe.block, recipe.qps, recipe.grid, len(recipe)) == (32, task.qps, (2, 2), 8)
     for name in ("distortion", "cues_only", "num_cues", "weight_range"):
         assert described[name] == shipped.config["params"][name]
@@ -204,7 +206,7 @@ def test_a_new_built_in_agent_is_one_file(tmp_path, monkeypatch, cli):
         "    agent_name, families = 'greedy', ('coding',)\n"
     )
     monkeypatch.setattr(agents, "__path__", [*agents.__path__, str(tmp_path)])
-    monkeypatch.setattr(base, "built_in", built_in.__wrapped__)
+    monkeypatch.setitem(learners.__globals__, "built_in", built_in.__wrapped__)
     small = ("--features-only", "--total-steps", 54, "--num-envs", 2, "-o", tmp_path / "run")
     cli("train", "coding", "--agent", "greedy", *small)
     assert type(runs.load(tmp_path / "run").agent).__name__ == "Greedy"

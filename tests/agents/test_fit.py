@@ -17,17 +17,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agents import hevc, reports, runs
+from agents.cli import flags
 from agents.dqn import DQN
 from agents.hierarchy import Hierarchy
 from agents.pqn import PQN
-from agents.tasks import default_agent, default_task
+from agents.store.config import Member
+from agents.tasks import default_agent
 from agents.training import fit
 from agents.training.device_engine import DeviceEngine
 from agents.training.feed import Feed
-from agents.training.sweeps import members_of
 from jaxenv import coding
 from jaxenv.core import InputError, add_reward
 from jaxenv.core.errors import naming
+from jaxenv.suite.task import SPLITS
 
 pytestmark = pytest.mark.filterwarnings("ignore:total_steps")
 TRAIN, TEST = toys.coding_dataset(16).split()
@@ -188,19 +190,19 @@ def test_the_command_validates_on_data_that_neither_trains_nor_tests(tmp_path):
     coding.Dataset.from_arrays(**toys.coding_arrays(60, (1, 1)), sources=sources).save(
         tmp_path / "d"
     )
-    task = dataclasses.replace(default_task("coding"), data=str(tmp_path / "d"))
-    train, validation, test = ({row // 2 for row in rows} for rows in task._split)
+    task = flags.parse(["coding", "--data", str(tmp_path / "d")]).task
+    train, validation, test = ({*task.params(split).source.groups()} for split in SPLITS)
     assert (len(train), len(validation), len(test), len(train | validation | test)) == (
         20,
         2,
         8,
         30,
     )
-    assert (len(task.training_params()), len(task.validation_params())) == (40, 4)
+    assert (len(task.params()), len(task.params("validation"))) == (40, 4)
 
 
 def test_members_start_in_turn_as_two_batches_of_orthogonal_weights_can_deadlock():
-    engine = DeviceEngine(AGENT.resolved(PARAMS), PARAMS, members_of(range(3), {}))
+    engine = DeviceEngine(AGENT.resolved(PARAMS), PARAMS, [Member(k, {}) for k in range(3)])
     text = engine._traced["init"].lower().as_text()
     assert set(re.findall(r'geqrf.*num_batch_dims = "(\d)"', text)) == {"0"}
 

@@ -74,7 +74,7 @@ def test_values_bootstrap_through_a_time_limit_from_the_final_observation(
     value = (
         agent.value(policy, seen, None)
         if kind is PPO
-        else agent.q_network(None).apply(policy, seen)
+        else agent.network_for(None).apply(policy, seen)
     )
     np.testing.assert_allclose(value.max(), 2 if truncates else 1, atol=0.1)
 
@@ -183,11 +183,11 @@ def test_an_update_lowers_for_tpu(learner, make, monkeypatch):
 
 def test_in_bfloat16_the_values_of_neighboring_qps_stay_apart():
     params, agent = tiles(), PQN(coding, precision="bfloat16", dueling=True)
-    policy = agent.q_network(params).init(KEY)
+    policy = agent.network_for(params).init(KEY)
     policy["params"]["Dense_4"]["bias"] += (
         100  # the state's value, beside which actions differ little
     )
-    values = agent.q_network(params).apply(policy, coding.reset(KEY, params)[1].observation)
+    values = agent.network_for(params).apply(policy, coding.reset(KEY, params)[1].observation)
     assert values.min() > 99 and len(np.unique(values)) > 25
 
 

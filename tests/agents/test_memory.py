@@ -12,7 +12,7 @@ from flax import nnx
 
 from agents import runs
 from agents.dqn import DQN
-from agents.networks.policies import Network
+from agents.networks.policies import Layers, Network
 from agents.ppo import PPO
 from agents.pqn import PQN
 from agents.training import Agent, fit
@@ -97,13 +97,13 @@ def test_only_a_memory_recalls_the_sign(kind, options, share, tmp_path):
 
 def test_a_replay_gives_what_was_played_across_the_ends_of_episodes():
     network = Network(
-        Box(-1, 1, (2,)), 3, (4,), "small", np.float32, None, output_scale=1, gru=True
+        Box(-1, 1, (2,)), 3, (4,), "small", np.float32, None, Layers, output_scale=1, gru=True
     )
     weights, seen = network.init(KEY), jax.random.normal(KEY, (5, 2, 2), jnp.float32)
     blank = memory = jax.tree.map(lambda x: jnp.stack([x, x]), network.first_memory())
     played = []
     for step, batch in enumerate(seen):
-        *results, memory = network.play(weights, batch, 1, memory)
+        *results, memory = network.play(weights, batch, memory)
         memory = (
             jax.tree.map(lambda a, b: a.at[0].set(b[0]), memory, blank) if step == 2 else memory
         )
@@ -111,7 +111,7 @@ def test_a_replay_gives_what_was_played_across_the_ends_of_episodes():
     outputs, memos = jax.tree.map(lambda *each: jnp.concatenate(each), *played)
 
     def replayed(seen):
-        return network.replay(weights, seen.reshape(10, 2), 1, memos, KEY, 5)
+        return network.replay(weights, seen.reshape(10, 2), memos, KEY, 5)
 
     np.testing.assert_allclose(replayed(seen), outputs, atol=1e-6)
     reaches = jax.grad(lambda seen: replayed(seen)[-2:].sum())(seen).any(-1)

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import chex
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
 
+from agents.coding_layers import CodingLayers
 from agents.networks import conv
 from agents.networks.blocks import depth_to_space, space_to_depth
 from agents.networks.dense import Dense
@@ -71,7 +73,10 @@ def test_forward_mode_and_second_derivatives_are_flaxs(ours, flaxs):
 def test_one_band_gives_the_played_outputs_and_an_unbiased_gradient():
     """An episode's place in the batch picks its band, and any block is as likely at each place."""
     space = coding.Observation(Box(0, 255, (64, 64, 2), np.uint8), Box(-1, 1, (15,)))
-    network, random = Network(space, 3, (8,), "small", np.float32, None), np.random.RandomState(0)
+    network, random = (
+        Network(space, 3, (8,), "small", np.float32, None, CodingLayers),
+        np.random.RandomState(0),
+    )
     blocks = random.randint(256, size=(4, 64, 64, 2)) * np.linspace(0, 1, 64)[:, None, None]
     samples = np.uint8(blocks), np.float32(random.randn(4, 15)), np.float32(random.randn(4, 3))
     weights = jax.jit(network.init)(jax.random.key(0))
@@ -79,10 +84,11 @@ def test_one_band_gives_the_played_outputs_and_an_unbiased_gradient():
     @functools.partial(jax.jit, static_argnums=1)
     def gradient(shift, bands):
         *seen, targets = (jax.numpy.roll(each, shift, 0) for each in samples)
-        played, memo, _ = network.play(weights, batch := coding.Observation(*seen), bands)
+        banded = dataclasses.replace(network, bands=bands)
+        played, memo, _ = banded.play(weights, batch := coding.Observation(*seen))
 
         def loss(w):
-            outputs = network.replay(w, batch, bands, memo, None)
+            outputs = banded.replay(w, batch, memo, None)
             return jax.numpy.square(outputs - targets).sum(), outputs - played
 
         gradients, change = jax.grad(loss, has_aux=True)(weights)

@@ -19,7 +19,8 @@ from agents.networks.own import OwnNetwork
 from agents.pixel_a2c import PixelA2C
 from agents.ppo import PPO
 from agents.pqn import PQN
-from agents.training import TrainingError, config, fit
+from agents.store import config
+from agents.training import TrainingError, fit
 from jaxenv import coding, coloring
 from jaxenv.core import Box, Discrete, InputError, TimeStep
 

@@ -183,6 +183,8 @@ def test_fine_tuning_shows_larger_nuclei_at_the_policys_size_and_picks_by_accura
     flags = ("--init-from", "shipped", "--total-steps", 20, "--learning-rate", 1e-4)
     printed = cli("train", "coloring", "--data", tmp_path / "data", *flags, "-o", tmp_path / "run")
     run = runs.load(tmp_path / "run")
-    assert "rescaled by 0.32" in printed and runs.task_of(run).diameter == pytest.approx(60, abs=1)
+    assert "rescaled by 0.32" in printed and runs.values_of(run)["diameter"] == pytest.approx(
+        60, abs=1
+    )
     assert run.scores == [1] and run.metrics[-1]["validation"] == 1
     assert coloring.dataset_scores(truths[:1], [segment(nuclei(truths[0]), run)])["f1_0.8"] == 1

@@ -20,8 +20,8 @@ from agents.dqn import DQN
 from agents.pixel_a2c import PixelA2C
 from agents.ppo import PPO
 from agents.pqn import PQN
+from agents.store.config import Member
 from agents.training.device_engine import DeviceEngine
-from agents.training.sweeps import Member
 from agents.world_model import WorldModel
 from jaxenv import coding, coloring, sequences
 from jaxenv.core import AutoReset, mesh, sharding

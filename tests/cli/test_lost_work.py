@@ -16,6 +16,7 @@ from agents import runs
 from agents.pqn import PQN
 from agents.segmentation import segment
 from agents.segmentation.segmenter import Segmenter
+from agents.tasks import task_for
 from agents.training import fit
 from jaxenv import coding, coloring, sequences
 from jaxenv.coding.build import merge_files
@@ -107,7 +108,7 @@ def test_resuming_a_finished_run_overwrites_nothing(finished, tmp_path, cli, ref
     before = {
         k: v
         for k, v in contents(run).items()
-        if "summary" not in gone or k.suffix not in (".png", ".gif")
+        if "summary" not in gone or k.suffix not in (".png", ".gif", ".npy")
     }
     cli("train", "coding", "-o", run, "--resume")
     if "checkpoints" in gone:
@@ -134,7 +135,7 @@ def test_fit_replaces_nothing_of_the_users(tmp_path, name):
 
 def test_test_data_that_overlaps_is_found_under_other_names(finished, tmp_path, cli):
     fresh, old = toys.coding_arrays(5, seed=1), toys.coding_arrays(17)
-    trained = runs.task_of(runs.load(finished)).training_params().source.hashes()
+    trained = runs.task_of(runs.load(finished)).params().source.hashes()
     rows = np.flatnonzero(np.isin(toys.coding_dataset(17).hashes(), trained))[:2]
     coding.Dataset.from_arrays(**fresh).save(tmp_path / "fresh")
     assert "5 unseen pictures" in cli("evaluate", finished, "--test-data", tmp_path / "fresh")
@@ -154,14 +155,15 @@ def test_a_folder_of_fit_knows_what_it_saw(tmp_path):
 
 @pytest.mark.parametrize("stored", [True, False])
 def test_a_world_models_split_outlives_jaxs_random_stream(tmp_path, stored):
-    task = runs.task_of(runs.load(V1 / "runs/world_model"))
-    task = task.like({"data": str(toys.write_recording(tmp_path / "games", count=40))})
+    values = runs.values_of(runs.load(V1 / "runs/world_model")) | {"data_fingerprint": None}
+    values["data"] = str(toys.write_recording(tmp_path / "games", count=40))
     expected = np.asarray(jax.random.permutation(jax.random.key(0), 40)).tolist()
     if stored:
-        assert task.describe()["task"]["order"] == expected
-        task = task.like({"order": (expected := expected[::-1])})
+        values["order"] = expected = expected[::-1]
     with jax.threefry_partitionable(False), jax.default_prng_impl("rbg"):
-        assert np.concatenate(task._held_out(np.arange(40))).tolist() == expected
+        task = task_for("world-model", values)
+        assert task.origin()["order"] == expected
+        assert task.params("test").source.origin.rows.tolist() == expected[32:]
 
 
 def test_episodes_refuse_positions_that_they_lack():

@@ -11,9 +11,9 @@ from PIL import Image
 
 from agents import runs
 from agents.cli import _COMMANDS, flags
-from agents.tasks.control import EVALUATION_SEED
 from jaxenv import coding, coloring
 from jaxenv.coding.build import build_dataset
+from jaxenv.suite.scoring import EVALUATION_SEED
 
 TINY = ("--total-steps", 96, "--num-envs", 4, "--rollout-steps", 6, "--minibatches", 2)
 
@@ -66,7 +66,9 @@ def test_a_toml_file_stands_for_flags_and_seeds_train_together(tmp_path, cli, re
     assert "pass --resume" in refused(*command, "-o", run)
     assert "clip was 0.2 and is now 0.3" in refused(*command, "-o", run, "--resume", "--clip", 0.3)
     toys.coding_dataset(8, seed=1).save(data)
-    assert "data_fingerprint was" in refused("train", "coding", "-o", run, "--resume")
+    assert "is not the data that this run was trained on" in refused(
+        "train", "coding", "-o", run, "--resume"
+    )
     config.write_text("lerning_rate = 1")
     assert "did you mean 'learning_rate'" in refused(*command)
 
@@ -128,8 +130,8 @@ def test_coloring_from_training_to_label_files(tmp_path, cli):
     assert Image.open(tmp_path / "slide_overlay.png").size == (70, 45)
     cell, stored = coloring.touching_cells(1, (32, 32), 3, seed=5).images[0], runs.load(run)
     tifffile.imwrite(tmp_path / "cell.tif", cell[..., 0])
-    cli(*segment, tmp_path / "cell.tif", "--diameter", stored.config["task"]["diameter"])
-    seen = coloring.Dataset.from_arrays([cell], intensity=stored.config["task"]["intensity"])
+    cli(*segment, tmp_path / "cell.tif", "--diameter", runs.values_of(stored)["diameter"])
+    seen = coloring.Dataset.from_arrays([cell], intensity=runs.values_of(stored)["intensity"])
     params = coloring.Params(seen, steps=2)
     colors = stored.agent.play(stored.policy, jax.random.key(0), params, index=0)[0].colors
     written = tifffile.imread(tmp_path / "cell_labels.tif")
@@ -150,7 +152,7 @@ def test_a_world_model_then_an_agent_inside_it_then_a_recording_by_that_agent(tm
     scores = json.loads((agent / "summary.json").read_text())["scores"]["agent"]
     stored, keys = runs.load(agent), jax.random.split(jax.random.key(EVALUATION_SEED), 2)
     play = jax.vmap(stored.agent.play, (None, 0, None))
-    rewards = jax.jit(play)(stored.policy, keys, runs.task_of(stored).training_params())[1].reward
+    rewards = jax.jit(play)(stored.policy, keys, runs.task_of(stored).params())[1].reward
     assert scores["return inside the model"] == pytest.approx(
         float(rewards.sum(1).mean()), rel=1e-3
     )
@@ -194,7 +196,7 @@ def test_a_mistyped_command_is_named_beside_the_real_ones(cli):
 
 
 def test_the_shipped_policy_is_fine_tuned_with_its_own_settings(tmp_path, cli, refused, tiny_model):
-    photos, qps = toys.write_photos(tmp_path / "photos", 4), runs.task_of(runs.shipped()).qps
+    photos, qps = toys.write_photos(tmp_path / "photos", 4), runs.values_of(runs.shipped())["qps"]
     build_dataset(photos, model=tiny_model, size=(64, 64), block=32, qps=qps).save(
         tmp_path / "fine"
     )
@@ -214,8 +216,8 @@ def test_the_shipped_policy_is_fine_tuned_with_its_own_settings(tmp_path, cli, r
     cli("train", "coding", "--init-from", "shipped", *still, "-o", tmp_path / "run")
     run, shipped = runs.load(tmp_path / "run"), runs.shipped()
     chex.assert_trees_all_close(run.policy, shipped.policy, atol=1e-6)
-    task = runs.task_of(run)
-    assert (task.weight_range, task.grid) == (runs.task_of(shipped).weight_range, (2, 2))
+    ours, theirs = map(runs.values_of, (run, shipped))
+    assert (ours["weight_range"], ours["grid"]) == (theirs["weight_range"], [2, 2])
 
 
 def test_a_sweep_is_scored_and_reported_with_other_seeds_pooled(tmp_path, monkeypatch, cli, data):
@@ -247,7 +249,7 @@ def test_help_shows_the_defaults_that_the_run_would_use(cli, task):
         flags.parse([task]),
         " ".join(re.sub("[│]", "", cli("train", task, "-h")).split()),
     )
-    used = parsed.learner.resolved(parsed.task.training_params(), 1)
+    used = parsed.learner.resolved(parsed.task.params(), 1)
     for name in ("total_steps", "num_envs"):
         found = re.search(rf"--{name.replace('_', '-')} INT .*?default: (\d+)", shown)
         assert int(found[1]) == getattr(used, name)

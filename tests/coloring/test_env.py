@@ -150,7 +150,7 @@ def test_a_warm_start_gives_each_instance_one_color_and_the_parts_add_up():
     np.testing.assert_allclose(
         timestep.info["split"] + timestep.info["merge"], timestep.reward, 1e-5
     )
-    titles = [axis.get_title() for axis in coloring.render(state, [timestep], params).axes]
+    titles = [axis.get_title() for axis in coloring.plot(state, [timestep], params).axes]
     assert "action 3" in titles and any(title.startswith("summed split") for title in titles)
 
 

@@ -54,7 +54,7 @@ def test_a_run_scores_as_it_did_and_its_checkpoint_opens(name, tmp_path, monkeyp
     assert {k: found[k] for k in scores[learned]} == pytest.approx(scores[learned], rel=0.02)
     rows = run.metrics
     shutil.rmtree(run.folder / "policy")  # so that it has to come from the checkpoint
-    resumed = fit(run.agent, runs.task_of(run).training_params(), folder=run.folder)
+    resumed = runs.resume(run)
     assert resumed.metrics == rows
     toys.same_trees(resumed.policy, run.policy)
 

@@ -23,7 +23,7 @@ from agents.hevc import Encoder
 from agents.training import fit
 from jaxenv import coding, coloring
 from jaxenv.suite import coloring_baselines, stream_baselines
-from jaxenv.suite.episodes import replay
+from jaxenv.suite.episodes import Episodes
 from jaxenv.suite.stream_baselines import Choices, Link
 
 pytestmark = pytest.mark.filterwarnings("ignore:total_steps")
@@ -66,13 +66,13 @@ def test_the_rules_fixed_policy_is_a_default_agents():
 def test_no_other_coloring_of_whole_cells_earns_more():
     dataset, options = coloring.touching_cells(1, (24, 24), 8), {"index": np.zeros(200, np.int32)}
     params = coloring.Params(dataset, preset="cremi", ring_radii=3, ring_stride=1, score_all=True)
-    best = coloring_baselines.baselines(params, {}, params, {"index": options["index"][:1]})
+    best = coloring_baselines.baselines(params, options["index"][:1])
     labels, random = dataset.example(0)[1], np.random.RandomState(0)
     actions = best["optimum"].repeat(200, 0)
     for episode in actions[1:]:  # one or two cells take other bits
         for cell in random.randint(1, 9, random.randint(1, 3)):
             episode[1:, labels == cell] = random.randint(2, size=(5, 1))
-    returns = replay(coloring, params, options, actions)["return"]
+    returns = Episodes.of(coloring, params, options).replay(actions)["return"]
     assert returns[0] >= returns.max() - 1e-5 and returns[0] > np.median(returns) + 0.01
 
 
@@ -87,9 +87,9 @@ def test_evolution_strategies_learn_to_keep_a_budget(optimized, tmp_path):
     run = fit(ES(env, total_steps=6_000_000, num_envs=512), params, folder=tmp_path)
     found = jaxenv.evaluate("CodingBudget-v0", run)
     assert found.score > 0.6 and found.within_budget > 0.9
-    with pytest.raises(ValueError, match="trained on CodingBudget-v0"):
+    with pytest.raises(ValueError, match="cannot play this task"):
         jaxenv.evaluate("Coding-v0", run)
-    assert runs.evaluate(tmp_path).figures == {"score": found.score}
+    assert runs.evaluate(tmp_path).score == found.score
 
 
 def test_the_first_command_trains_the_standard_task_for_encode(cli, tmp_path, tiny_model, refused):
@@ -117,6 +117,9 @@ def test_the_first_command_trains_the_standard_task_for_encode(cli, tmp_path, ti
     [
         ((), "Coding-v0", "7x7"),
         (("--agent", "pqn", "--sweep", "learning_rate=0.1,0.2"), "Coding-v0", "7x7"),
+        (("--test-fraction", "0.25", "--preset", "default"), "Coding-v0", "7x7"),
+        (("--cues-only", "--weight-range", "0.005", "1.5"), "Coding-v0", "7x7"),
+        (("--test-fraction", "0.3"), "coding", "7x7"),
         (("--budget-range", "0.2", "1"), "coding", "7x7"),
         (("--sweep", "distortion_weight=0.1,0.2"), "coding", "7x7"),
         (("--features-only",), "coding", "9x9"),
@@ -126,13 +129,13 @@ def test_the_first_command_trains_the_standard_task_for_encode(cli, tmp_path, ti
 )
 def test_coding_takes_the_sample_only_for_a_setting_that_needs_it(given, name, pictures):
     task = flags.parse(["coding", *given]).task
-    assert task.name == name and pictures in repr(task.training_params())
+    assert task.name == name and pictures in repr(task.params())
 
 
 def test_every_task_is_listed_and_has_a_default_agent(cli, refused):
     assert [line.split()[0] for line in cli("list").splitlines()] == [*jaxenv.registered()]
     agents = [flags.parse([name]).learner.agent_name for name in jaxenv.registered()]
-    assert agents == ["all-actions", "es", "es", "all-actions", "counterfactual", "counterfactual"]
+    assert agents == ["all-actions", "ppo", "ppo", "all-actions", *["counterfactual"] * 3]
     assert "did you mean 'CodingStream-v0'" in refused("train", "CodingStream")
 
 
@@ -140,7 +143,7 @@ def test_every_task_is_listed_and_has_a_default_agent(cli, refused):
     ("name", "words"), [("CodingStream-v0", "hindsight"), ("Coloring-v0", "segment")]
 )
 def test_the_other_kinds_train_by_name(name, words, cli, tmp_path):
-    small = ("--widths", 8) if name == "Coloring-v0" else ("--num-envs", 2)
+    small = ("--widths", 8) if name == "Coloring-v0" else ("--num-envs", 8)
     assert words in cli("train", name, "--total-steps", 1, *small, "-o", tmp_path)
     assert words != "hindsight" or "price from the buffer" in cli("evaluate", tmp_path)
 
@@ -161,9 +164,11 @@ def test_our_configs_are_flags_of_the_command_and_the_script_reports_a_row(tmp_p
             learner = flags.parse([path.parent.name, "--config", str(path)]).learner
             assert learner.agent_name == config["agent"]
     (tmp_path / "Coding-v0").mkdir()
-    (tmp_path / "Coding-v0/short.toml").write_text("total_steps = 69_120\nhidden = [4]")
+    (tmp_path / "Coding-v0/short.toml").write_text("total_steps = 60_000\nhidden = [4]")
     monkeypatch.setattr(baselines, "CONFIGS", tmp_path)
     baselines.main(seeds=2, output=tmp_path)
-    one, other = json.loads((tmp_path / "baselines/Coding-v0/short.json").read_text())
-    assert one[-1]["steps"] == 69_120 and one[0]["score"] < one[-1]["score"] != other[-1]["score"]
+    kept = sorted(tmp_path.glob("baselines/test/Coding-v0/short/*"))
+    one, other = (json.loads(path.read_text()) for path in kept)
+    assert one[-1]["track"] == other[-1]["track"] == "privileged"
+    assert one[-1]["steps"] == 60_000 and one[0]["score"] < one[-1]["score"] != other[-1]["score"]
     assert "| short |" in (tmp_path / "baselines.md").read_text(encoding="utf-8")

@@ -60,7 +60,7 @@ def test_the_packaged_tables_are_small_hold_no_pixels_and_share_no_photo(tmp_pat
     assert not train.pixels.size and "no pixels" in repr(train) and train.bpp.dtype == np.float32
     test.subset([3, 1]).save(tmp_path / "two")
     np.testing.assert_array_equal(coding.load(tmp_path / "two").cues, test.cues[[3, 1]])
-    assert coding.render(test, 0, np.zeros(49, int)).axes
+    assert coding.plot(test, 0, np.zeros(49, int)).axes
     with pytest.raises(InputError, match="no pixels"):
         coding.Params(test, preset="paper")
 
@@ -85,7 +85,7 @@ def test_changed_settings_are_said_and_come_with_the_environment():
     assert not found.is_standard and "not the standard task: budget_range=(0.3, 0.3)" in str(found)
     sizes = coding.cid22_dataset("test").bpp[:, 7].mean(1)
     assert found.within_budget == pytest.approx((sizes <= 0.3).mean())
-    assert params.budget_range[0] == np.float32(0.3) and env.task_name == "coding"
+    assert params.budget_range[0] == np.float32(0.3) and env.changes
 
 
 def test_views_of_one_photo_count_as_one_sample():
@@ -124,12 +124,6 @@ def test_a_policy_may_draw_remember_or_change_between_calls():
         (lambda: jaxenv.evaluate("Coding-v0", "runs/first"), r"agents\.runs\.load"),
         (lambda: jaxenv.evaluate("Coding-v0", 3), "a policy is a function"),
         (lambda: jaxenv.evaluate("Coding-v0", lambda *_: jnp.int32(12)), "must be one of 0..11"),
-        (
-            lambda: jaxenv.evaluate(
-                "Coding-v0", lambda *_: 3, distortion_weight=0, budget_range=(9, 9)
-            ),
-            "as good as",
-        ),
     ],
 )
 def test_bad_input_is_named(call, words):

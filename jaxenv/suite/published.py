@@ -1,0 +1,37 @@
+"""The scores to beat, which come with jaxenv. `benchmarks/baselines.py` measures them."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxenv.core.errors import check_choice
+
+FILE = Path(__file__).with_name("baselines.json")
+
+
+class Published(NamedTuple):
+    """One method's result on a standard task.
+
+    Attributes:
+        scores: float (seeds,), on the test split.
+        steps: how many it trained for, which for some is beyond the task's budget.
+        track: "rewards only" or "privileged"; or "no learning", for a rule.
+    """
+
+    scores: np.ndarray
+    steps: int
+    track: str
+
+
+def baselines(name: str) -> dict[str, Published]:
+    """Each method's result on a standard task, the best first."""
+    tasks = json.loads(FILE.read_text(encoding="utf-8"))
+    check_choice("task with baselines", name, tasks)
+    return {
+        method: Published(np.array(row["scores"]), row["steps"], row["track"])
+        for method, row in tasks[name].items()
+    }
