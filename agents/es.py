@@ -28,7 +28,7 @@ from jaxenv.core.types import Json, PyTree, Tree, Weights, traits_of
 
 __all__ = ["ES"]
 
-_STEPS_AN_UPDATE = 100_000
+_STEPS_AN_UPDATE, _UPDATES_IN_A_BUDGET = 100_000, 1000
 _FEWEST_EPISODES, _MOST_EPISODES = 32, 2048
 
 
@@ -69,6 +69,11 @@ class ES(Agent[object, TrainState], GradientSettings):
     def defaults(self, params: object) -> Json:
         """An update plays about so many steps. Each weight adds noise, so the network is small."""
         traits = traits_of(self.env, params)
+        if traits.step_budget:
+            pairs = traits.step_budget / _UPDATES_IN_A_BUDGET / self.env.max_steps(params) / 2
+            few = {"sigma": 0.05, "learning_rate": 0.02} if pairs < 8 else {}
+            usual = {"hidden": (8,), "sigma": 0.03, "learning_rate": 0.01}
+            return usual | few | {"num_envs": 2 * max(2 ** round(math.log2(pairs)), 2)}
         if traits.pixels or traits.simulated:  # far too slow for more
             return {"num_envs": _FEWEST_EPISODES, "total_steps": 500_000}
         episodes = 2 ** round(math.log2(_STEPS_AN_UPDATE / self.env.max_steps(params)))

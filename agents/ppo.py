@@ -90,8 +90,9 @@ class PPO(RolloutAgent):
         if isinstance(self.env.action_space(params), Box):
             best |= {"epochs": 10, "rollout_steps": 64, "discount": 0.95}
             best |= {"reward_scale": 0.1, "entropy_weight": 0.0}
-        if traits_of(self.env, params).budgeted:
+        if (traits := traits_of(self.env, params)).budgeted:
             best |= {"reward_scale": 0.05, "gae_lambda": 0.9, "entropy_weight": 0.003}
+            best |= {"epochs": 2} if traits.step_budget else {}  # steps are scarce there
         return best
 
     def init(self, key: jax.Array, params: object) -> TrainState:

@@ -20,7 +20,7 @@ from jaxenv.core.types import Json, PyTree
 from jaxenv.suite.episodes import Entry
 from jaxenv.suite.runs import AnyPolicy
 
-POINTS = 10
+POINTS = 5
 
 
 class Point(NamedTuple):

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 from scipy import ndimage
-from skimage import filters, morphology, segmentation
+from skimage import filters, segmentation
 
-_SMOOTHING, _DEPTH = 1.0, 0.05
+from jaxenv.coloring.metrics import without_small
+
+_SMOOTHING, _SMALLEST_MARKER = 0.7, 10
 _GROUND = 0.25  # darker than any cell or worm
 
 
@@ -36,11 +38,14 @@ class Watershed:
 
 
 def _basins(image: np.ndarray, inside: np.ndarray) -> np.ndarray:
-    """Cells are flooded from their flat parts, and shapes on a ground from their thick ones."""
-    depth = filters.sobel(image) if inside.all() else -ndimage.distance_transform_edt(inside) / 20
-    depth = ndimage.gaussian_filter(depth, _SMOOTHING)
-    markers = ndimage.label(morphology.h_minima(depth, _DEPTH / (1 + 4 * inside.all())) & inside)[0]
-    return segmentation.watershed(depth, markers, mask=inside)
+    """Cells are flooded from their flat parts, and shapes on a ground from their bright ones."""
+    height = (
+        ndimage.gaussian_filter(filters.sobel(np.log(image)), _SMOOTHING)
+        if inside.all()
+        else -image
+    )
+    markers = ndimage.label(inside & (height < filters.threshold_otsu(height[inside])))[0]
+    return segmentation.watershed(-image, without_small(markers, _SMALLEST_MARKER), mask=inside)
 
 
 def _parted(labels: np.ndarray) -> np.ndarray:

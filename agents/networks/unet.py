@@ -58,12 +58,14 @@ class ImageNetwork(nn.Module):
         attention: use attention gates.
         outputs: how many for each pixel.
         dtype: what the U-Net computes in.
+        output_scale: the size of the last layer's first weights, over the usual one.
     """
 
     widths: tuple[int, ...]
     attention: bool
     outputs: int
     dtype: DTypeLike
+    output_scale: float = 1
 
     @nn.compact
     def __call__(self, image: jax.Array) -> jax.Array:
@@ -71,9 +73,9 @@ class ImageNetwork(nn.Module):
         space = image.shape[1:-1]
         hidden = Conv(self.widths[0])(space_to_depth(4 * image.astype(self.dtype) - 2))
         hidden = nn.RMSNorm(dtype=self.dtype)(UNet(self.widths, self.attention)(hidden))
-        return depth_to_space(
-            Dense(self.outputs * 2 ** len(space))(hidden.astype(jnp.float32)), space
-        )
+        first = nn.initializers.variance_scaling(self.output_scale**2, "fan_in", "truncated_normal")
+        last = Dense(self.outputs * 2 ** len(space), kernel_init=first)
+        return depth_to_space(last(hidden.astype(jnp.float32)), space)
 
 
 class PixelNetwork(nn.Module):

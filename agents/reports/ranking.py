@@ -39,7 +39,7 @@ def difference(first: np.ndarray, second: np.ndarray, groups: np.ndarray) -> tup
     """
     gaps = second.mean(0, float) - first.mean(0, float)
     low, high = evaluation.interval(gaps, groups)
-    seeds = [interval(each.mean(1, float))[1] for each in (first, second) if len(each) > 1]
+    seeds = [float(interval(each.mean(1, float))[1]) for each in (first, second) if len(each) > 1]
     return float(gaps.mean()), float(np.linalg.norm([(high - low) / 2, *seeds]))
 
 

@@ -153,6 +153,7 @@ def _from_version_3(config: Json) -> Json:
     if config["format_version"] == 1:  # its task says all that is known of its parameters
         params |= {k: v for k, v in task.items() if k not in ("size", "augment", "data")}
     config.pop("data_fingerprint", None)
+    config["settings"] |= {"head": "paper"} if "step_widths" in config["settings"] else {}
     track = PRIVILEGED if config["agent"] in _PRIVILEGED else REWARDS_ONLY
     known: Json = {"task": {k: v for k, v in task.items() if v is not None or k == "data"}}
     known["track"] = None if ":" in config["agent"] else track

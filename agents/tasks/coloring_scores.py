@@ -9,7 +9,6 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from agents.counterfactual import Counterfactual
 from agents.tasks.data import Splits
 from agents.tasks.tiling import Reader, Recipe
 from jaxenv import coloring
@@ -84,7 +83,7 @@ def on_whole_images(
 
 def _first_step(reader: Reader, tuning: Sequence[Labeled], objects: Objects) -> Labeler:
     """The first bit alone: its connected regions, or where it has a logit, its flooded cores."""
-    if not isinstance(reader.agent, Counterfactual):
+    if not reader.grouping:
         return functools.partial(reader.instances, color=lambda tile: reader.colors(tile) & 1)
     firsts = [
         (truth, reader.logits(rescaled(image, reader.recipe.zoom))[..., 0])

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from agents.counterfactual import Counterfactual
+from agents.grouping.agent import ColoringAgent
 from agents.training import Agent
 from jaxenv import coloring
 from jaxenv.coloring.metrics import SMALLEST_INSTANCE, shared_pixels
@@ -66,6 +66,11 @@ class Reader(NamedTuple):
     agent: Agent
     policy: Weights
 
+    @property
+    def grouping(self) -> ColoringAgent | None:
+        """The agent, if it groups the pixels from one reading."""
+        return self.agent if isinstance(self.agent, ColoringAgent) and self.agent.groups else None
+
     def instances(
         self, picture: np.ndarray, color: Callable[[np.ndarray], np.ndarray]
     ) -> np.ndarray:
@@ -76,9 +81,9 @@ class Reader(NamedTuple):
     def colors(self, picture: np.ndarray) -> np.ndarray:
         """The colors (*space) that its episode ends with, or other numbers that part as they do."""
         padded, params = self._padded(picture)
-        if not isinstance(self.agent, Counterfactual):
+        if not (agent := self.grouping):
             return _cut(_play(self.agent, self.policy, params), picture)
-        return self.agent.objects(_cut(self._logits(padded, params), picture), params.settings)
+        return agent.objects(_cut(self._logits(padded, params), picture), params.settings)
 
     def glance(self, picture: np.ndarray) -> np.ndarray:
         """`colors` for a first look, at a size where the policy may be certain of nothing.
@@ -86,20 +91,20 @@ class Reader(NamedTuple):
         It reads the picture once, and in 2D padded to one of a few squares.
         """
         reader, space = self, picture.shape[:-1]
-        if isinstance(self.agent, Counterfactual):
+        if agent := self.grouping:
             reader = self._replace(
-                agent=dataclasses.replace(self.agent, test_time_augmentation=False, certain=0.0)
+                agent=dataclasses.replace(agent, test_time_augmentation=False, certain=0.0)
             )
         side = max(2 ** (max(space) - 1).bit_length(), 2 * _GRID)
         edges = [(0, (side - own) * (len(space) == 2)) for own in space]
         return _cut(reader.colors(np.pad(picture, [*edges, (0, 0)], mode="symmetric")), picture)
 
     def logits(self, picture: np.ndarray) -> np.ndarray:
-        """float32 (*space, outputs), of a `Counterfactual` agent."""
+        """float32 (*space, outputs), of a `grouping` agent."""
         return _cut(self._logits(*self._padded(picture)), picture)
 
     def _logits(self, padded: np.ndarray, params: coloring.Params) -> np.ndarray:
-        assert isinstance(self.agent, Counterfactual)
+        assert isinstance(self.agent, ColoringAgent)
         images = padded[None] / np.float32(255)
         return np.asarray(self.agent.logits(self.policy, images, params.settings))[0]
 

@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 from agents import runs
 from agents.common.gradients import GradientSettings
 from agents.common.muon import muon
-from agents.counterfactual import Counterfactual, Supervised, superpixels
-from agents.counterfactual.agent import offsets_of
+from agents.counterfactual import Counterfactual, Supervised
+from agents.grouping import superpixels
+from agents.grouping.agent import offsets_of
 from agents.segmentation import segment
 from agents.tasks.tiling import Recipe
 from jaxenv import coloring

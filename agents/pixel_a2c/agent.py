@@ -1,29 +1,32 @@
-"""Advantage actor-critic in which every pixel is an agent (Tuan et al., "ColorRL", 2021)."""
+"""Policy gradients on each pixel's own reward: for places, or for the paper's network."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
 
 from agents.common import gradients
-from agents.common.gradients import GradientSettings, TrainState
+from agents.common.gradients import TrainState
 from agents.common.metrics import Mean, Metrics
+from agents.grouping.agent import ColoringAgent, offsets_of
 from agents.networks.own import OwnNetwork
 from agents.networks.unet import PixelNetwork
-from agents.training.learner import Agent, Pace
+from agents.pixel_a2c.places import PlacesNetwork, places_loss, played
 from jaxenv import coloring
 from jaxenv.coloring import validation
+from jaxenv.coloring.settings import Settings
 from jaxenv.core import InputError, MultiBinary, mesh, spaces, threefry
-from jaxenv.core.errors import check_fraction, check_positive
+from jaxenv.core.errors import check_choice, check_fraction, check_positive
 from jaxenv.core.settings import auto
-from jaxenv.core.types import PyTree, Weights
+from jaxenv.core.types import Json, PyTree, Weights
 
-__all__ = ["PixelA2C"]
+_REACH = 1.6  # times the outer ring's radius
+_OF_THE_PAPER = ("network", "step_widths", "discount", "entropy_weight", "value_weight")
 
 
 def discounted_returns(rewards: jax.Array, discount: float) -> jax.Array:
@@ -53,47 +56,57 @@ def a2c_loss(
 
 
 @dataclass(frozen=True, kw_only=True)
-class PixelA2C(Agent[coloring.Params, TrainState], GradientSettings):
-    """One gradient step on each batch of whole coloring episodes.
+class PixelA2C(ColoringAgent):
+    """One gradient step on each batch of whole coloring episodes. It calls only `reset` and `step`.
 
-    Your own `network(2)` maps observations to (batch, *action shape, 2): a logit and a value.
+    Your own `network(2)` maps observations to (batch, *action shape, 2): a logit and a value. With
+    it, or with any other setting that only the paper's head has, that head is the default.
     """
 
-    total_steps: int = auto(60_000)
-    """Environment steps to train for, over all episodes and devices."""
-    learning_rate: float = 2e-3
-    """Adam's step size at the start."""
-    max_gradient_norm: float = 1.0
-    """Longer gradients are scaled down to this length."""
-    num_envs: int = auto(2)
-    """Episodes in each update, over all devices."""
-    widths: tuple[int, ...] = (16, 32, 48, 64)
-    """Channels at each scale of the U-Net that reads the image."""
-    step_widths: tuple[int, ...] = (24, 32)
-    """Channels at each scale of the U-Net that runs at every step."""
-    attention: bool = False
-    """Put attention gates on the skip connections."""
-    discount: float = 1.0
-    """Gamma: the worth of a reward one step later."""
-    entropy_weight: float = 0.05
-    """The bonus for keeping the policy random."""
-    value_weight: float = 0.5
-    """The weight of the critic's loss."""
+    head: Literal["places", "paper"] = auto("places")
+    """With places, a pixel takes the bit of a random wave at the place that it points at. paper is
+    the paper's actor-critic, with a logit and a value for each pixel."""
+    step_widths: tuple[int, ...] = auto((24, 32))
+    """paper: channels at each scale of the U-Net that runs at every step."""
+    discount: float = auto(1.0)
+    """paper: gamma, the worth of a reward one step later."""
+    entropy_weight: float = auto(0.05)
+    """paper: the bonus for keeping the policy random."""
+    value_weight: float = auto(0.5)
+    """paper: the weight of the critic's loss."""
 
     agent_name: ClassVar[str] = "pixel-a2c"
-    families = ("coloring",)
-    reads_crops = True
 
     def __post_init__(self) -> None:
-        Agent.__post_init__(self)
-        GradientSettings.__post_init__(self)
-        check_positive(num_envs=self.num_envs, widths=min(self.widths, default=0))
-        check_positive(step_widths=min(self.step_widths, default=0))
+        super().__post_init__()
+        check_choice("head", self.head or "places", ("places", "paper"))
+        check_positive(
+            step_widths=1 if self.step_widths is None else min(self.step_widths, default=0)
+        )
         check_fraction(discount=self.discount)
+        if self.head == "places" and self.network is not None:
+            raise InputError("your own network takes the place of the paper head, not of places")
+
+    @property
+    def groups(self) -> bool:
+        """The paper's head chooses each bit by itself."""
+        return self.head != "paper"
+
+    def defaults(self, params: coloring.Params) -> Json:
+        """Places need whole episodes at full resolution."""
+        best, s = super().defaults(params), params.settings
+        is_papers = s.half_resolution or s.warm_start_steps or not s.observe_actions
+        is_papers |= any(getattr(self, name) is not None for name in _OF_THE_PAPER)
+        if self.head == "places" or not (is_papers or self.head):
+            return best
+        sizes = {"total_steps": 60_000, "num_envs": 2, "widths": (16, 32, 48, 64)}
+        return sizes | {"head": "paper", "learning_rate": 2e-3}
 
     def init(self, key: jax.Array, params: coloring.Params) -> TrainState:
         """Fresh weights. Episodes begin and end within an update, so none is kept."""
         self = self.resolved(params)
+        if self.groups:
+            return super().init(key, params)
         self._action_space(params, MultiBinary)
         if params.row.labels is None:
             raise InputError("training needs a dataset with labels")
@@ -112,17 +125,33 @@ class PixelA2C(Agent[coloring.Params, TrainState], GradientSettings):
         key, reset_key, play_key = threefry.split(state.key, 3)
         keys = threefry.split(reset_key, mesh.share("num_envs", self.num_envs))
         start = jax.vmap(self.env.reset, (0, None))(keys, params)
-        noise = play_key, gradients.dropout_key(state)
-        done = self.share_done(state.updates, params)
-        state, loss, metrics = gradients.step(
-            self, state, lambda policy: self._played(policy, start, *noise, params), done, params
-        )
+        done, dropout_key = self.share_done(state.updates, params), gradients.dropout_key(state)
+
+        def loss_of(policy: Weights) -> tuple[jax.Array, Metrics]:
+            if self.groups:
+                return self._with_places(policy, start, play_key, params)
+            return self._played(policy, start, play_key, dropout_key, params)
+
+        settings = self._gradient_settings() if self.groups else self
+        state, loss, metrics = gradients.step(settings, state, loss_of, done, params)
         return gradients.finish_update(state, key, ()), metrics | {"loss": Mean(loss)}
 
+    def network_for(self, settings: Settings) -> PlacesNetwork:
+        """From images to the foreground and the places' affinities."""
+        reach = _REACH * max(*settings.ring_radii, 2)
+        scale = tuple(side / reach for side in settings.spacing)
+        return PlacesNetwork(self.widths, self.attention, self.dtype, offsets_of(settings), scale)
+
+    def first_memory(self, weights: Weights, key: jax.Array, observation: jax.Array) -> PyTree:
+        """With places, the colors that the episode will end with."""
+        return super().first_memory(weights, key, observation) if self.groups else None
+
     def policy(
-        self, weights: Weights, key: jax.Array, observation: jax.Array, memory: None
-    ) -> tuple[jax.Array, None]:
-        """Each pixel's likelier bit, uint8, with the observation's leading axes."""
+        self, weights: Weights, key: jax.Array, observation: jax.Array, memory: PyTree
+    ) -> tuple[jax.Array, PyTree]:
+        """Each pixel's next bit, uint8, with the observation's leading axes."""
+        if self.groups:
+            return super().policy(weights, key, observation, memory)
         params, axes = self.outline, len(self.outline.settings.size) + 1
         batch = observation.reshape(-1, *observation.shape[-axes:])
         logits, _ = self._decider(weights, batch, params)(self._changing(batch, params), None)
@@ -131,20 +160,28 @@ class PixelA2C(Agent[coloring.Params, TrainState], GradientSettings):
 
     def task_score(self, policy: Weights, params: coloring.Params) -> float:
         """The accuracy at IoU 0.5; where cells fill the image, 1 less the adapted Rand error."""
+        if (self := self.resolved(params)).groups:
+            return super().task_score(policy, params)
         return validation.score(params, lambda _, alone: self._last_colors(policy, alone))
 
     @functools.partial(jax.jit, static_argnums=0)
     def _last_colors(self, policy: Weights, params: coloring.Params) -> jax.Array:
         return self.play(policy, jax.random.key(0), params, index=0)[0].colors
 
-    def steps_per_update(self, params: coloring.Params) -> int:
-        """Environment steps in one update, over all devices."""
-        self = self.resolved(params)
-        return self.num_envs * self.env.max_steps(params)
-
-    def episode_pace(self, params: coloring.Params) -> Pace:
-        """Each update plays whole episodes."""
-        return Pace(self.num_envs, 1)
+    def _with_places(
+        self, policy: Weights, start: PyTree, key: jax.Array, params: coloring.Params
+    ) -> tuple[jax.Array, Metrics]:
+        """The loss of the episodes that random waves over this policy's places play."""
+        images, network = _parts(start[1].observation, params)[0], self.network_for(params.settings)
+        read: PyTree = network.apply(policy, images, method="places")
+        play = jax.vmap(functools.partial(played, self.env, params))
+        keys = threefry.split(key, len(images))
+        episodes, rewards = play(keys, start[0], *jax.lax.stop_gradient(read))
+        losses = jax.vmap(places_loss)(read[0], read[1], episodes)
+        return losses.mean(), {
+            "reward": Mean(rewards.mean()),
+            "return": Mean(rewards.sum(1).mean()),
+        }
 
     def _played(
         self,

@@ -5,13 +5,13 @@ These programs take no agent, so that training, scoring and `segment` compile ea
 
 from __future__ import annotations
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from agents.counterfactual import superpixels
+from agents.grouping import superpixels
 from agents.networks.own import OwnNetwork
-from agents.networks.unet import ImageNetwork
 from jaxenv.core.types import Weights
 
 Offsets = tuple[superpixels.Offset, ...]
@@ -20,7 +20,7 @@ _SMALLEST_SIDE = 256
 
 @jax.jit(static_argnums=0)
 def outputs(
-    network: ImageNetwork | OwnNetwork,
+    network: nn.Module | OwnNetwork,
     policy: Weights,
     images: jax.Array,
     dropout_key: jax.Array | None = None,
@@ -33,7 +33,7 @@ def outputs(
 
 @jax.jit(static_argnums=(0, 1))
 def both_ways(
-    network: ImageNetwork | OwnNetwork, offsets: Offsets, policy: Weights, images: jax.Array
+    network: nn.Module | OwnNetwork, offsets: Offsets, policy: Weights, images: jax.Array
 ) -> jax.Array:
     """The mean of the `outputs` for the images and for their half turns."""
     axes = range(1, images.ndim - 1)
