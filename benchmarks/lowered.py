@@ -37,7 +37,7 @@ _COMMANDS = (
     *(f"coding --no-cues-only --agent {name}" for name in _CODING_AGENTS),
     "coding --preset paper",
     "coloring",
-    "coloring --agent pixel-a2c --preset cremi --size 96",
+    "coloring --agent pixel-a2c --head paper --preset cremi --size 96",
     "coloring --agent pixel-a2c --preset cremi --size 224 --widths 32 64 128 256"
     " --step-widths 64 128 --attention",
     "world-model",

@@ -35,7 +35,8 @@ def main(total_steps: int = 262_144, output: Output = Path("results")) -> None:
     tasks["CodingBudget-v0"] = jaxenv.make("CodingBudget-v0")[1]
     rows = {}
     for (task, params), name in itertools.product(tasks.items(), ("ppo", "pqn")):
-        agent = default_agent(task, params, name, total_steps=total_steps, anneal=False)
+        family = "coding" if "Coding" in task else task  # whose batch fills an accelerator
+        agent = default_agent(family, params, name, total_steps=total_steps, anneal=False)
         steps = agent.num_updates(params) * agent.steps_per_update(params)
         rows[f"{name}, {task}"] = compared(dataclasses.replace(agent, total_steps=steps), params)
     timing.report("ppo", rows, output)

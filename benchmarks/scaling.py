@@ -49,7 +49,7 @@ def from_disk(path: Path) -> coding.Params:
 def swept() -> dict[str, Json]:
     """Steps per second over all members, of one run on Coding-v0 and of a sweep of 16, in turns."""
     params = jaxenv.make("Coding-v0")[1]
-    learner, jobs = default_agent("Coding-v0", params), {}
+    learner, jobs = default_agent("coding", params), {}
     rates = {"learning_rate": [1e-3, 2e-3, 3e-3, 4e-3]}
     for name, members, updates in (
         ("Coding-v0, one run", config.members({"seed": 0, "seeds": 1, "sweep": {}}), 160),
@@ -78,7 +78,7 @@ def main(num_envs: int = 128, pictures: int = 240, output: Output = Path("result
         return sample.subset(np.arange(count) % len(sample))
 
     params = coding.Params(repeated(pictures))
-    pixel_agent = PixelA2C(coloring, num_envs=2 * jax.device_count())
+    pixel_agent = PixelA2C(coloring, head="paper", num_envs=2 * jax.device_count())
     cells = coloring.Params(
         coloring.touching_cells(8, (96, 96)), augment=True, preset="cremi", score_all=True
     )

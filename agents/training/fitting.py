@@ -114,7 +114,8 @@ def fit(
         members, batch = config.members(described), learner.steps_per_update(params)
         steps = min(learner.total_steps, learner.num_updates(params) * batch)
         if store is not None:
-            at, rows = resuming.progress(store, stored_batch, steps)
+            at, rows = resuming.progress(store, stored_batch, learner.total_steps)
+            steps = max(steps, min(at.steps, learner.total_steps))
             if resuming.is_finished(store, at, batch, steps):
                 kept = {
                     k: v for k, v in store.config().items() if k in ("steps", "updates", "track")

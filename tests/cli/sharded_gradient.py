@@ -41,6 +41,7 @@ agents = [
     (AllActions(coding, **once), features),
     (DQN(coding, **small, capacity=64, batch_size=8, learning_starts=1), features),
     (Counterfactual(coloring, widths=(4,), **plain), cells),
+    (PixelA2C(coloring, num_envs=4, widths=(4,), **plain), cells),
     (PixelA2C(coloring, num_envs=4, widths=(4,), step_widths=(4,), **plain), cells),
     (
         WorldModel(batch_size=4, window=2, width=4, **plain),

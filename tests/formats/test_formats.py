@@ -147,6 +147,25 @@ def test_a_half_finished_run_of_version_3_ends_like_the_whole_one(tmp_path):
     assert (resumed.agent.hidden, resumed.agent.gae_lambda, len(resumed.metrics)) == ((4,), 0.5, 6)
 
 
+@pytest.mark.parametrize(("name", "task"), [("named", "coding"), ("coloring", "coloring")])
+def test_a_run_of_version_3_scores_as_it_did_and_goes_on(name, task, tmp_path, monkeypatch, cli):
+    shutil.copytree(V2, tmp_path / "v2")
+    monkeypatch.chdir(shutil.copytree(V3 / "runs", tmp_path / "v3"))
+    scores = json.loads(Path(name, "summary.json").read_text())["scores"]["agent"]
+    found = runs.evaluate(name).table["agent"]
+    assert {k: found[k] for k in scores} == pytest.approx(scores, rel=1e-3)
+    assert "test " in cli("report", name)
+    steps = 2 * runs.load(name).config["steps"]
+    cli("train", task, "-o", name, "--resume", "--total-steps", steps)
+    assert runs.load(name).config["steps"] == steps
+
+
+def test_a_changed_stream_of_version_3_is_scored_with_its_changes(tmp_path):
+    found = runs.evaluate(shutil.copytree(V3 / "runs/stream", tmp_path / "run"))
+    assert found.changes == {"length": 2, "link_rate": 0.5}
+    assert found.score == pytest.approx(-0.15467, 1e-3)
+
+
 def test_a_manifest_of_version_1_still_knows_its_results(tmp_path, cli):
     folder = shutil.copytree(V3 / "results", tmp_path / "results")
     assert "which are up to date" in cli("decode", folder / "coded", "-o", folder / "decoded")
