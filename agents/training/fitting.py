@@ -7,8 +7,6 @@ import dataclasses
 import importlib
 import inspect
 import numbers
-import os
-import warnings
 from collections.abc import Callable
 
 import jax
@@ -19,18 +17,16 @@ from agents.store import arrays, config
 from agents.store.checkpoints import Progress
 from agents.store.folder import Row, RunFolder, member_scores
 from agents.store.migrations import FORMAT_VERSION
-from agents.training import cluster, resuming, sweeps
+from agents.training import cluster, plans, sweeps
 from agents.training import validation as best
 from agents.training.device_engine import DeviceEngine
 from agents.training.engine import Engine
 from agents.training.host import HostAgent
-from agents.training.learner import FEWEST_UPDATES, Learner
+from agents.training.learner import Learner
 from agents.training.loop import Loop
 from agents.training.run import Outcome, Run
 from jaxenv.core import EnvParams, InputError
 from jaxenv.core.errors import check_positive, check_seed, import_extra, naming
-from jaxenv.core.settings import filled
-from jaxenv.core.sources import hash_of
 from jaxenv.core.tracks import PRIVILEGED, privileged_uses
 from jaxenv.core.types import Json, Weights
 from jaxenv.io import figures
@@ -92,45 +88,15 @@ def fit(
     check_seed(seed, seeds)
     if tensorboard:
         import_extra("tensorboardX", "tensorboard")
-    leader, store = jax.process_index() == 0, None if folder is None else RunFolder(folder)
-    method = config.method(learner)
-    if store is not None:
-        learner = resuming.with_stored_settings(learner, store)
-    learner, policy = _started_from(learner, init)
-    learner = learner.resolved(params)
-    sweep = sweeps.checked({} if sweep is None else sweep, learner, params)
-    described = config.describe(learner, params, validation, range(seed, seed + seeds), sweep)
-    described |= {"method": method, "init": None if policy is None else hash_of(policy)}
-    if task:
-        described["environment"], described["task"] = task
-
+    store = None if folder is None else RunFolder(folder)
     with arrays.hushed(), contextlib.ExitStack() as stack:
-        at, rows = Progress(0, 0, {}), list[Row]()
-        if store is not None:
-            stack.enter_context(store.locked())
-            learner, described = resuming.continued(learner, described, store)
-        stored_batch = learner.steps_per_update(params)
-        learner, described = resuming.for_these_devices(learner, described)
-        members, batch = config.members(described), learner.steps_per_update(params)
-        steps = min(learner.total_steps, learner.num_updates(params) * batch)
-        if store is not None:
-            at, rows = resuming.progress(store, stored_batch, learner.total_steps)
-            steps = max(steps, min(at.steps, learner.total_steps))
-            if resuming.is_finished(store, at, batch, steps):
-                kept = {
-                    k: v for k, v in store.config().items() if k in ("steps", "updates", "track")
-                }
-                return Run(learner, described | kept, store.path, params)
-        if described["init"] and policy is None and not at.updates:
-            raise InputError(f"{folder} was to start from another policy; give that one again")
-        updates = at.updates + -(-max(steps - at.steps, 0) // batch)
-        described |= {"updates": updates, "steps": at.steps + (updates - at.updates) * batch}
-        if leader and updates < FEWEST_UPDATES and not at.updates:
-            warnings.warn(
-                f"total_steps ({learner.total_steps:,}) gives only {updates} updates of {batch:,} "
-                f"steps; to learn, raise it to {FEWEST_UPDATES * batch:,} or use a smaller batch",
-                stacklevel=2,
-            )
+        stack.enter_context(store.locked() if store else contextlib.nullcontext())
+        asked = plans.Request(range(seed, seed + seeds), sweep, init, task)
+        plan = plans.planned(learner, params, validation, asked, store)
+        learner, described, policy, at, rows, batch, seen, is_finished = plan
+        if store and is_finished:
+            return Run(learner, described, store.path, params)
+        members, updates = config.members(described), described["updates"]
         # Schedules count updates, whose size may have changed with the number of devices.
         scheduled = dataclasses.replace(learner, total_steps=updates * batch)
         with privileged_uses() as uses:
@@ -138,27 +104,17 @@ def fit(
         described |= {"track": PRIVILEGED} if uses else {}
         stack.callback(engine.close)
         engine.compile(meanwhile=tuple if store is None else _import_writers)
-        if store is not None and at.updates:
-            stored = store.checkpoints.snapshot(
-                at.updates, engine.place(at.updates), engine.layout()
-            )
-            with naming(store.path / "checkpoints" / str(at.updates)):
-                state = engine.from_leaves(stored) if isinstance(stored, list) else stored
-                engine.restore(state, at.updates)
-            if at.best and store.config()["chosen_by"] != described["chosen_by"]:
-                at.best["best/score"] = engine.validate(
-                    best.policies_in(at.best, engine.policies())
-                )
+        if store and at.updates:
+            _restore(engine, store, at, described)
         else:
             engine.start(policy)
             if policy is not None and validation is not None:
                 at = at._replace(best=best.updated({}, engine.policies(), engine.validate(), 0))
-        seen = _hashes(params, validation)
-        if store is not None:
+        if store:
             cluster.wait_for_all("read")  # nobody may mistake the new config for an older run
-            if leader:
-                store.write_json("config.json", described)
-            if leader and seen is not None:
+        if store and jax.process_index() == 0:
+            store.write_json("config.json", described)
+            if seen is not None:
                 store.write_array("examples", seen)
         at = Loop(
             engine=engine,
@@ -206,24 +162,14 @@ def _check_arguments(
             )
 
 
-def _started_from(
-    learner: sweeps.Kind, init: Run | PathLike | Weights | None
-) -> tuple[sweeps.Kind, Weights | None]:
-    """The learner with an earlier run's settings for those left open, and the first policy."""
-    if isinstance(init, str | os.PathLike):
-        earlier = RunFolder(init)
-        init = Run(learner, earlier.config(), earlier.path)
-    if not isinstance(init, Run):
-        return learner, init
-    if init.config["agent"] == config.agent_name(learner):
-        learner = filled(learner, config.without_sizes(init.config["settings"]))
-    return learner, init.policy
-
-
-def _hashes(*each: object) -> np.ndarray | None:
-    sources = [params.source for params in each if isinstance(params, EnvParams)]
-    hashes = [source.hashes() for source in sources if source.hashes]
-    return np.unique(np.concatenate(hashes)) if hashes else None
+def _restore(engine: Engine, store: RunFolder, at: Progress, described: Json) -> None:
+    stored = store.checkpoints.snapshot(at.updates, engine.place(at.updates), engine.layout())
+    with naming(store.path / "checkpoints" / str(at.updates)):
+        engine.restore(
+            engine.from_leaves(stored) if isinstance(stored, list) else stored, at.updates
+        )
+    if at.best and store.config()["chosen_by"] != described["chosen_by"]:
+        at.best["best/score"] = engine.validate(best.policies_in(at.best, engine.policies()))
 
 
 def _engine(

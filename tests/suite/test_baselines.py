@@ -172,3 +172,18 @@ def test_our_configs_are_flags_of_the_command_and_the_script_reports_a_row(tmp_p
     assert one[-1]["track"] == other[-1]["track"] == "privileged"
     assert one[-1]["steps"] == 60_000 and one[0]["score"] < one[-1]["score"] != other[-1]["score"]
     assert "| short |" in (tmp_path / "baselines.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("name", jaxenv.registered())
+def test_the_manuals_table_is_that_of_the_shipped_seeds(name):
+    page = (ROOT / "docs" / "baselines.md").read_text(encoding="utf-8")
+    lines = page.split(f"## {name}\n")[1].split("\n## ")[0].splitlines()
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if line[:1] == "|"]
+    shipped = jaxenv.suite.baselines(name)
+    assert [row[0] for row in rows[2:]] == list(shipped)
+    for (method, track, score, *_, seeds, steps, _), each in zip(
+        rows[2:], shipped.values(), strict=True
+    ):
+        assert float(score.split()[0]) == pytest.approx(each.scores.mean(), abs=6e-4)
+        assert (track, int(seeds), steps) == (each.track, len(each.scores), f"{each.steps:,}")
+        assert (baselines.CONFIGS / name / f"{method}.toml").exists()
