@@ -107,7 +107,7 @@ def table(rows: Rows) -> str:
         (score, half), *rest = (interval(np.array([p[k] for p in points])) for k in columns)
         cells = [label, points[0]["track"], f"{score:.3f}" + f" ± {half:.3f}" * (len(points) > 1)]
         cells += [*(f"{mean:.4g}" for mean, _ in rest), str(len(points)), f"{points[0]['steps']:,}"]
-        lines.append([*cells, f"{np.median([point['seconds'] for point in points]):.0f}"])
+        lines.append([*cells, f"{np.median([point['seconds'] for point in points]):.1f}"])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -131,22 +131,22 @@ def shipped(tasks: dict[str, Rows]) -> None:
 
 
 def plot(tasks: dict[str, Rows], path: Path) -> None:
-    """A panel of learning curves for each task, with their intervals."""
+    """A panel of learning curves for each task, as the seeds' median and middle half."""
     figure, axes = figures.panels(-(-len(tasks) // 3), 3, (4.4, 3.4))
     labels = sorted({label for rows in tasks.values() for label in rows})
     for axis, (task, rows) in zip(axes.flat, tasks.items(), strict=False):
         for label, curves in rows.items():
-            mean, half = interval(np.array([[p["score"] for p in curve] for curve in curves]).T)
+            scores = [[point["score"] for point in curve] for curve in curves]
+            low, median, high = np.percentile(scores, (25, 50, 75), axis=0)
             steps, number = [point["steps"] for point in curves[0]], labels.index(label)
-            style = ("-", "--")[number // 10 % 2] + "o" * (len(steps) == 1)
-            if not steps[0]:  # a rule
-                axis.axhline(mean[0], linestyle=":", label=label, color=f"C{number}")
+            shown = {"label": label, "color": f"C{number}"}
+            if not 0 < steps[-1] <= (registry.named(task).budget or np.inf):
+                axis.axhline(median[-1], linestyle=":", **shown)  # a rule, or beyond the budget
                 continue
-            axis.semilogx(steps, mean, style, label=label, color=f"C{number}")
-            axis.fill_between(steps, mean - half, mean + half, alpha=0.15, color=f"C{number}")
+            axis.plot(steps, median, ("-", "--")[number // 10 % 2], **shown)
+            axis.fill_between(steps, low, high, alpha=0.15, color=f"C{number}")
         axis.set(title=task, xlabel="steps", ylabel="test score", ylim=(_LOWEST_SHOWN, 1.02))
-        axis.tick_params(which="minor", labelbottom=False)  # on a short axis they overlap
-        axis.legend(fontsize=7)
+        axis.legend(fontsize=7, ncols=2, loc="lower right")
     for axis in axes.flat[len(tasks) :]:
         axis.set_axis_off()
     figures.save(figure, path)

@@ -1,4 +1,4 @@
-"""What a skeptic tries first on the coloring tasks: a threshold, and an untuned watershed."""
+"""What a skeptic tries first on the coloring tasks: a threshold, and a watershed."""
 
 from __future__ import annotations
 
@@ -38,14 +38,11 @@ class Watershed:
 
 
 def _basins(image: np.ndarray, inside: np.ndarray) -> np.ndarray:
-    """Cells are flooded from their flat parts, and shapes on a ground from their bright ones."""
-    height = (
-        ndimage.gaussian_filter(filters.sobel(np.log(image)), _SMOOTHING)
-        if inside.all()
-        else -image
-    )
-    markers = ndimage.label(inside & (height < filters.threshold_otsu(height[inside])))[0]
-    return segmentation.watershed(-image, without_small(markers, _SMALLEST_MARKER), mask=inside)
+    """Cells are flooded up to their dark walls, and shapes on a ground from their bright parts."""
+    height = ndimage.gaussian_laplace(np.log(image), 1) if inside.all() else -image
+    low = filters.threshold_otsu(height[inside]) / (2 if inside.all() else 1)
+    markers = ndimage.label(ndimage.binary_opening(inside & (height < low)))[0]
+    return segmentation.watershed(height, without_small(markers, _SMALLEST_MARKER), mask=inside)
 
 
 def _parted(labels: np.ndarray) -> np.ndarray:

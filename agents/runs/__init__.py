@@ -270,10 +270,10 @@ def _scored(
 
 def _keep(run: Run, result: Evaluation, tested: dict[int, Tested]) -> None:
     """Store a run's first scores, unless its folder is read-only or in use."""
-    if run.folder and jax.process_count() == 1:
-        with contextlib.suppress(InputError, OSError), (store := RunFolder(run.folder)).locked():
-            if (summary := store.summary()) and "scores" not in summary:
-                _store(store, result, tested)
+    store = RunFolder(run.folder) if run.folder and jax.process_count() == 1 else None
+    if store and (summary := store.summary()) and "scores" not in summary:
+        with contextlib.suppress(InputError, OSError), store.locked():
+            _store(store, result, tested)
 
 
 def _store(store: RunFolder, result: Evaluation, tested: dict[int, Tested]) -> None:

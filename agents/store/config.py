@@ -186,7 +186,7 @@ def _kind(value: object) -> type | None:
 
 def _task(env: object, described: Json, **splits: object) -> Json:
     """What was changed of a named task; or else where the data came from."""
-    if (changes := getattr(env, "changes", None)) is not None:
+    if isinstance(env, Named) and (changes := getattr(env, "changes", None)) is not None:
         return {name: described.get(name, as_json(value)) for name, value in changes.items()}
     origins = {k: v.source.origin for k, v in splits.items() if isinstance(v, EnvParams)}
     known = {split: _describe_origin(origin) for split, origin in origins.items() if origin}

@@ -1,4 +1,4 @@
-"""All that `fit` decides before it touches a device: the settings, the length, and where to go on."""
+"""What `fit` decides before it touches a device: the settings, the length and where to go on."""
 
 from __future__ import annotations
 

@@ -35,3 +35,11 @@ def baselines(name: str) -> dict[str, Published]:
         method: Published(np.array(row["scores"]), row["steps"], row["track"])
         for method, row in tasks[name].items()
     }
+
+
+def best_known(name: str) -> str:
+    """A sentence on the best of them, at any budget; empty for a task that has none."""
+    if name not in json.loads(FILE.read_text(encoding="utf-8")):
+        return ""
+    method, best = next(iter(baselines(name).items()))
+    return f"The best score known from the observation is {best.scores.mean():.3f}, by {method}."

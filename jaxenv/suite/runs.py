@@ -13,6 +13,7 @@ from jaxenv.core.rollouts import Policy, RecurrentPolicy
 from jaxenv.core.types import Json, Tree, Weights
 from jaxenv.suite.episodes import Entry, Function, Player
 from jaxenv.suite.evaluation import Evaluation
+from jaxenv.suite.published import best_known
 from jaxenv.suite.task import Task
 
 _ROUNDING = 1.01  # a budget is not passed by rounding up to whole updates
@@ -73,7 +74,8 @@ def judged(found: Evaluation, task: Task, split: str, run: Trained | None) -> Ev
         notes = [*found.notes]
     if task.summary:
         track = f"Track: {found.track}." if found.track else ""
-        notes = [*filter(None, (found.summary, track)), *caveats, *notes]
+        best = "" if changes or split != "test" else best_known(task.name)
+        notes = [*filter(None, (found.summary, track, best)), *caveats, *notes]
     else:
         caveats.append("Only a named task has standard scores.")
     return dataclasses.replace(

@@ -148,7 +148,7 @@ def test_a_world_model_then_an_agent_inside_it_then_a_recording_by_that_agent(tm
     assert "last frame" in cli("train", "world-model", "--data", pong, *small, "-o", model)
     assert (model / "prediction.gif").exists() and (model / "f1.png").exists()
     inside = ("--horizon", 4, "--episodes", 2, "--real-games", 1)
-    cli("train", f"model:{model}", *TINY, *inside, "-o", agent)
+    assert "overlap" not in cli("train", f"model:{model}", *TINY, *inside, "-o", agent)
     scores = json.loads((agent / "summary.json").read_text())["scores"]["agent"]
     stored, keys = runs.load(agent), jax.random.split(jax.random.key(EVALUATION_SEED), 2)
     play = jax.vmap(stored.agent.play, (None, 0, None))
