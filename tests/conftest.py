@@ -166,3 +166,11 @@ def tiny_model(tmp_path_factory):
     config = {"architecture": "resnet18", "pretrained_cfg": inputs}
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def _own_tasks_are_forgotten():
+    yield
+    if registry := sys.modules.get("jaxenv.suite.registry"):
+        for name in registry.TASKS.keys() - registry.STANDARD.keys():
+            del registry.TASKS[name]

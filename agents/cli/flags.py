@@ -145,9 +145,8 @@ def parse(arguments: list[str]) -> Parsed:
         {} if resumed else among(swept, type(defaults))
     )  # a drawn price gives way to a swept one
     task = _task(name, defaults, first | chosen, resumed, init)
-    earlier = resumed or init
-    with contextlib.suppress(*[InputError] * bool(_HELP & set(arguments))):
-        offered = learners(task)
+    earlier, offered = resumed or init, learners(task)
+    with contextlib.suppress(InputError):  # training says what is wrong with the data
         offered = offered if early.agent or earlier else learners(task, task.params)
     agent = early.agent or (earlier.config["agent"] if earlier else next(iter(offered)))
     if ":" not in agent:

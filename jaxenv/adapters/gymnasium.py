@@ -1,6 +1,6 @@
 """Our environments as Gymnasium's `Env` and `VectorEnv`.
 
-Importing this module registers each named task, as in `jaxenv/Coding-v0`, for both `make` and
+Importing this module registers each standard task, as in `jaxenv/Coding-v0`, for both `make` and
 `make_vec`. They take `split=` or `dataset=` (a `Dataset` or a path), `flatten=`, and the settings
 of `Params`. Both also take `render_mode=`, and `make_vec` takes `autoreset_mode=`.
 """
@@ -23,6 +23,7 @@ from jaxenv.core.checks import checked_integers
 from jaxenv.core.errors import check_choice, check_positive, import_extra
 from jaxenv.core.types import AnyEnv, Json, PyTree, Tree, select
 from jaxenv.suite import Environment, make, registry
+from jaxenv.suite.standard import STANDARD
 from jaxenv.suite.task import SPLITS
 
 if TYPE_CHECKING:
@@ -332,7 +333,7 @@ def _make_vec(
 
 
 _make.metadata = _RENDERING  # type: ignore[attr-defined]  # to which Gymnasium adds its own modes
-for _task in registry.TASKS:
+for _task in STANDARD:
     gymnasium.register(
         f"jaxenv/{_task}",
         f"{__name__}:_make",

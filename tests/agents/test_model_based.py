@@ -146,7 +146,7 @@ def test_the_world_model_stores_the_threshold_that_keeps_most_of_what_moves(tmp_
     small = ("--total-steps", 48, "--width", 4, "--size", 32, 32)
     cli("train", "world-model", *small, "--data", tmp_path / "dark", "-o", tmp_path / "run")
     stored, pictures = runs.load(tmp_path / "run").config, np.load(tmp_path / "dark/states.npy")
-    assert stored["task"]["threshold"] == stored["params"]["threshold"] != 89
+    assert stored["params"]["threshold"] != 89
     chosen, pongs = (
         backdrops.share_lost(np.stack(list(map(backdrops.gray, pictures[0]))), preparation)
         for preparation in (

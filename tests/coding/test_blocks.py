@@ -62,7 +62,7 @@ def test_a_run_on_small_blocks_is_scored_only_on_the_same_qps():
         f"constant QP {qp}" for qp in dataset.qps
     }
     assert coding.plot(dataset, 0, np.zeros(6, int)).axes[2].images[0].get_array().max() == 10
-    with pytest.raises(InputError, match=r"QPs \[10, 20, 35\], but this data"):
+    with pytest.raises(InputError, match=r"qps is \[10, 20, 35\], not"):
         runs.evaluate(result, test_data=made(16, (10, 20, 36))[0])
 
 

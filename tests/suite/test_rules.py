@@ -30,13 +30,6 @@ def perfect(key, seen):
     return jnp.int32(seen[0] > 0)
 
 
-@pytest.fixture
-def own_tasks():
-    yield
-    for name in registry.TASKS.keys() - registry.STANDARD.keys():
-        del registry.TASKS[name]
-
-
 @pytest.fixture(scope="module")
 def two_seeds(tmp_path_factory):
     env, params = jaxenv.make("Coding-v0")
@@ -44,7 +37,7 @@ def two_seeds(tmp_path_factory):
 
 
 @pytest.mark.parametrize("optimum", [perfect, 1.0])
-def test_a_perfect_policy_scores_1_where_reset_draws_from_its_key(own_tasks, optimum):
+def test_a_perfect_policy_scores_1_where_reset_draws_from_its_key(optimum):
     jaxenv.register("Guess-v0", toys.Guess(), optimum=optimum)
     found = jaxenv.evaluate("Guess-v0", perfect)
     assert (found.score, found.mean_return, found.is_standard) == (1, 1, True)
@@ -53,7 +46,7 @@ def test_a_perfect_policy_scores_1_where_reset_draws_from_its_key(own_tasks, opt
 
 
 def test_a_registered_task_is_trained_scored_and_resumed_by_name(
-    own_tasks, tmp_path, monkeypatch, cli, refused
+    tmp_path, monkeypatch, cli, refused
 ):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "guessing.py").write_text(
