@@ -14,12 +14,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from safetensors.numpy import load_file
+from etils import epy
 
 from jaxenv.coding import stream
 from jaxenv.suite.episodes import Episodes, Options
 from jaxenv.suite.scoring import Baseline, Exam, random_actions
 from jaxenv.suite.task import Task
+
+with epy.lazy_imports():  # every agent imports the suite
+    from safetensors import numpy as safetensors
 
 POLICY = Path(__file__).with_name("coding_policy.safetensors")
 _EPISODES = 256
@@ -136,7 +139,7 @@ def hindsight(choices: Choices, link: Link) -> np.ndarray:
 
 def policy_actions(cues: np.ndarray, price: float, count: int) -> np.ndarray:
     """int (...): what the fixed policy plays for (..., 10) cues, of `count` actions."""
-    weights = load_file(POLICY)
+    weights = safetensors.load_file(POLICY)
 
     def dense(k: int, inputs: np.ndarray) -> np.ndarray:
         return inputs @ weights[f"Dense_{k}/kernel"] + weights[f"Dense_{k}/bias"]

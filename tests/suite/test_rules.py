@@ -68,7 +68,8 @@ def test_a_name_must_be_new_and_have_a_version(name):
 
 
 @pytest.mark.parametrize("name", jaxenv.registered())
-def test_the_splits_share_nothing_and_every_agent_keeps_to_the_budget(name, tuned_for):
+def test_the_splits_share_nothing_and_every_agent_keeps_to_the_budget(name, monkeypatch):
+    monkeypatch.setenv("JAXENV_TUNE_FOR", "gpu")  # which elsewhere gets a larger batch
     splits = [{*jaxenv.make(name, k)[1].source.hashes()} for k in ("train", "validation", "test")]
     assert not any(a & b for a, b in itertools.combinations(splits, 2))
     env, params = jaxenv.make(name)
