@@ -141,6 +141,10 @@ def _stopping_on_signals(is_ours: bool) -> Iterator[None]:
     previous = {number: signal.signal(number, stop) for number in heeded}
     try:
         yield
+    except ImportError as error:  # a compiled module wraps whatever interrupts its import
+        if isinstance(error.__cause__, _Terminated | KeyboardInterrupt):
+            raise error.__cause__ from None
+        raise
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler or signal.SIG_DFL)

@@ -11,7 +11,7 @@ import pytest
 import toys
 from toys import finished, wait_until
 
-from agents import runs
+from agents import cli, runs
 from agents.pqn import PQN
 from agents.store.folder import RunFolder
 from agents.training import Mean, TrainingError, fit
@@ -86,6 +86,18 @@ def test_sigterm_before_training_stops_it_there(tmp_path, spawn, stage):
     process.terminate()
     assert finished(process, 143).strip() == "jaxenv: stopped by SIGTERM; finished work is kept"
     assert not RunFolder(tmp_path / "run").exists()
+
+
+def test_a_signal_within_a_compiled_import_stops_the_command(monkeypatch, capsys):
+    def importing(*_):
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        except BaseException as error:
+            raise ImportError("initialization failed") from error
+
+    monkeypatch.setattr(cli, "_run", importing)
+    assert cli.main(["list"]) == 143
+    assert "stopped by SIGTERM" in capsys.readouterr().err
 
 
 @dataclass(frozen=True)
