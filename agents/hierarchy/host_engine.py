@@ -12,7 +12,7 @@ from agents.common.metrics import Mean, Metrics
 from agents.common.trees import check_fits, named, with_named
 from agents.hierarchy.host import Runner, runner_for
 from agents.hierarchy.online import OnlineSettings
-from agents.store.checkpoints import Snapshot
+from agents.store.checkpoints import Layout, Snapshot
 from agents.training.engine import Engine
 from jaxenv.core.types import Weights
 
@@ -50,10 +50,9 @@ class HostEngine(Engine):
             own = {name: jnp.array(leaf[i]) for name, leaf in snapshot.learned.items()}
             runner.state = with_named(runner.state, own)
 
-    def from_leaves(self, leaves: Sequence[np.ndarray]) -> Snapshot:
-        """From one runner's leaves after another's."""
-        names = list(named(self._runners[0].state))
-        return Snapshot({k: np.stack(leaves[i :: len(names)]) for i, k in enumerate(names)}, {})
+    def layout(self) -> Layout:
+        """The names of one runner's state."""
+        return Layout({}, {}, [*named(self._runners[0].state)])
 
     def advance(self, done: int, updates: int) -> Metrics:
         """Train. The metrics are host arrays (members,)."""

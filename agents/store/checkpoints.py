@@ -7,6 +7,7 @@ folder, as those of format 2 do.
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -43,6 +44,22 @@ class Snapshot(NamedTuple):
     running: Named
 
 
+class Layout(NamedTuple):
+    """What a checkpoint is read into.
+
+    Attributes:
+        learned: the shapes of a `Snapshot`'s.
+        running: the same, with their shardings.
+        order: the names of both, as the state holds them.
+        is_even: the devices hold all of the data, in equal shares.
+    """
+
+    learned: Named
+    running: Named
+    order: Sequence[str] = ()
+    is_even: bool = True
+
+
 class Progress(NamedTuple):
     """How far training has come, and the best policies so far by name, if they are scored."""
 
@@ -76,14 +93,13 @@ class Checkpoints:
         with naming(path):
             return Progress(updates, int(stored["progress/steps"]), within(stored, "best"))
 
-    def snapshot(self, updates: int, place: Place, layout: Snapshot) -> Snapshot | list[np.ndarray]:
-        """A checkpoint's state; as a list, if it has no names.
-
-        Its running episodes are read in their `layout`, and only if they fit this `place`.
-        """
+    def snapshot(self, updates: int, place: Place, layout: Layout) -> Snapshot:
+        """A checkpoint's state. Its running episodes are read only if they fit this `place`."""
         path = self._folder / str(updates)
         if flat := migrations.flat_state(path):
-            return arrays.read(flat, "checkpoint")
+            leaves = arrays.read(flat, "checkpoint")
+            with naming(path):
+                return Snapshot(*migrations.with_names(leaves, *layout))
         stored, running = _read(path, "progress", "learned"), _filled(layout.running)
         if running and all(stored.get(f"progress/{k}") == v for k, v in place._asdict().items()):
             tree = arrays.read(path, "checkpoint", lambda _: {"running": nested(running)})

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from jaxenv.core.errors import check_fields
+from agents.common.trees import Named
+from jaxenv.core.errors import InputError, check_fields
 from jaxenv.core.tracks import PRIVILEGED, REWARDS_ONLY
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io.datafile import check_version
@@ -90,6 +91,26 @@ def pads_channels(config: Json) -> bool:
 def flat_state(checkpoint: Path) -> Path | None:
     """Where a checkpoint of format 1 holds its state, as one list of leaves; None for any other."""
     return path if (path := checkpoint / "default").is_dir() else None
+
+
+def with_names(
+    leaves: list[np.ndarray], learned: Named, running: Named, order: Sequence[str], is_even: bool
+) -> tuple[Named, Named]:
+    """That list as the learned and the running parts of a state with this `checkpoints.Layout`."""
+    if not order or len(leaves) % len(order) or (running and len(leaves) > len(order)):
+        raise InputError("the checkpoint does not fit this agent and environment")
+    if not learned:  # on the host, one member's leaves follow another's
+        return {name: np.stack(leaves[i :: len(order)]) for i, name in enumerate(order)}, {}
+    stored = dict(zip(order, leaves, strict=False))
+
+    def joined(leaf: np.ndarray, like: PyTree) -> np.ndarray:
+        """Each device held a copy, or else its part of a population."""
+        return leaf[0] if leaf.shape[1:] == like.shape or leaf.ndim < 3 else np.hstack(list(leaf))
+
+    # It padded uneven shares in another way.
+    fits = is_even and all(stored[name].shape == like.shape for name, like in running.items())
+    kept = {name: stored[name] for name in running if fits}
+    return {name: joined(stored[name], like) for name, like in learned.items()}, kept
 
 
 def unmerged_parts(tree: Path) -> list[Path]:

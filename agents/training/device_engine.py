@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from agents.common.gradients import TrainState
 from agents.common.metrics import Metrics
 from agents.common.trees import Named, check_fits, named, with_named, within
-from agents.store.checkpoints import Place, Snapshot
+from agents.store.checkpoints import Layout, Place, Snapshot
 from agents.store.config import Member
 from agents.training import sweeps
 from agents.training import validation as best
@@ -101,13 +101,16 @@ class DeviceEngine(Engine):
         """How many more updates the present part of the data stays for."""
         return self._stay - updates % self._stay
 
-    def layout(self) -> Snapshot:
-        """The shapes, dtypes and shardings of `snapshot`."""
+    def layout(self) -> Layout:
+        """What a checkpoint is read into."""
         learned, running = self._parted(self._layout)
         raw = {name: jax.eval_shape(_raw, leaf) for name, leaf in running.items()}
-        return Snapshot(
+        shares = self._feed.shares
+        return Layout(
             {k: jax.ShapeDtypeStruct(self._host_shape(v), v.dtype) for k, v in learned.items()},
             {k: v.update(sharding=self._split) for k, v in raw.items()},
+            [*named(self._layout)],
+            shares is None or (self._feed.parts == 1 and (shares.weights == 1).all()),
         )
 
     def start(self, policy: Weights | None) -> None:
@@ -137,18 +140,6 @@ class DeviceEngine(Engine):
             leaf = leaf if isinstance(leaf, jax.Array) else self._on_devices(leaf)
             leaves[name] = jax.random.wrap_key_data(leaf) if _is_key(like) else leaf
         self._state = with_named(self._layout, leaves)
-
-    def from_leaves(self, leaves: Sequence[np.ndarray]) -> Snapshot:
-        """The state in a checkpoint of format 1, which is a flat list."""
-        names = list(named(self._layout))
-        if len(leaves) != len(names):
-            raise InputError("the checkpoint does not fit this agent and environment")
-        learned, running = self._parted(dict(zip(names, leaves, strict=True)))
-        shapes = {name: leaf.shape for name, leaf in self.layout().running.items()}
-        shares = self._feed.shares  # that format padded uneven shares in another way
-        even = shares is None or (self._feed.parts == 1 and (shares.weights == 1).all())
-        same = even and shapes == {name: leaf.shape for name, leaf in running.items()}
-        return Snapshot(jax.tree.map(self._joined, learned), running if same else {})
 
     def advance(self, done: int, updates: int) -> Metrics:
         """Train. The metrics are summed over the updates, as host arrays (members,)."""
@@ -224,11 +215,8 @@ class DeviceEngine(Engine):
     def _to_host(self, tree: Same) -> Same:
         if not self._learner.is_population:
             return mesh.first_device(tree)
-        return jax.tree.map(self._joined, multihost_utils.process_allgather(tree, tiled=True))
-
-    def _joined(self, leaf: np.ndarray) -> np.ndarray:
-        """(members, ...) from (devices, members, ...): one device's, or a whole population."""
-        return np.concatenate(leaf, axis=1) if self._learner.is_population else leaf[0]
+        shares = multihost_utils.process_allgather(tree, tiled=True)
+        return jax.tree.map(lambda leaf: np.concatenate(leaf, axis=1), shares)
 
     def _host_shape(self, like: jax.ShapeDtypeStruct) -> tuple[int, ...]:
         devices, members, *rest = like.shape

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
 from agents.common.metrics import Metrics
-from agents.store.checkpoints import Place, Snapshot
+from agents.store.checkpoints import Layout, Place, Snapshot
 from jaxenv.core import InputError
 from jaxenv.core.types import Weights
 
@@ -54,13 +54,9 @@ class Engine(ABC):
         """The most updates that `advance` may take from here."""
         return 2**31
 
-    def layout(self) -> Snapshot:
-        """The shapes, dtypes and shardings of the running episodes in a `snapshot`."""
-        return Snapshot({}, {})
-
-    def from_leaves(self, leaves: Sequence[np.ndarray]) -> Snapshot:
-        """The state from its leaves in order, where a checkpoint has no names for them."""
-        raise InputError("the checkpoint does not fit this agent and environment")
+    def layout(self) -> Layout:
+        """What a checkpoint is read into."""
+        return Layout({}, {})
 
     def validate(self, policies: Weights | None = None) -> np.ndarray:
         """float32 (members,): the validation scores; by default those of the latest policies."""

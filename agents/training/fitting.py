@@ -165,9 +165,7 @@ def _check_arguments(
 def _restore(engine: Engine, store: RunFolder, at: Progress, described: Json) -> None:
     stored = store.checkpoints.snapshot(at.updates, engine.place(at.updates), engine.layout())
     with naming(store.path / "checkpoints" / str(at.updates)):
-        engine.restore(
-            engine.from_leaves(stored) if isinstance(stored, list) else stored, at.updates
-        )
+        engine.restore(stored, at.updates)
     if at.best and store.config()["chosen_by"] != described["chosen_by"]:
         at.best["best/score"] = engine.validate(best.policies_in(at.best, engine.policies()))
 
