@@ -17,6 +17,7 @@ from jaxenv import coding
 from jaxenv.core.types import PyTree, Spaces
 
 _QP_KNOTS = 10
+_LEAST_SHARPNESS = 0.2
 
 
 def layers_for(space: Spaces) -> type[Layers]:
@@ -50,8 +51,12 @@ class CodingLayers(Layers):
             return -sharpness * (places - last(1)(hidden)) ** 2
         if kind == "small" and isinstance(batch, coding.Cues) and outputs > 1:
             # Cues are logs, so the linear part of its peak holds far from the data.
-            peak = last(1)(batch.features) + nn.tanh(last(1)(hidden))
-            return -nn.softplus(last(1)(hidden)) * (places - peak) ** 2
+            # Exploring only near it, Q-learning cannot come back from a start that overspends.
+            start = nn.initializers.constant(self.net.at_best)
+            peak = last(1, bias_init=start)(batch.features) + nn.tanh(last(1)(hidden))
+            # Values that only nearby actions teach could flatten it, and its peak would then stick.
+            sharpness = nn.softplus(last(1)(hidden)) + _LEAST_SHARPNESS * self.net.at_best
+            return -sharpness * (places - peak) ** 2
         if kind == "small" and outputs > _QP_KNOTS:
             return product(last(_QP_KNOTS)(hidden), _smooth_basis(_QP_KNOTS, outputs))
         return super().head(batch, hidden)

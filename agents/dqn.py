@@ -37,10 +37,12 @@ def td_targets(
 
 
 def td_loss(
-    q_values: jax.Array, actions: jax.Array, targets: jax.Array, valid: jax.Array
+    q_values: jax.Array, actions: jax.Array, targets: jax.Array, weights: jax.Array
 ) -> jax.Array:
-    """Half the mean squared TD error, mean((Q(s, a) - y) ** 2) / 2, with 0 for invalid samples."""
-    return jnp.where(valid, (chosen(q_values, actions) - targets) ** 2, 0).mean() / 2
+    """Half the weighted mean squared TD error, mean(w * (Q(s, a) - y) ** 2) / 2."""
+    return (
+        jnp.where(weights != 0, weights * (chosen(q_values, actions) - targets) ** 2, 0).mean() / 2
+    )
 
 
 class Memory(NamedTuple):
@@ -63,6 +65,8 @@ class DQN(RolloutAgent):
     """Episodes played at once, over all devices."""
     rollout_steps: int = auto(1)
     """Steps that each episode plays in one update."""
+    max_gradient_norm: float = auto(10.0)
+    """Longer gradients are scaled down to this length."""
     dueling: bool = auto(False)
     """Learn a state's value apart from its actions' advantages."""
     discount: float = auto(0.99)
@@ -71,13 +75,21 @@ class DQN(RolloutAgent):
     """The chance of a random action once exploration has wound down from 1."""
     exploration_fraction: float = auto(0.3)
     """The share of training over which exploration winds down."""
+    exploration_spread: float = auto(0.0)
+    """For ordered actions: a random one lies near the best, and deviates by this share of them.
+    0 draws any action."""
+    reward_scale: float = auto(1.0)
+    """Rewards are multiplied by this for learning; reported returns are not."""
+    value_damping: float = auto(0.0)
+    """A state of value V counts by 1 / (1 + (this * V) ** 2), so that ruined episodes do not drown
+    out the others."""
     capacity: int = auto(100_000)
     """Steps that the replay buffer holds, over all devices."""
     batch_size: int = auto(128)
     """Transitions in each gradient step, over all devices."""
     learning_starts: int = auto(1000)
     """Steps played before the first gradient step."""
-    target_period: int = 200
+    target_period: int = auto(200)
     """Updates between copies of the network to the target."""
     n_steps: int = auto(1)
     """Rewards summed before bootstrapping."""
@@ -92,7 +104,10 @@ class DQN(RolloutAgent):
         super().__post_init__()
         check_positive(batch_size=self.batch_size, target_period=self.target_period)
         check_positive(capacity=self.capacity, n_steps=self.n_steps)
-        check_positive(exploration_fraction=self.exploration_fraction)
+        check_positive(
+            exploration_fraction=self.exploration_fraction, reward_scale=self.reward_scale
+        )
+        check_fraction(exploration_spread=self.exploration_spread)
         check_fraction(discount=self.discount, final_epsilon=self.final_epsilon)
 
     @classmethod
@@ -118,7 +133,14 @@ class DQN(RolloutAgent):
         if traits.tabulated:
             best |= {"rollout_steps": 2, "batch_size": 256}
             best |= {"double": True, "n_steps": 5} if traits.linked else {}
-            return best | exploration_defaults(self, params) | batch_for(params, 64, 200_000)
+            best |= exploration_defaults(self, params) | batch_for(params, 64, 200_000)
+            if "exploration_spread" not in best:
+                return best
+            best |= {"n_steps": 3 if traits.linked else 1, "target_period": 50}
+            if traits.budgeted:  # it runs away if it meets the penalty late, or only clipped
+                best |= {"learning_starts": 20_000, "max_gradient_norm": 1e6, "value_damping": 0.1}
+                best["reward_scale"] /= 4
+            return best | {"learning_rate": 7e-4}
         if traits.simulated:
             return best | {"capacity": 20_000}
         return best | {"total_steps": 200_000, "double": True, "n_steps": 3}
@@ -149,8 +171,15 @@ class DQN(RolloutAgent):
         epsilon = linear_epsilon(done, self.final_epsilon, self.exploration_fraction)
         allowed = is_allowed if self.network else None
         actors, steps, metrics = collector.explore(
-            actors, q_values, epsilon, play_key, self.rollout_steps, allowed
+            actors,
+            q_values,
+            epsilon,
+            play_key,
+            self.rollout_steps,
+            allowed,
+            self.exploration_spread,
         )
+        steps = steps._replace(reward=steps.reward * self.reward_scale)
         buffer, _ = jax.lax.scan(self._remember, buffer, steps)
         batch = self._buffer.sample(buffer, sample_key, mesh.share("batch_size", self.batch_size))
 
@@ -163,7 +192,8 @@ class DQN(RolloutAgent):
 
         def loss(policy: Weights) -> tuple[jax.Array, None]:
             values = network.apply(policy, collector.observations(batch.observation), dropout_key)
-            return td_loss(values, batch.action, targets, batch.valid), None
+            size = self.value_damping * jax.lax.stop_gradient(values.max(-1))
+            return td_loss(values, batch.action, targets, batch.valid / (1 + size**2)), None
 
         stepped, value, _ = gradients.step(self, state, loss, done, params)
         started = state.updates + 1 >= self.learning_starts / self.steps_per_update(params)

@@ -50,6 +50,11 @@ class PQN(RolloutAgent):
     """The chance of a random action once exploration has wound down from 1."""
     exploration_fraction: float = auto(0.3)
     """The share of training over which exploration winds down."""
+    exploration_spread: float = auto(0.0)
+    """For ordered actions: a random one lies near the best, and deviates by this share of them.
+    0 draws any action."""
+    reward_scale: float = auto(1.0)
+    """Rewards are multiplied by this for learning; reported returns are not."""
     td_lambda: float = auto(0.95)
     """Lambda: 0 bootstraps after one step, 1 at the end of the rollout."""
 
@@ -59,7 +64,10 @@ class PQN(RolloutAgent):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_positive(epochs=self.epochs, minibatches=self.minibatches)
-        check_positive(exploration_fraction=self.exploration_fraction)
+        check_positive(
+            exploration_fraction=self.exploration_fraction, reward_scale=self.reward_scale
+        )
+        check_fraction(exploration_spread=self.exploration_spread)
         check_fraction(discount=self.discount, final_epsilon=self.final_epsilon)
         check_fraction(td_lambda=self.td_lambda)
 
@@ -67,6 +75,7 @@ class PQN(RolloutAgent):
         """Where a random action can overspend, a long trace would carry mostly that."""
         best = minibatch_defaults(self, params) | exploration_defaults(self, params)
         best |= {"td_lambda": 0.7} if traits_of(self.env, params).budgeted else {}
+        best |= {"td_lambda": 0.2, "learning_rate": 4.5e-3} if "exploration_spread" in best else {}
         return super().defaults(params) | best
 
     def init(self, key: jax.Array, params: object) -> TrainState:
@@ -92,8 +101,15 @@ class PQN(RolloutAgent):
         epsilon = linear_epsilon(done, self.final_epsilon, self.exploration_fraction)
         allowed = is_allowed if self.network else None
         actors, steps, metrics = collector.explore(
-            state.experience, q_values, epsilon, play_key, self.rollout_steps, allowed
+            state.experience,
+            q_values,
+            epsilon,
+            play_key,
+            self.rollout_steps,
+            allowed,
+            self.exploration_spread,
         )
+        steps = steps._replace(reward=steps.reward * self.reward_scale)
         best, memos = steps.extra
         targets = targets_of(
             steps,

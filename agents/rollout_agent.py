@@ -14,6 +14,7 @@ from agents.common.gradients import GradientSettings, TrainState
 from agents.networks.own import OwnNetwork
 from agents.networks.policies import Architecture, Network
 from agents.training.learner import Agent, Pace
+from jaxenv import coding
 from jaxenv.core import Discrete, EnvParams, InputError, platform
 from jaxenv.core.errors import check_choice, check_positive
 from jaxenv.core.settings import auto
@@ -78,6 +79,7 @@ class RolloutAgent(Agent[object, TrainState], GradientSettings):
             self.network,
             layers_for(space),
             dueling=getattr(self, "dueling", False),
+            at_best=bool(getattr(self, "exploration_spread", 0)),
             gru=getattr(self, "memory", None) == "gru",
             bands=getattr(self, "pixel_bands", 1),
         )
@@ -127,11 +129,15 @@ def minibatch_defaults(agent: RolloutAgent, params: object, **changes: object) -
 
 
 def exploration_defaults(agent: RolloutAgent, params: object) -> Json:
-    """Tabulated actions are nearly alike, so all keep being tried, unless one can overspend."""
+    """Tabulated actions are nearly alike, so they keep being tried. QPs are tried near the best."""
     if not (traits := traits_of(agent.env, params)).tabulated:
         return {}
     # Dueling would shift a user's outputs by one, and with them any mask of actions.
     best = {"dueling": agent.network is None, "final_epsilon": 0.3}
+    is_ordered = isinstance(agent.env.observation_space(params), coding.Cues)
+    if is_ordered and agent.network is None and agent.architecture == "small":
+        best |= {"exploration_spread": 0.09, "final_epsilon": 0.5, "weight_decay": 0.03}
+        return best | {"reward_scale": 1 / traits.reward_size}
     return best | ({"final_epsilon": 0.03, "exploration_fraction": 0.1} if traits.budgeted else {})
 
 

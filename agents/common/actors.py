@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.special import ndtri
 
 from agents.common.metrics import Mean, Metrics
 from jaxenv.core import AutoReset, Observable, TimeStep, mesh, threefry
@@ -113,24 +114,33 @@ class Collector:
         key: jax.Array,
         steps: int,
         allowed: Callable[[jax.Array], jax.Array] | None = None,
+        spread: float = 0.0,
     ) -> tuple[Actors, Experience, Metrics]:
         """`collect` with epsilon-greedy actions. `extra` is the best value, and the memo.
 
-        Random actions are drawn among those that `allowed(values)` marks; by default all.
+        Random actions are drawn among those that `allowed(values)` marks; by default all. With a
+        `spread` they are normal around the best action, and that share of all is their deviation.
         """
 
-        def choose(noise: jax.Array, seen: Tree, memory: Tree) -> tuple[jax.Array, Tree, Tree]:
+        def choose(noise: PyTree, seen: Tree, memory: Tree) -> tuple[jax.Array, Tree, Tree]:
             (values, memo, memory), (coin, pick) = q_values(seen, memory), noise
-            if allowed is None:
-                random = pick * values.shape[-1]
+            best, count = values.argmax(-1), values.shape[-1]
+            if spread:
+                random = jnp.rint(best + spread * count * pick).clip(0, count - 1)
+                if allowed is not None:
+                    is_open = (allowed(values) & (random[:, None] == jnp.arange(count))).any(-1)
+                    random = jnp.where(is_open, random, best)
+            elif allowed is None:
+                random = pick * count
             else:
                 ranks = allowed(values).cumsum(-1)
                 random = (ranks > pick[:, None] * ranks[:, -1:]).argmax(-1)
-            action = jnp.where(coin < epsilon, random, values.argmax(-1))
+            action = jnp.where(coin < epsilon, random, best)
             return action.astype(jnp.int32), (values.max(-1), memo), memory
 
         noise = jax.random.uniform(threefry.unrolled(key), (steps, 2, self.count), jnp.float32)
-        return self.collect(actors, choose, noise, steps)
+        coins, picks = noise[:, 0], ndtri(noise[:, 1]) if spread else noise[:, 1]
+        return self.collect(actors, choose, (coins, picks), steps)
 
     @property
     def _blank(self) -> Tree:

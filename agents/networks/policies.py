@@ -10,7 +10,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.nn.initializers import orthogonal
+from jax.nn.initializers import Initializer, orthogonal, zeros
 from jax.typing import DTypeLike
 
 from agents.networks.conv import Conv
@@ -49,6 +49,7 @@ class Network:
         layer_norm: normalize each dense layer and use ReLU, as Q-learning needs; otherwise tanh.
         dueling: add one shared value to mean-free outputs. A user's network gives it first, as
             one more output.
+        at_best: that value is the best action's. The mean is unknown if far actions go untried.
         output_scale: the initial size of the last layer's weights.
         gru: a GRU follows our dense layers. A user's network has a memory if it has `first_memory`.
         bands: a gradient step convolves one of so many bands of a block; see `textures`.
@@ -63,6 +64,7 @@ class Network:
     layers: type[Layers]
     layer_norm: bool = True
     dueling: bool = False
+    at_best: bool = False
     output_scale: float = 0.01
     gru: bool = False
     bands: int = 1
@@ -182,7 +184,7 @@ class Network:
         if self.dueling:
             value, outputs, allowed = outputs[:, :1], outputs[:, 1:], is_allowed(outputs[:, 1:])
             mean = (outputs * allowed).sum(-1) / jnp.maximum(allowed.sum(-1), 1)
-            outputs = value + outputs - mean[:, None]
+            outputs = value + outputs - (outputs.max(-1) if self.at_best else mean)[:, None]
         return outputs, state
 
 
@@ -211,7 +213,8 @@ class Layers(nn.Module):
             hidden = jnp.concatenate([hidden, state], axis=-1)
         outputs = self.head(batch, hidden)
         if self.net.dueling:
-            outputs = self.last(1)(hidden) + outputs - outputs.mean(-1, keepdims=True)
+            center = jnp.max if self.net.at_best else jnp.mean
+            outputs = self.last(1)(hidden) + outputs - center(outputs, -1, keepdims=True)
         return outputs, memo, state
 
     def trunk(
@@ -226,9 +229,11 @@ class Layers(nn.Module):
         """float32 (batch, outputs)."""
         return self.last(self.net.outputs)(hidden)
 
-    def last(self, outputs: int) -> Callable[[jax.Array], jax.Array]:
+    def last(
+        self, outputs: int, bias_init: Initializer = zeros
+    ) -> Callable[[jax.Array], jax.Array]:
         """A layer that gives outputs, and so starts small."""
-        return Dense(outputs, kernel_init=orthogonal(self.net.output_scale))
+        return Dense(outputs, kernel_init=orthogonal(self.net.output_scale), bias_init=bias_init)
 
     def dense(self, hidden: jax.Array) -> jax.Array:
         """The hidden layers."""

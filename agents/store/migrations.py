@@ -22,6 +22,11 @@ _BEHAVIOR: list[tuple[set[str], Json]] = [
     ({"sticky_actions", "imagined_ratio"}, {"atari_protocol": False}),
     ({"epochs", "minibatches", "architecture"}, {"pixel_bands": 1}),
 ]
+_BEHAVIOR_IN_3: list[tuple[set[str], Json]] = [
+    ({"dueling", "final_epsilon"}, {"exploration_spread": 0.0, "reward_scale": 1.0}),
+    ({"dueling", "target_period"}, {"value_damping": 0.0}),
+    ({"widths", "attention"}, {"depth": 1, "reach": 0, "join": 0.5, "sure": 3.0}),
+]
 _SIZES_IN_1 = ("num_envs", "batch_size", "population")
 _RENAMED: list[tuple[set[str], str, str]] = [
     ({"clip", "minibatches"}, "trace_decay", "gae_lambda"),
@@ -175,6 +180,11 @@ def _from_version_3(config: Json) -> Json:
         params |= {k: v for k, v in task.items() if k not in ("size", "augment", "data")}
     config.pop("data_fingerprint", None)
     config["settings"] |= {"head": "paper"} if "step_widths" in config["settings"] else {}
+    for names, behavior in _BEHAVIOR_IN_3:
+        if names <= config["settings"].keys():
+            config["settings"] = behavior | config["settings"]
+    if {"widths", "attention"} <= config["settings"].keys():
+        config["settings"]["gaps"] = 2.0 * (params.get("image_axes") == 3)
     track = PRIVILEGED if config["agent"] in _PRIVILEGED else REWARDS_ONLY
     known: Json = {"task": {k: v for k, v in task.items() if v is not None or k == "data"}}
     known["track"] = None if ":" in config["agent"] else track

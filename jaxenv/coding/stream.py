@@ -210,7 +210,9 @@ def max_steps(params: Params) -> int:
 
 def traits(params: Params) -> Traits:
     """The buffer links every step to the later ones."""
-    return Traits(linked=True, tabulated=True, truncates=False, budgeted=True)
+    return Traits(
+        linked=True, tabulated=True, truncates=False, budgeted=True, reward_size=3.2 / params.length
+    )
 
 
 def render(state: State, params: Params, actions: Numbers = ()) -> np.ndarray:

@@ -107,6 +107,7 @@ class Traits(NamedTuple):
         truncates: an episode may be cut off before it terminates.
         budgeted: the steps draw on one budget, and overspending costs more than any step pays.
         step_budget: the steps that a standard result may train for, on any platform.
+        reward_size: about how large its rewards are, beside those of coding with a budget.
     """
 
     linked: bool = True
@@ -116,6 +117,7 @@ class Traits(NamedTuple):
     truncates: bool = True
     budgeted: bool = False
     step_budget: int | None = None
+    reward_size: float = 1
 
 
 @runtime_checkable
