@@ -11,24 +11,26 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
-import optax
+import numpy as np
 
 from agents.common import gradients
 from agents.common.gradients import TrainState
 from agents.common.metrics import Mean, Metrics
 from agents.grouping import reading, superpixels
 from agents.grouping.agent import ColoringAgent, offsets_of
+from agents.grouping.losses import cross_entropy
 from agents.networks.own import OwnNetwork
 from agents.networks.unet import ImageNetwork
 from jaxenv import coloring
 from jaxenv.coloring.settings import Settings
 from jaxenv.core import mesh, threefry
 from jaxenv.core.errors import check_not_negative
-from jaxenv.core.types import PyTree, Weights
+from jaxenv.core.platform import computed_once
+from jaxenv.core.types import Json, PyTree, Weights
 
 __all__ = ["Counterfactual", "Supervised"]
 
-_APART = 3  # the weight of the rare pairs that differ
+_RARE = 3  # the weight of near pairs that differ, and of far ones that do not
 _RIMS = 1.0
 
 
@@ -50,6 +52,12 @@ class Counterfactual(ColoringAgent):
         super().__post_init__()
         check_not_negative(pair_weight=self.pair_weight)
 
+    def defaults(self, params: coloring.Params) -> Json:
+        """In a plane, its foreground is sharp enough to part more cells than its affinities do."""
+        is_flat = len(params.settings.size) == 2 and not params.in_pieces
+        own = {"gaps": 1.5, "join": 0.45, "sure": 3.5} if is_flat else {}
+        return super().defaults(params) | own
+
     def update(self, state: TrainState, params: coloring.Params) -> tuple[TrainState, Metrics]:
         """Play a batch of episodes, and take one gradient step."""
         self = self.resolved(params)
@@ -66,10 +74,10 @@ class Counterfactual(ColoringAgent):
 
     def network_for(self, settings: Settings) -> ImageNetwork | OwnNetwork:
         """From images to a logit for the foreground, and one for each partner."""
-        outputs = 1 + len(offsets_of(settings))
+        outputs = 1 + len(self.pairs(settings).offsets)
         if self.network is not None:
             return OwnNetwork(self.network, outputs)
-        return ImageNetwork(self.widths, self.attention, outputs, self.dtype)
+        return ImageNetwork(self.widths, self.attention, self.depth, outputs, self.dtype)
 
     def _targets(self, key: jax.Array, params: coloring.Params) -> tuple[jax.Array, ...]:
         """A crop's image, what each pixel gains by a first bit of 1, and its color at the end."""
@@ -103,17 +111,23 @@ class Counterfactual(ColoringAgent):
         self, policy: Weights, targets: PyTree, settings: Settings, key: jax.Array
     ) -> jax.Array:
         images, gains, colors = targets
-        own, offsets = colors[..., None], offsets_of(settings)
+        own, offsets = colors[..., None], self.pairs(settings).offsets
         logits = reading.outputs(
             self.network_for(settings), policy, images.astype(jnp.float32) / 255, key
         )
         others = jnp.stack([superpixels.partners(colors, offset) for offset in offsets], -1)
         # Scores count objects, so the pixels of small ones and of rims count more.
         rims = 1 + _RIMS * (own > 0)[..., 0] * (others != own).mean(-1)
-        first = jnp.abs(gains) * optax.sigmoid_binary_cross_entropy(logits[..., 0], gains > 0)
-        later = optax.sigmoid_binary_cross_entropy(logits[..., 1:], others == own)
-        weights = jnp.where(others == own, 1, _APART) * ((own > 0) & (others > 0))
-        return (rims * (first + self.pair_weight * (weights * later).mean(-1))).mean()
+        is_far = np.arange(len(offsets)) >= len(offsets_of(settings))
+        later = jnp.where((others == own) == is_far, _RARE, 1) * ((own > 0) & (others > 0))
+        parts = [jnp.abs(gains)[..., None], self.pair_weight / len(offsets) * later]
+        wanted, weights = computed_once(
+            (
+                jnp.concatenate([gains[..., None] > 0, others == own], -1).astype(jnp.float32),
+                jnp.concatenate(parts, -1) * rims[..., None],
+            )
+        )
+        return (weights * cross_entropy(logits, wanted)).sum() / gains.size
 
 
 @dataclass(frozen=True, kw_only=True)

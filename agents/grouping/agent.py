@@ -32,17 +32,24 @@ from jaxenv.core.types import Json, Weights
 _PIXELS_AN_UPDATE = 16_384
 _MOST_EPISODES, _BUDGET_EPISODES = 8, 4
 _PASSES = 60
+_FAR = 8
 _PIXELS_SEEN = (40e6, 240e6)
 _COSTS = {2: 1, 3: 2}  # a voxel's time over a pixel's
 
 
-def offsets_of(settings: Settings) -> Offsets:
-    """A pixel's partners: a step along each axis, then at each ring's radius in every direction."""
+def offsets_of(settings: Settings, reach: int = 0) -> Offsets:
+    """A pixel's partners: a step along each axis, then at each ring's radius in every direction.
+
+    With a `reach`, eight more lie that far away in the plane.
+    """
     axes = np.eye(len(settings.size), dtype=int)
     diagonals = (axes[-2] + axes[-1]) * 0.5**0.5, (axes[-2] - axes[-1]) * 0.5**0.5
     found = axes.tolist()
     for radius, direction in itertools.product(settings.ring_radii, (*axes, *diagonals)):
         found.append(np.rint(max(radius, 0) * direction / settings.spacing).astype(int).tolist())
+    for angle in np.arange(_FAR) * np.pi / _FAR:
+        direction = np.sin(angle) * axes[-2] + np.cos(angle) * axes[-1]
+        found.append(np.rint(reach * direction).astype(int).tolist())
     return tuple(offset for offset in dict.fromkeys(map(tuple, found)) if any(offset))
 
 
@@ -60,11 +67,17 @@ class ColoringAgent(Agent[coloring.Params, TrainState], GradientSettings):
     """Episodes in each update, over all devices; by default fewer for large crops."""
     widths: tuple[int, ...] = auto((24, 32, 48, 64))
     """Channels at each scale of the U-Net."""
+    depth: int = auto(1)
+    """Residual blocks at each scale of the U-Net but the finest."""
     attention: bool = False
     """Put attention gates on the skip connections."""
-    join: float = 0.5
+    reach: int = auto(0)
+    """For objects that others cut in pieces: how far away a pixel has eight more partners."""
+    gaps: float = auto(1.0)
+    """How strongly a faint gap in the foreground parts two pixels; 0 ignores it."""
+    join: float = auto(0.5)
     """Two superpixels take one color above this mean chance; higher splits more."""
-    sure: float = 3.0
+    sure: float = auto(3.0)
     """An object needs one pixel whose first logit is above this."""
     certain: float = 0.0
     """Up to three objects in an otherwise empty image need one pixel's first logit above this."""
@@ -80,7 +93,8 @@ class ColoringAgent(Agent[coloring.Params, TrainState], GradientSettings):
         check_positive(
             num_envs=self.num_envs, widths=min(self.widths or (), default=self.widths is None)
         )
-        check_not_negative(sure=self.sure, certain=self.certain)
+        check_positive(depth=self.depth)
+        check_not_negative(sure=self.sure, certain=self.certain, reach=self.reach, gaps=self.gaps)
         check_fraction(join=self.join)
 
     @property
@@ -92,6 +106,10 @@ class ColoringAgent(Agent[coloring.Params, TrainState], GradientSettings):
     def network_for(self, settings: Settings) -> nn.Module | OwnNetwork:
         """From images to `logits`."""
 
+    def pairs(self, settings: Settings) -> superpixels.Pairs:
+        """The pairs of pixels that its affinities are of."""
+        return superpixels.Pairs(offsets_of(settings, self.reach or 0), self.gaps, bool(self.reach))
+
     def defaults(self, params: coloring.Params) -> Json:
         """An update sees about so many pixels whatever the crop, and more data trains longer."""
         self._action_space(params, MultiBinary)
@@ -100,8 +118,14 @@ class ColoringAgent(Agent[coloring.Params, TrainState], GradientSettings):
         seen = np.clip(_PASSES * pixels, *_PIXELS_SEEN) / _COSTS[len(s.size)]
         episodes = int(np.clip(round(_PIXELS_AN_UPDATE / crop), 1, _MOST_EPISODES))
         crops = math.ceil(seen / max(crop, _PIXELS_AN_UPDATE / episodes))
-        return {
-            "num_envs": max(episodes, _BUDGET_EPISODES) if self.step_budget(params) else episodes,
+        best: Json = {"gaps": 2.0} if len(s.size) == 3 else {}
+        if params.in_pieces:  # matching the pieces takes a longer view, and far pairs are unsure
+            best = {"reach": round(1.7 * max(s.ring_radii)), "gaps": 0.0, "join": 0.22}
+            best |= {"widths": (32, 64, 96), "depth": 3}
+        if self.step_budget(params):
+            episodes = 2 if params.in_pieces else max(episodes, _BUDGET_EPISODES)
+        return best | {
+            "num_envs": episodes,
             "total_steps": crops * coloring.max_steps(params),
             "test_time_augmentation": bool(s.augment and s.augment.flip and s.augment.mirror),
         }
@@ -141,14 +165,14 @@ class ColoringAgent(Agent[coloring.Params, TrainState], GradientSettings):
 
     def logits(self, policy: Weights, images: ArrayLike, settings: Settings) -> jax.Array:
         """float32 (batch, *space, 1 + offsets), from float32 (batch, *space, channels) in 0..1."""
-        offsets = offsets_of(settings)
+        offsets = self.pairs(settings).offsets
         if self.test_time_augmentation:
             return reading.both_ways(self.network_for(settings), offsets, policy, images)
         return reading.outputs(self.network_for(settings), policy, images)
 
     def objects(self, logits: np.ndarray, settings: Settings) -> np.ndarray:
         """int32 (*space): a number for each object that an episode colors, from its logits."""
-        return reading.objects(logits, offsets_of(settings), self.join, self.sure, self.certain)
+        return reading.objects(logits, self.pairs(settings), self.join, self.sure, self.certain)
 
     def task_score(self, policy: Weights, params: coloring.Params) -> float:
         """The accuracy at IoU 0.5; where cells fill the image, 1 less the adapted Rand error."""
@@ -158,7 +182,7 @@ class ColoringAgent(Agent[coloring.Params, TrainState], GradientSettings):
             logits = self.logits(policy, picture[None] / np.float32(255), alone.settings)
             return self.objects(np.asarray(logits)[0], alone.settings)
 
-        return validation.score(params, colors)
+        return validation.score(params, colors, self.reach > 0)
 
     def steps_per_update(self, params: coloring.Params) -> int:
         """Environment steps in one update, over all devices."""
@@ -174,7 +198,7 @@ class ColoringAgent(Agent[coloring.Params, TrainState], GradientSettings):
 
         def colors(logits: jax.Array) -> jax.Array:
             found = superpixels.objects(
-                logits, offsets_of(settings), self.join, self.sure, self.certain
+                logits, self.pairs(settings), self.join, self.sure, self.certain
             )
             return superpixels.colored(*found, settings.last_step)
 

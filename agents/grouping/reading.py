@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from agents.grouping import superpixels
+from agents.grouping.superpixels import Pairs
 from agents.networks.own import OwnNetwork
 from jaxenv.core.types import Weights
 
@@ -45,19 +46,19 @@ def both_ways(
 
 
 def objects(
-    logits: np.ndarray, offsets: Offsets, join: float, sure: float, certain: float
+    logits: np.ndarray, pairs: Pairs, join: float, sure: float, certain: float
 ) -> np.ndarray:
     """int32 (*space): `superpixels.objects`. A 2D image is padded to one of a few squares."""
     sides = space = logits.shape[:-1]
     if len(space) == 2:
         sides = (max(2 ** (max(space) - 1).bit_length(), _SMALLEST_SIDE),) * 2
     edges = [(0, more) for more in np.subtract((*sides, logits.shape[-1]), logits.shape)]
-    found = _objects(np.pad(logits, edges, constant_values=np.nan), offsets, join, sure, certain)
+    found = _objects(np.pad(logits, edges, constant_values=np.nan), pairs, join, sure, certain)
     return np.asarray(found)[tuple(map(slice, space))]
 
 
 @jax.jit(static_argnums=1)
 def _objects(
-    logits: jax.Array, offsets: Offsets, join: float, sure: float, certain: float
+    logits: jax.Array, pairs: Pairs, join: float, sure: float, certain: float
 ) -> jax.Array:
-    return superpixels.objects(logits, offsets, join, sure, certain)[0]
+    return superpixels.objects(logits, pairs, join, sure, certain)[0]

@@ -46,6 +46,20 @@ class Links(NamedTuple):
         return (self.keys >> 16).astype(jnp.int32), (self.keys & 0xFFFF).astype(jnp.int32)
 
 
+class Pairs(NamedTuple):
+    """Which pairs of pixels have an affinity, and how it is used.
+
+    Attributes:
+        offsets: from a pixel to its partners. The first ones are a step along each axis.
+        gaps: a pair's affinity is multiplied by this power of its chance to be all foreground.
+        is_tangled: objects cross, so only adjacent pixels can tell where one ends.
+    """
+
+    offsets: tuple[Offset, ...]
+    gaps: float = 0
+    is_tangled: bool = False
+
+
 def partners(values: jax.Array, offset: Offset, fill: float = 0) -> jax.Array:
     """For each pixel of the last axes, the value at an offset from it; `fill` beyond the edge."""
     edges = [(0, 0, 0)] * (values.ndim - len(offset)) + [(-n, n, 0) for n in offset]
@@ -56,26 +70,27 @@ def partners(values: jax.Array, offset: Offset, fill: float = 0) -> jax.Array:
 
 
 def objects(
-    logits: jax.Array, offsets: Sequence[Offset], join: float, sure: float, certain: float = 0
+    logits: jax.Array, pairs: Pairs, join: float, sure: float, certain: float = 0
 ) -> tuple[jax.Array, Links]:
     """int32 (*space) with a number for each object and 0 for the background, and their links.
 
     Args:
         logits: float32 (*space, 1 + offsets): for the foreground, and for sharing a color with the
             pixel at each offset. The first is NaN where the image is only padded.
-        offsets: the first ones are a step along each axis.
+        pairs: those offsets.
         join: the mean chance above which two superpixels join.
         sure: an object needs one pixel whose first logit is above this.
         certain: a few objects that are all alone need one above this, or they are debris.
     """
     first, chances = computed_once((logits[..., 0], jax.nn.sigmoid(jnp.moveaxis(logits, -1, 0))))
     count = min(first.size + 1, max(first.size // _PIXELS_A_LINK, _FEWEST_LINKS), MOST_SUPERPIXELS)
-    basins = jnp.minimum(_basins(first > 0, chances, offsets), count - 1)
+    offsets, near = pairs.offsets, first.ndim if pairs.is_tangled else len(pairs.offsets)
+    basins = jnp.minimum(_basins(first > 0, chances[: 1 + near], offsets[:near]), count - 1)
     each = jnp.stack([jnp.ones_like(first), first > sure], -1).reshape(-1, 2)
     sizes, sures = jnp.zeros((count, 2), jnp.float32).at[basins.ravel()].add(each).T
     affinities = chances[1:]
-    if first.ndim == 3:  # in a plane this splits more nuclei than it parts
-        affinities *= jnp.stack([_unbroken(chances[0], each) for each in offsets])
+    if pairs.gaps:
+        affinities *= jnp.stack([_unbroken(chances[0], each) for each in offsets]) ** pairs.gaps
     groups, links = _joined(_links(basins, affinities, offsets), sizes, join)
     is_kept = jnp.zeros(count, jnp.float32).at[groups].add(sures) > 0
     is_kept &= (is_kept.sum() > _FEW) | (first > certain).any()
@@ -114,7 +129,7 @@ def _unbroken(lit: jax.Array, offset: Offset) -> jax.Array:
     The affinities learn nothing from the background, so they miss a faint gap between two objects.
     """
     midway = partners(lit, tuple(int(n / 2) for n in offset))
-    return jnp.nan_to_num(jnp.minimum(jnp.minimum(lit, midway), partners(lit, offset))) ** 2
+    return jnp.nan_to_num(jnp.minimum(jnp.minimum(lit, midway), partners(lit, offset)))
 
 
 def _basins(inside: jax.Array, chances: jax.Array, offsets: Sequence[Offset]) -> jax.Array:

@@ -58,6 +58,12 @@ def convolve(inputs: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     forward = functools.partial(plain, stride=stride)
     if not platform.tuning().channels_last_gradients:
         return forward(inputs, kernel)
+    if inputs.ndim == 5 and stride == 1:  # the fast path is 2D, so depth goes into the channels
+        size, depth = len(kernel), inputs.shape[1]
+        padded = jnp.pad(inputs, [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * 3])
+        planes = jnp.concatenate([padded[:, k : k + depth] for k in range(size)], -1)
+        flat = convolve(planes.reshape(-1, *planes.shape[2:]), jnp.concatenate(kernel, -2), 1)
+        return flat.reshape(*inputs.shape[:-1], -1)
     for_inputs = functools.partial(_input_gradient, stride=stride)
     for_kernel = functools.partial(_kernel_gradient, stride=stride)
     return _bilinear(forward, for_inputs, for_kernel)(inputs, kernel)

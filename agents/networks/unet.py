@@ -20,10 +20,12 @@ class UNet(nn.Module):
     Attributes:
         widths: channels at each scale, finest first.
         attention: gate each skip connection by the coarser path (Oktay et al., 2018).
+        depth: residual blocks at each scale but the finest, on the way down and on the way up.
     """
 
     widths: tuple[int, ...]
     attention: bool = False
+    depth: int = 1
 
     @nn.compact
     def __call__(self, hidden: jax.Array) -> jax.Array:
@@ -32,21 +34,24 @@ class UNet(nn.Module):
         def dense(width: int, values: jax.Array) -> jax.Array:
             return Dense(width, dtype=values.dtype)(values)
 
-        def block(values: jax.Array) -> jax.Array:
-            inner = nn.relu(nn.RMSNorm(use_scale=False, dtype=values.dtype)(values))
-            return values + Conv(values.shape[-1])(inner)
+        def blocks(values: jax.Array, count: int) -> jax.Array:
+            for _ in range(count):
+                inner = nn.relu(nn.RMSNorm(use_scale=False, dtype=values.dtype)(values))
+                values += Conv(values.shape[-1])(inner)
+            return values
 
-        skips = []
+        skips: list[jax.Array] = []
         for width in self.widths[1:]:
-            skips.append(block(hidden))
+            skips.append(blocks(hidden, self.depth if skips else 1))
             hidden = dense(width, space_to_depth(nn.relu(skips[-1])))
-        hidden = block(block(hidden))
-        for skip in reversed(skips):
+        hidden = blocks(hidden, 2 * self.depth)
+        while skips:
+            skip = skips.pop()
             width, space = skip.shape[-1], skip.shape[1:-1]
             coarse = depth_to_space(dense(width * 2 ** len(space), nn.relu(hidden)), space)
             if self.attention:
                 skip *= 2 * nn.sigmoid(dense(1, nn.relu(dense(width, skip) + coarse)))
-            hidden = block(skip + coarse)
+            hidden = blocks(skip + coarse, self.depth if skips else 1)
         return hidden
 
 
@@ -56,6 +61,7 @@ class ImageNetwork(nn.Module):
     Attributes:
         widths: of the U-Net.
         attention: use attention gates.
+        depth: of the U-Net.
         outputs: how many for each pixel.
         dtype: what the U-Net computes in.
         output_scale: the size of the last layer's first weights, over the usual one.
@@ -63,6 +69,7 @@ class ImageNetwork(nn.Module):
 
     widths: tuple[int, ...]
     attention: bool
+    depth: int
     outputs: int
     dtype: DTypeLike
     output_scale: float = 1
@@ -72,7 +79,7 @@ class ImageNetwork(nn.Module):
         """float32 (batch, *space, outputs), from float (batch, *space, channels) in 0..1."""
         space = image.shape[1:-1]
         hidden = Conv(self.widths[0])(space_to_depth(4 * image.astype(self.dtype) - 2))
-        hidden = nn.RMSNorm(dtype=self.dtype)(UNet(self.widths, self.attention)(hidden))
+        hidden = nn.RMSNorm(dtype=self.dtype)(UNet(self.widths, self.attention, self.depth)(hidden))
         first = nn.initializers.variance_scaling(self.output_scale**2, "fan_in", "truncated_normal")
         last = Dense(self.outputs * 2 ** len(space), kernel_init=first)
         return depth_to_space(last(hidden.astype(jnp.float32)), space)

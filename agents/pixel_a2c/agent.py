@@ -13,19 +13,20 @@ import jax.numpy as jnp
 from agents.common import gradients
 from agents.common.gradients import TrainState
 from agents.common.metrics import Mean, Metrics
-from agents.grouping.agent import ColoringAgent, offsets_of
+from agents.grouping.agent import ColoringAgent
 from agents.networks.own import OwnNetwork
-from agents.networks.unet import PixelNetwork
-from agents.pixel_a2c.places import PlacesNetwork, places_loss, played
+from agents.networks.unet import ImageNetwork, PixelNetwork
+from agents.pixel_a2c.places import PlacesNetwork, pair_loss, places_loss, played
 from jaxenv import coloring
 from jaxenv.coloring import validation
 from jaxenv.coloring.settings import Settings
 from jaxenv.core import InputError, MultiBinary, mesh, spaces, threefry
 from jaxenv.core.errors import check_choice, check_fraction, check_positive
+from jaxenv.core.platform import computed_once
 from jaxenv.core.settings import auto
 from jaxenv.core.types import Json, PyTree, Weights
 
-_REACH = 1.6  # times the outer ring's radius
+_WAVE = 1.6  # times the outer ring's radius
 _OF_THE_PAPER = ("network", "step_widths", "discount", "entropy_weight", "value_weight")
 
 
@@ -98,7 +99,7 @@ class PixelA2C(ColoringAgent):
         is_papers = s.half_resolution or s.warm_start_steps or not s.observe_actions
         is_papers |= any(getattr(self, name) is not None for name in _OF_THE_PAPER)
         if self.head == "places" or not (is_papers or self.head):
-            return best
+            return best | {"join": 0.26 if params.in_pieces else 0.35}
         sizes = {"total_steps": 60_000, "num_envs": 2, "widths": (16, 32, 48, 64)}
         return sizes | {"head": "paper", "learning_rate": 2e-3}
 
@@ -137,10 +138,12 @@ class PixelA2C(ColoringAgent):
         return gradients.finish_update(state, key, ()), metrics | {"loss": Mean(loss)}
 
     def network_for(self, settings: Settings) -> PlacesNetwork:
-        """From images to the foreground and the places' affinities."""
-        reach = _REACH * max(*settings.ring_radii, 2)
-        scale = tuple(side / reach for side in settings.spacing)
-        return PlacesNetwork(self.widths, self.attention, self.dtype, offsets_of(settings), scale)
+        """From images to the foreground, the affinities and the places."""
+        wave = _WAVE * max(*settings.ring_radii, 2)
+        scale = tuple(side / wave for side in settings.spacing)
+        outputs = 1 + len(self.pairs(settings).offsets) + len(scale)
+        unet = ImageNetwork(self.widths, self.attention, self.depth, outputs, self.dtype, 0.05)
+        return PlacesNetwork(unet, scale)
 
     def first_memory(self, weights: Weights, key: jax.Array, observation: jax.Array) -> PyTree:
         """With places, the colors that the episode will end with."""
@@ -173,11 +176,13 @@ class PixelA2C(ColoringAgent):
     ) -> tuple[jax.Array, Metrics]:
         """The loss of the episodes that random waves over this policy's places play."""
         images, network = _parts(start[1].observation, params)[0], self.network_for(params.settings)
-        read: PyTree = network.apply(policy, images, method="places")
+        read: PyTree = network.apply(policy, images, method="with_places")
+        first, affinities, places = computed_once((read[0][..., 0], read[0][..., 1:], read[1]))
         play = jax.vmap(functools.partial(played, self.env, params))
-        keys = threefry.split(key, len(images))
-        episodes, rewards = play(keys, start[0], *jax.lax.stop_gradient(read))
-        losses = jax.vmap(places_loss)(read[0], read[1], episodes)
+        keys, offsets = threefry.split(key, len(images)), self.pairs(params.settings).offsets
+        episodes, rewards = play(keys, start[0], *jax.lax.stop_gradient((first, places)))
+        losses = jax.vmap(places_loss)(first, places, episodes)
+        losses += jax.vmap(functools.partial(pair_loss, offsets=offsets))(affinities, episodes)
         return losses.mean(), {
             "reward": Mean(rewards.mean()),
             "return": Mean(rewards.sum(1).mean()),

@@ -2,7 +2,8 @@
 
 An object's bit is arbitrary, so a network that looks the same everywhere cannot learn it. The wave
 makes that choice. The merge reward then pulls an object's places together, and the split reward
-pushes its neighbors' away.
+pushes its neighbors' away. One place cannot stand for a long or crossed object, so the network also
+learns which pixels the same bits paid better, and objects are made from those affinities.
 """
 
 from __future__ import annotations
@@ -13,53 +14,41 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
-from jax.typing import DTypeLike
 
+from agents.grouping.losses import cross_entropy
 from agents.grouping.reading import Offsets
 from agents.grouping.superpixels import partners
 from agents.networks.unet import ImageNetwork
 from jaxenv.core import threefry
+from jaxenv.core.platform import computed_once
 from jaxenv.core.types import AnyEnv, PyTree
 
-_GAIN = 0.5  # of the network's offsets, in units of the reach
+_GAIN = 0.5  # of the network's offsets, in the units of `scale`
 _SHARPNESS = 1.5  # the logit on a wave's crest; a low one keeps every pixel exploring
-_APART, _SURE = 0.9, 3.0  # the distance at which two places are as likely apart; the logit at none
-_LATER_WEIGHT = 4.0  # against the first step's loss
-_BANDWIDTH, _SHIFTS = 0.8, 3
+_LATER_WEIGHT, _PAIR_WEIGHT = 4.0, 2.0  # against the first step's loss
+_APART = 6  # the weight of disagreeing; two objects' pixels agree by chance half of the time
 
 
 class PlacesNetwork(nn.Module):
-    """A U-Net's foreground logit and place for each pixel.
+    """A U-Net's foreground logit, affinities and place for each pixel.
 
     Attributes:
-        widths: of the U-Net.
-        attention: use attention gates.
-        dtype: what it computes in.
-        offsets: each pixel's partners.
-        scale: a pixel's side along each axis, in units of the reach.
+        unet: gives a logit, one for each partner, and a number for each axis.
+        scale: a pixel's side along each axis, in units of the waves' length.
     """
 
-    widths: tuple[int, ...]
-    attention: bool
-    dtype: DTypeLike
-    offsets: Offsets
+    unet: ImageNetwork
     scale: tuple[float, ...]
 
     def __call__(self, image: jax.Array) -> jax.Array:
-        """float32 (batch, *space, 1 + offsets): the foreground, then the places' affinities."""
-        first, places = self.places(image)
-        places = _settled(jnp.moveaxis(places, -1, 0), first > 0, self.offsets)
-        gaps = (jnp.square(places - partners(places, each)).sum(0) for each in self.offsets)
-        return jnp.stack([first, *(_SURE * (1 - gap / _APART**2) for gap in gaps)], -1)
+        """float32 (batch, *space, 1 + offsets): logits for the foreground and the affinities."""
+        return self.with_places(image)[0]
 
-    @nn.compact
-    def places(self, image: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Logits (batch, *space), and places (batch, *space, axes) that start at the pixels."""
-        axes, space = len(self.scale), image.shape[1:-1]
-        outputs = ImageNetwork(self.widths, self.attention, 1 + axes, self.dtype, 0.05)(image)
-        own = jnp.stack(jnp.indices(space, jnp.float32), -1) * np.array(self.scale, np.float32)
-        return outputs[..., 0], own + _GAIN * outputs[..., 1:]
+    def with_places(self, image: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Those logits, and places (batch, *space, axes) that start at the pixels."""
+        logits, moves = jnp.split(self.unet(image), [self.unet.outputs - len(self.scale)], -1)
+        own = jnp.stack(jnp.indices(image.shape[1:-1], jnp.float32), -1)
+        return logits, own * np.array(self.scale, np.float32) + _GAIN * moves
 
 
 def played(
@@ -77,7 +66,7 @@ def played(
         bits &= (t == 0) | (colors > 0)  # what began as background stays so
         state, timestep = env.step(state, bits, params)
         later = (timestep.reward - _of_neighbors(timestep.reward, colors)) * (colors > 0)
-        kept = wave, phase, bits, jnp.where(t == 0, timestep.reward, later)
+        kept = wave, phase, *computed_once((bits, jnp.where(t == 0, timestep.reward, later)))
         return (state, colors | bits.astype(jnp.int32) << t), (kept, timestep.reward)
 
     steps, start = env.max_steps(params), (state, jnp.zeros(first.shape, jnp.int32))
@@ -92,29 +81,29 @@ def places_loss(first: jax.Array, places: jax.Array, episode: tuple[jax.Array, .
     """
     waves, phases, bits, advantages = episode
     wanted = (advantages[0] > 0) == bits[0]
-    opening = 2 * jnp.abs(advantages[0]) * optax.sigmoid_binary_cross_entropy(first, wanted)
+    opening = 2 * jnp.abs(advantages[0]) * cross_entropy(first, wanted)
     logits = jax.vmap(_logits, (None, 0, 0))(places, waves[1:], phases[1:])
-    later = advantages[1:] * optax.sigmoid_binary_cross_entropy(logits, bits[1:])
+    later = advantages[1:] * cross_entropy(logits, bits[1:])
     return (opening + _LATER_WEIGHT * later.sum(0)).mean()
 
 
-def _settled(places: jax.Array, inside: jax.Array, offsets: Offsets) -> jax.Array:
-    """Mean shift among each pixel's partners, for (axes, batch, *space) places.
+def pair_loss(logits: jax.Array, episode: tuple[jax.Array, ...], offsets: Offsets) -> jax.Array:
+    """Cross entropy of the affinities (*space, offsets), for one episode.
 
-    A pixel on a border points between its two objects, and slides to the nearer one.
+    A pixel's advantage says which bit paid it better. Two pixels belong together if that is the
+    same bit, and a step counts by the product of their advantages.
     """
-    both = [*offsets, *(tuple(-n for n in each) for each in offsets)]
-
-    def shift(_: int, places: jax.Array) -> jax.Array:
-        total, weights = places / 100, jnp.float32(1 / 100)
-        for each in both:
-            other = partners(places, each)
-            near = jnp.exp(-jnp.square(places - other).sum(0) / _BANDWIDTH**2)
-            near *= partners(inside, each)
-            total, weights = total + near * other, weights + near
-        return total / weights
-
-    return jax.lax.fori_loop(0, _SHIFTS, shift, places)
+    bits, advantages = episode[2:]
+    gains = jnp.where(bits, advantages, -advantages)
+    gains = computed_once(gains[1:] * (gains[0] > 0))
+    gains /= jnp.sqrt(jnp.square(gains).mean()) + 1e-8
+    products = [gains * partners(gains, each) for each in offsets]
+    agreed, opposed = (
+        computed_once(jnp.stack([nn.relu(sign * each).mean(0) for each in products], -1))
+        for sign in (1, -1)
+    )
+    losses = (agreed + _APART * opposed) * cross_entropy(logits, 0) - agreed * logits
+    return _PAIR_WEIGHT * losses.mean()
 
 
 def _logits(places: jax.Array, wave: jax.Array, phase: jax.Array) -> jax.Array:
@@ -125,6 +114,7 @@ def _of_neighbors(reward: jax.Array, colors: jax.Array) -> jax.Array:
     """The baseline: the mean reward of the adjacent pixels that had the same color."""
     around = itertools.product((-1, 0, 1), repeat=colors.ndim)
     near = [each for each in around if 0 < np.abs(each).sum() <= 4 - colors.ndim]  # 8 or 6
-    alike = [(partners(colors, each, -1) == colors).astype(jnp.float32) for each in near]
-    total = sum(partners(reward, each) * same for each, same in zip(near, alike, strict=True))
+    others = computed_once([(partners(colors, o, -1) == colors, partners(reward, o)) for o in near])
+    alike = [same.astype(jnp.float32) for same, _ in others]
+    total = sum(same * paid for same, paid in others)
     return total / jnp.maximum(sum(alike), 1)

@@ -256,7 +256,8 @@ class Segmenter:
         least = round(recipe.min_pixels / zooms.prod()) if least is None else least
 
         def instances(part: np.ndarray) -> np.ndarray:
-            found = tiled_instances(rescaled(part, zooms * recipe.zoom), color, self._tile)
+            zoomed = rescaled(part, zooms * recipe.zoom)
+            found = tiled_instances(zoomed, color, self._tile, self._reader.in_pieces)
             return without_small(resized_labels(found, part.shape[:-1]), least)
 
         if picture.ndim - 1 > recipe.image_axes:

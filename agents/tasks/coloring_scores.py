@@ -58,7 +58,7 @@ def on_whole_images(
         for name, each in tuned_baselines(examples, objects, least).items()
     }
     early = [_first_step(reader, examples, objects) for reader in readers]
-    whole = [functools.partial(reader.instances, color=reader.colors) for reader in readers]
+    whole = [reader.instances for reader in readers]
     labelers: list[Labeler] = [*early, *whole, *simple.values()]
 
     def tallies(row: int) -> list[np.ndarray]:

@@ -14,7 +14,7 @@ import numpy as np
 from agents.grouping.agent import ColoringAgent
 from agents.training import Agent
 from jaxenv import coloring
-from jaxenv.coloring.metrics import SMALLEST_INSTANCE, shared_pixels
+from jaxenv.coloring.metrics import SMALLEST_INSTANCE, shared_pixels, without_small
 from jaxenv.coloring.rescaling import rescaled, resized_labels
 from jaxenv.core.errors import check_positive, import_extra
 from jaxenv.core.settings import among
@@ -71,11 +71,17 @@ class Reader(NamedTuple):
         """The agent, if it groups the pixels from one reading."""
         return self.agent if isinstance(self.agent, ColoringAgent) and self.agent.groups else None
 
+    @property
+    def in_pieces(self) -> bool:
+        """Whether its `colors` number objects that need not be connected."""
+        return bool(self.grouping and self.grouping.reach)
+
     def instances(
-        self, picture: np.ndarray, color: Callable[[np.ndarray], np.ndarray]
+        self, picture: np.ndarray, color: Callable[[np.ndarray], np.ndarray] | None = None
     ) -> np.ndarray:
-        """`tiled_instances` of a picture of any size, which the agent sees at its own zoom."""
-        found = tiled_instances(rescaled(picture, self.recipe.zoom), color)
+        """`tiled_instances` of a picture of any size, at the agent's zoom; by default its own."""
+        zoomed, in_pieces = rescaled(picture, self.recipe.zoom), self.in_pieces and not color
+        found = tiled_instances(zoomed, color or self.colors, in_pieces=in_pieces)
         return resized_labels(found, picture.shape[:-1])
 
     def colors(self, picture: np.ndarray) -> np.ndarray:
@@ -121,13 +127,17 @@ def _cut(values: jax.Array | np.ndarray, picture: np.ndarray) -> np.ndarray:
 
 
 def tiled_instances(
-    picture: np.ndarray, color: Callable[[np.ndarray], np.ndarray], tile: int | None = None
+    picture: np.ndarray,
+    color: Callable[[np.ndarray], np.ndarray],
+    tile: int | None = None,
+    in_pieces: bool = False,
 ) -> np.ndarray:
     """int32 (*space): instances from `color(tile) -> colors`, joined across the tiles' seams.
 
     Tiles overlap, and each pixel takes its label from the tile in whose middle it lies. Two tiles
     may color one object differently, so a new piece joins an earlier one where they share most of
-    what the smaller of them has along the seam.
+    what the smaller of them has along the seam. With `in_pieces`, a color is one instance even
+    where it is not connected.
     """
     space = picture.shape[:-1]
     tile = _TILES[len(space)] if tile is None else tile
@@ -136,7 +146,7 @@ def tiled_instances(
     for spans in itertools.product(*(_spans(side, tile) for side in space)):
         window, middle = zip(*spans, strict=True)
         inner = tuple(slice(m.start - w.start, m.stop - w.start) for w, m in spans)
-        pieces = coloring.instances(color(picture[window]), 1)
+        pieces = (without_small if in_pieces else coloring.instances)(color(picture[window]), 1)
         band = tuple(slice(max(each.start - _BAND, 0), each.stop + _BAND) for each in inner)
         earlier, pieces_here, shared = shared_pixels(labels[window][band], pieces[band])
         same = 2 * shared > np.minimum(_totals(earlier, shared), _totals(pieces_here, shared))

@@ -21,6 +21,7 @@ with epy.lazy_imports():
 
 _MOST_IMAGES = 64
 _DENSEST = 32
+_WHOLE, _BROKEN = 0.9, 0.25  # of an object in its largest piece; of the objects
 _WARPED_HALF = 0.7  # of a crop's side
 _MEMBRANE = 2  # pixels from an object
 _CROP_DIAMETERS = {2: 3, 3: 2}
@@ -92,9 +93,9 @@ class Objects(NamedTuple):
         }
 
 
-def spread(count: int) -> np.ndarray:
+def spread(count: int, most: int = _MOST_IMAGES) -> np.ndarray:
     """The positions of enough images to measure."""
-    return np.arange(0, count, -(-count // _MOST_IMAGES))
+    return np.arange(0, count, -(-count // most))
 
 
 def measure_objects(dataset: Dataset) -> Objects:
@@ -116,6 +117,17 @@ def measure_objects(dataset: Dataset) -> Objects:
     far = sum(np.sum(~ndimage.maximum_filter(each > 0, 2 * _MEMBRANE + 1)) for each in labels)
     crowding, is_thin = int(np.percentile(neighbors, 90)), bool(far <= 0.2 * background)
     return Objects(pixels, round(diameter, 1), crowding, is_thin, anisotropy, dims, usual)
+
+
+def in_pieces(dataset: Dataset) -> bool:
+    """Whether others cut many of these 2D images' objects in pieces, as crossing worms do."""
+    broken = []
+    for labels in () if dataset.labels is None or dataset.labels.ndim > 3 else dataset.labels:
+        for number, box in enumerate(ndimage.find_objects(labels), 1):
+            if box:
+                sizes = np.bincount(ndimage.label(labels[box] == number)[0].ravel())[1:]
+                broken.append(sizes.max() < _WHOLE * sizes.sum())
+    return sum(broken) > _BROKEN * len(broken)
 
 
 def diameters(labels: np.ndarray, anisotropy: float = 1) -> np.ndarray:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxenv.coloring.dataset import Dataset
-from jaxenv.coloring.objects import Objects, crop_capacity, measure_objects, spread
+from jaxenv.coloring.objects import Objects, crop_capacity, in_pieces, measure_objects, spread
 from jaxenv.coloring.scenes import Index, Scenes, opened, source_of
 from jaxenv.coloring.settings import PRESETS, Augment, Rules, Settings, Weights
 from jaxenv.core import platform
@@ -53,6 +53,7 @@ class Params(EnvParams):
     data: Scenes
     settings: Settings
     objects: Objects | None
+    in_pieces: bool
     intensity: str
     channels: tuple[int | str, ...] | None
     split_weight: jax.Array
@@ -110,6 +111,7 @@ class Params(EnvParams):
             source=source,
             settings=Settings(size=size, augment=augmentation, products=products, **chosen),
             objects=objects,
+            in_pieces=index.ids is not None and in_pieces(index.read(spread(source.count, 4))),
             intensity=index.provenance.get("intensity", "range"),
             channels=(channels := index.provenance.get("channels")) and tuple(channels),
             **weights,

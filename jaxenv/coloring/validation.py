@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from jaxenv.coloring.baselines import headline_score
 from jaxenv.coloring.dataset import Dataset
-from jaxenv.coloring.metrics import instances
+from jaxenv.coloring.metrics import instances, without_small
 from jaxenv.coloring.objects import measure_objects, spread
 from jaxenv.coloring.params import Params
 from jaxenv.coloring.scenes import as_dataset
@@ -18,13 +18,16 @@ _LONGEST_SIDES = {2: 256, 3: 64}
 _GRID = 32
 
 
-def score(params: Params, colors: Callable[[np.ndarray, Params], ArrayLike]) -> float:
+def score(
+    params: Params, colors: Callable[[np.ndarray, Params], ArrayLike], in_pieces: bool = False
+) -> float:
     """`headline_score` on the middle of up to 64 images.
 
     Args:
         params: over labeled images.
         colors: from a uint8 (*space, channels) picture, and parameters that hold just that picture,
             to the colors that an episode ends with. All pictures have one shape.
+        in_pieces: a color is one instance even where it is not connected.
     """
     images, truths = [], []
     for row in spread(len(params)):
@@ -44,6 +47,7 @@ def score(params: Params, colors: Callable[[np.ndarray, Params], ArrayLike]) -> 
         edges = [*((0, extra) for extra in common - image.shape[:-1]), (0, 0)]
         padded = np.pad(image, edges, mode="symmetric")
         found = np.asarray(colors(padded, params.for_picture(padded)))
-        return instances(found[tuple(map(slice, image.shape[:-1]))], objects.min_pixels)
+        own = found[tuple(map(slice, image.shape[:-1]))]
+        return (without_small if in_pieces else instances)(own, objects.min_pixels)
 
     return headline_score(zip(truths, map(labeled, images), strict=True), objects)

@@ -17,8 +17,9 @@ from agents.common.muon import muon
 from agents.counterfactual import Counterfactual, Supervised
 from agents.grouping import superpixels
 from agents.grouping.agent import offsets_of
+from agents.grouping.superpixels import Pairs
 from agents.segmentation import segment
-from agents.tasks.tiling import Recipe
+from agents.tasks.tiling import Reader, Recipe
 from jaxenv import coloring
 from jaxenv.core import rollout
 
@@ -36,7 +37,7 @@ class Sums(nn.Module):
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def colored(logits, offsets, steps):
-    return superpixels.colored(*superpixels.objects(logits, offsets, 0.5, 2), steps)
+    return superpixels.colored(*superpixels.objects(logits, Pairs(offsets), 0.5, 2), steps)
 
 
 def true_logits(labels, offsets, random):
@@ -75,8 +76,31 @@ def test_a_few_objects_all_alone_need_one_that_is_certain(firsts, kept):
     logits = np.full((3, 12, 3), 9, np.float32)
     logits[..., 0] = -9
     logits[1, 1 : 3 * len(firsts) : 3, 0] = firsts
-    found = superpixels.objects(logits, ((1, 0), (0, 1)), 0.5, 4, 6)[0]
+    found = superpixels.objects(logits, Pairs(((1, 0), (0, 1))), 0.5, 4, 6)[0]
     assert np.count_nonzero(found) == kept
+
+
+def test_a_faint_gap_parts_two_objects_whatever_their_affinity():
+    logits = np.full((6, 11, 4), 2, np.float32)
+    logits[..., 0] = 9
+    logits[:, 5, 0] = -1
+    for gaps, count in (0, 1), (1, 2):
+        found = superpixels.objects(logits, Pairs(((1, 0), (0, 1), (0, 2)), gaps), 0.5, 3)[0]
+        assert len(np.unique(found)) == 1 + count
+
+
+def test_the_pieces_of_a_crossed_object_stay_one_on_a_whole_image():
+    truth = np.zeros((32, 32), np.uint8)
+    truth[14:19, 2:30], truth[2:30, 14:19] = 1, 2
+    recipe = Recipe({"ring_radii": (2,)}, min_pixels=1)
+
+    class Knowing(Counterfactual):
+        def logits(self, policy, images, settings):
+            return true_logits(truth, self.pairs(settings).offsets, np.random.RandomState(0))[None]
+
+    for reach, count in (9, 2), (0, 3):
+        agent = Knowing(coloring, reach=reach, gaps=0, join=0.5)
+        assert Reader(recipe, agent, {}).instances(truth[..., None]).max() == count
 
 
 def test_padding_changes_no_object_and_a_batch_is_its_members():

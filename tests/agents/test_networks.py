@@ -18,7 +18,15 @@ from jaxenv.core import Box
 
 
 @pytest.mark.parametrize(
-    ("space", "size", "stride"), [((7, 8), 3, 1), ((9, 8), 5, 2), ((5, 7), 2, 3), ((4, 5, 6), 3, 2)]
+    ("space", "size", "stride"),
+    [
+        ((7, 8), 3, 1),
+        ((9, 8), 5, 2),
+        ((5, 7), 2, 3),
+        ((4, 5, 6), 3, 2),
+        ((4, 5, 6), 3, 1),
+        ((3, 2, 4), 2, 1),
+    ],
 )
 def test_the_fast_gradient_is_the_true_one_under_vmap(space, size, stride):
     random = np.random.RandomState(0)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from agents.pixel_a2c import PixelA2C
+from agents.pixel_a2c.places import pair_loss
 from agents.segmentation import segment
 from agents.training import fit
 from jaxenv import coloring
@@ -70,6 +71,29 @@ def test_it_parts_touching_cells_in_an_environment_that_offers_only_step(optimiz
 def test_a_setting_that_only_the_papers_head_has_chooses_it(given, settings, head):
     params = coloring.Params(coloring.touching_cells(1, (16, 16), 2), **settings)
     assert PixelA2C(coloring, **given).resolved(params).head == head
+
+
+def test_the_pair_loss_is_the_rule_in_numpy():
+    random, offsets = np.random.RandomState(0), ((0, 1), (2, -1))
+    bits, advantages = random.rand(4, 5, 6) < 0.5, random.randn(4, 5, 6).astype(np.float32)
+    logits, gains = random.randn(5, 6, 2).astype(np.float32), advantages * (2 * bits - 1)
+    gains = gains[1:] * (gains[0] > 0)
+    gains, total = gains / np.sqrt(np.mean(gains**2)), 0
+    for t, y, x, k in np.ndindex(3, 5, 6, 2):
+        v, u = np.add((y, x), offsets[k])
+        both = gains[t, y, x] * gains[t, v, u] if v < 5 and 0 <= u < 6 else 0
+        total += (
+            abs(both) * np.logaddexp(0, -np.sign(both) * logits[y, x, k]) * (1 + 5 * (both < 0))
+        )
+    found = pair_loss(logits, (None, None, bits, advantages), offsets)
+    assert found == pytest.approx(2 * total / 180, rel=1e-4)
+
+
+def test_only_objects_in_pieces_get_far_partners():
+    for dataset, reach in (coloring.crossing_worms(4), 8), (coloring.touching_cells(4), 0):
+        assert (
+            PixelA2C(coloring).resolved(coloring.Params(dataset, ring_radii=(2, 5))).reach == reach
+        )
 
 
 def test_worms_keep_their_pixels_and_some_are_cut_by_others():

@@ -12,6 +12,7 @@ import toys
 from agents import runs
 from agents.ppo import PPO
 from agents.pqn import PQN
+from agents.store import migrations
 from agents.training import fit
 from jaxenv import coding, coloring, sequences
 from jaxenv.coding import bitstream
@@ -158,6 +159,14 @@ def test_a_run_of_version_3_scores_as_it_did_and_goes_on(name, task, tmp_path, m
     steps = 2 * runs.load(name).config["steps"]
     cli("train", task, "-o", name, "--resume", "--total-steps", steps)
     assert runs.load(name).config["steps"] == steps
+
+
+@pytest.mark.parametrize(("axes", "gaps"), [(2, 0), (3, 2)])
+def test_a_coloring_run_of_version_3_groups_as_it_did(axes, gaps):
+    config = json.loads((Path(__file__).parent / "v3/runs/coloring/config.json").read_text())
+    config["params"]["image_axes"] = axes
+    settings = migrations.upgraded(config)["settings"]
+    assert (settings["gaps"], settings["reach"], settings["depth"]) == (gaps, 0, 1)
 
 
 def test_a_changed_stream_of_version_3_is_scored_with_its_changes(tmp_path):
