@@ -10,7 +10,7 @@ from tyro.conf import Positional
 from agents import hevc, runs
 from agents.cli.common import Output, command, warn
 from agents.cli.tables import print_table
-from agents.hevc.methods import ANCHOR
+from agents.hevc.methods import ANCHOR, METHODS
 from agents.hevc.rate_curves import BPP_RANGE
 from agents.training.progress import progress_bar
 from jaxenv.coding.grid import PAPER_SIZE
@@ -19,7 +19,7 @@ from jaxenv.core.types import Json
 from jaxenv.io import figures
 from jaxenv.io.files import check_output, write_text
 
-_AGENT = "scaled agent"
+_AGENTS = ("scaled agent", "searched agent")
 
 
 @command("compare")
@@ -31,6 +31,7 @@ def compare(
     label_column: str | None = None,
     judge: tuple[str, ...] = (),
     model: str | None = None,
+    trials: int | None = None,
     masks: Path | None = None,
     methods: tuple[str, ...] = (),
     tune_on: tuple[Path, ...] = (),
@@ -55,11 +56,13 @@ def compare(
             files or COCO's JSON.
         label_column: The CSV's column of class indices: a heading, or a number from 1.
         judge: The models that read the decoded pictures; by default the one that guides.
-        model: The one that guides: a timm or transformers hub name or folder, or module:Name; by
-            default the one that made the run's data.
+        model: The one that guides: a timm or transformers hub name or folder, an .onnx file, or
+            module:Name; by default the one that made the run's data.
+        trials: How many files of each photo a search may try; by default 6.
         masks: A folder with an importance mask for each photo, to guide in the model's place.
         methods: Which to measure beside one QP, by default all: "CAM rule", shrink, AVIF,
-            "gradient rule", "trial rule", agent, "scaled agent", optimum.
+            "gradient rule", "trial rule", agent, "scaled agent", optimum; and with --model also
+            "searched QP", "searched shrink", "searched agent".
         tune_on: Other photos, on which each method's settings are tuned first.
         data: A dataset built from these photos, which saves measuring the optimum's tables again.
         size: Height and width to resize to, in multiples of 64.
@@ -75,7 +78,9 @@ def compare(
     with progress_bar("comparing") as report:
         result = hevc.compare(
             photos,
-            hevc.Encoder(run and runs.load(run, network=network, agent=agent), model),
+            hevc.Encoder(
+                run and runs.load(run, network=network, agent=agent), model, trials=trials
+            ),
             labels=labels,
             label_column=label_column,
             judges=judge,
@@ -128,16 +133,16 @@ def _report(result: hevc.Comparison, judge: str) -> Json:
         for method in result.bpp:
             if method != ANCHOR:
                 rows[method][score] = cell(score, method, ANCHOR, kept.setdefault(method, {}))
-        if _AGENT in rows and (rival := result.strongest(judge, score)) != ANCHOR:
-            lead = kept[_AGENT]["against_strongest"] = {"method": rival}
-            rows.setdefault(f"{_AGENT} against {rival}", {})[score] = cell(
-                score, _AGENT, rival, lead
-            )
+        for own in (name for name in _AGENTS if name in result.bpp):
+            if (rival := result.strongest(judge, score, METHODS[own].searches)) != ANCHOR:
+                lead = kept[own]["against_strongest"] = {"method": rival}
+                row = rows.setdefault(f"{own} against {rival}", {})
+                row[score] = cell(score, own, rival, lead)
     first = next(iter(stored))
     for method, kept in stored[first].items():
         if "bd_rate" in kept:
-            own, theirs = kept["psnr"] = result.psnr_at_equal(judge, first, method)
-            rows[method][f"PSNR at equal {first}"] = f"{own:.1f} dB ({own - theirs:+.1f})"
+            ours, theirs = kept["psnr"] = result.psnr_at_equal(judge, first, method)
+            rows[method][f"PSNR at equal {first}"] = f"{ours:.1f} dB ({ours - theirs:+.1f})"
     title = f"BD-rate against one QP, its 95% interval, and the sizes it covers; judge {judge}"
     print_table(title, rows)
     return stored

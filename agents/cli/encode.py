@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -16,8 +16,9 @@ from tyro.conf import Positional
 from agents import hevc, runs
 from agents.cli.common import Output, command, print_outcomes, warn
 from agents.hevc import totals
-from agents.hevc.encoder import DEFAULT_QUALITY, check_target
+from agents.hevc.encoder import DEFAULT_QUALITY, check_target, check_trials
 from agents.hevc.room import Room
+from agents.hevc.search import Checked
 from agents.hevc.sizes import check_size, default_scale
 from jaxenv.codec import heic, x265
 from jaxenv.coding import bitstream
@@ -26,8 +27,9 @@ from jaxenv.coding.grid import CTU, check_block
 from jaxenv.core import InputError
 from jaxenv.core.types import Json
 from jaxenv.io import images, manifest
-from jaxenv.io.batches import Batch, Made
+from jaxenv.io.batches import Batch, Made, Outcome
 from jaxenv.io.files import as_path, content_hash, reaching
+from jaxenv.vision.answers import DEFAULT_DISTANCE
 from jaxenv.vision.loading import fingerprint_of
 
 _TOLERANCE = 0.1
@@ -42,6 +44,8 @@ def encode(
     quality: float | None = None,
     bpp: float | None = None,
     total_size: str | None = None,
+    keep_answer: bool = False,
+    distance: float | None = None,
     scale: Literal["auto"] | float | None = None,
     max_side: int | None = None,
     block: int | None = None,
@@ -49,6 +53,7 @@ def encode(
     rule: bool = False,
     qp_maps: bool = False,
     model: str | None = None,
+    trials: int | None = None,
     masks: Path | None = None,
     bit_depth: int | None = None,
     workers: int | None = None,
@@ -67,6 +72,9 @@ def encode(
         quality: From 0 to 100; by default 50.
         bpp: Aim for this many bits for each pixel of the original instead.
         total_size: Or fit the folder's coded files into this size, such as 2MB, at one price.
+        keep_answer: Or write the smallest file found on which the model gives the original's
+            answer: its top class, its confident detections, or an output within --distance.
+        distance: How far any other output may move; by default 0.1.
         scale: auto picks the size that suits each photo's QPs; or a factor, where 1 keeps the
             size. By default auto, but 1 with --max-side or --masks.
         max_side: Shrink a photo until no side is longer.
@@ -75,8 +83,10 @@ def encode(
         format: hevc is a raw stream; heic opens in viewers, and takes about 300 bytes more.
         rule: Choose the QPs by the best rule that learns nothing, in the agent's place.
         qp_maps: Also write each photo's QPs, one a line, in raster order.
-        model: What will read the pictures: a timm or transformers hub name or folder, or
-            module:Name; by default the one that made the run's data.
+        model: What will read the pictures: a timm or transformers hub name or folder, an .onnx
+            file, or module:Name; by default the one that made the run's data.
+        trials: How many files of each photo that model may read, of which the best is kept. By
+            default 6 with --model, and otherwise 1.
         masks: A folder with an importance mask for each photo, used instead of the model.
         bit_depth: How many bits of a 16-bit photo are in use; by default its folder decides.
         workers: Photos to work on at once; by default one for each core.
@@ -84,7 +94,8 @@ def encode(
         network: module:Name of your own network, if the run used one.
         agent: The same for your own agent.
     """
-    check_target(quality, bpp, total_size)
+    check_target(quality, bpp, total_size, keep_answer, distance, masks is not None)
+    check_trials(trials, model is not None and not masks)
     check_size(scale, max_side)
     check_block(block or CTU)
     images.check_bit_depth(bit_depth)
@@ -92,6 +103,9 @@ def encode(
     mask_of = {found[k]: v for k, v in find_masks(masks, list(found)).items()} if masks else {}
     scale = default_scale(scale, max_side, masks is not None)
     sizes: Json = {"scale": scale, "max_side": max_side, "block": block}
+    target: Json = {"bpp": bpp}
+    if keep_answer:
+        target |= {"keep_answer": True, "distance": distance or DEFAULT_DISTANCE}
 
     def read(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
         picture = images.read_rgb(path, bit_depth=bit_depth, whites=whites)
@@ -103,7 +117,7 @@ def encode(
     def code(path: Path, endings: Sequence[str]) -> Made:
         if room is None:
             picture, mask = read(path)
-            encoded = encoder.encode(picture, quality, bpp=bpp, mask=mask, format=format, **sizes)
+            encoded = encoder.encode(picture, quality, mask=mask, format=format, **target, **sizes)
         elif isinstance(file := room.files[path], InputError):
             raise file
         else:
@@ -112,7 +126,12 @@ def encode(
             warn(f"{path}: its QPs come no nearer to {bpp} bpp than {encoded.bpp:.4f}")
         qps = "".join(f"{qp}\n" for qp in encoded.qps.flat).encode()
         contents = [qps if ending == _QP_MAP else encoded.stream for ending in endings]
-        return Made(contents, f"{len(encoded.stream):,} bytes, {encoded.bpp:.4f} bpp")
+        facts: list[Json] = []
+        if isinstance(encoded, Checked):
+            facts = [
+                {"kept": encoded.kept, "bytes": len(encoded.stream), "of": path.stat().st_size}
+            ]
+        return Made(contents, f"{len(encoded.stream):,} bytes, {encoded.bpp:.4f} bpp", facts)
 
     def inputs(path: Path) -> Json:
         mask: Json = {"mask": mask_of[path]} if masks else {}
@@ -120,7 +139,7 @@ def encode(
 
     with manifest.writing(as_path(output)) as results:
         trained = run and runs.load(run, network=network, agent=agent)
-        encoder = hevc.Encoder(trained, model, rule=hevc.Rule() if rule else None)
+        encoder = hevc.Encoder(trained, model, rule=hevc.Rule() if rule else None, trials=trials)
         encoder.block_for(block, is_scaled=False)
         whites = images.whites_near(found.values(), bit_depth)
         for record in results.records:  # the choice stands when the brightest photo is removed
@@ -128,15 +147,26 @@ def encode(
                 if white > whites.get(dtype, white) and not overwrite:
                     whites[dtype] = white
                     warn(f"{white:g} is kept as white, as for the results in {output}")
-        settings = sizes | {
-            "bpp": bpp,
-            "quality": None if bpp else DEFAULT_QUALITY if quality is None else quality,
-            "bit_depth": bit_depth,
-            "policy": "rule" if rule else encoder.run.fingerprint,
-            "model": "masks" if masks else fingerprint_of(encoder.model),
-        }
+        settings = (
+            sizes
+            | target
+            | {
+                "quality": None
+                if bpp or keep_answer
+                else DEFAULT_QUALITY
+                if quality is None
+                else quality,
+                "bit_depth": bit_depth,
+                "policy": "rule" if rule else encoder.run.fingerprint,
+                "model": "masks" if masks else fingerprint_of(encoder.model),
+            }
+        )
         if total_size is not None:
             settings |= {"quality": None, "total_size": totals.in_bytes(total_size)}
+        if encoder.trials > 1 and not masks:
+            settings |= {"trials": encoder.trials}
+        if not masks and not keep_answer:
+            warn(_search_in_words(encoder))
         if scale == "auto" and not masks:
             height, width = encoder.model.input_size
             warn(
@@ -157,7 +187,13 @@ def encode(
             together = {"photos": _hash_of_all([*found.values(), *mask_of.values()])}
             together |= {"others": room.taken} if room.taken else {}
             batch = dataclasses.replace(batch, prepare=lambda: room.files)
-        print_outcomes(batch.run(found, results))
+        facts: list[Json] = []
+        try:
+            print_outcomes(_noting_answers(batch.run(found, results), results, facts))
+        finally:
+            if facts:
+                kept, size, whole = (sum(f[k] for f in facts) for k in ("kept", "bytes", "of"))
+                print(f"{size:,} bytes, from {whole:,}; {kept:,} of {len(facts):,} answers kept")
 
 
 @command("decode")
@@ -197,6 +233,27 @@ def decode(
     )
     with manifest.writing(as_path(output)) as results:
         print_outcomes(batch.run(found, results))
+
+
+def _search_in_words(encoder: hevc.Encoder) -> str:
+    if encoder.trials == 1:
+        return "no search: with --model and several --trials, that model picks each photo's file"
+    return (
+        f"{encoder.model.name} picks each photo's file from up to {encoder.trials}; other models "
+        "lose a little by that, and --trials 1 turns it off"
+    )
+
+
+def _noting_answers(
+    outcomes: Iterable[Outcome], results: manifest.Manifest, facts: list[Json]
+) -> Iterator[Outcome]:
+    """The outcomes. It names each lost answer and adds to `facts`, also for files that stay."""
+    for outcome in outcomes:
+        yield outcome
+        if outcome.status != "other" and (record := results.newest(outcome.result or "")):
+            facts += record.facts
+            if not all(each["kept"] for each in record.facts):
+                warn(f"no file keeps the answer; {results.folder / record.name} comes nearest")
 
 
 def _hash_of_all(paths: Sequence[Path]) -> str:

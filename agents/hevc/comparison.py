@@ -73,7 +73,8 @@ def compare(
         label_column: the CSV's column of class indices: a heading, or a number from 1.
         judges: the models that read the decoded pictures; by default the encoder's own.
         masks: a folder with an importance mask for each photo, to guide in the model's place.
-        methods: which to measure beside one QP; by default all.
+        methods: which to measure beside one QP; by default all, but those that search only if
+            the encoder does.
         tune_on: other photos, on which each method's settings are tuned first, one at a time.
         settings: by method, settings to start from, such as an earlier `Comparison`'s.
         data: a dataset built from these photos, which saves measuring the optimum's tables again.
@@ -97,6 +98,10 @@ def compare(
         raise InputError("each judge needs a name of its own, and at least one score")
     if not methods and not masks and not isinstance(encoder.model, Classifier):
         del chosen["CAM rule"]
+    if masks and any(METHODS[name].searches for name in methods):
+        raise InputError("a search needs a model, and masks stand in its place")
+    if not methods and (masks or encoder.trials == 1):
+        chosen = {name: each for name, each in chosen.items() if not METHODS[name].searches}
     truths = {k: _truth(v, paths, labels, label_column) for k, v in readers.items() if labels}
     if labels and not any(truths.values()):
         raise InputError(f"{labels}: none of these judges has a score that takes labels")

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
+import numbers
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -16,7 +18,8 @@ from agents import runs
 from agents.hevc import sizes, totals
 from agents.hevc.recipe import Recipe
 from agents.hevc.rules import Rule
-from agents.hevc.totals import HIGHEST_LEVEL, LOWEST_LEVEL, Coder, Encoded
+from agents.hevc.search import DEFAULT_TRIALS, Search, Trial, Variants, nearest
+from agents.hevc.totals import Coder, Encoded
 from agents.training import Agent
 from jaxenv import coding
 from jaxenv.codec import x265
@@ -34,7 +37,7 @@ from jaxenv.core.types import PyTree, Weights
 from jaxenv.io import images
 from jaxenv.io.files import PathLike
 from jaxenv.vision.classifier import DEFAULT_MODEL
-from jaxenv.vision.loading import is_code
+from jaxenv.vision.loading import is_code, stand_in
 from jaxenv.vision.task_model import USUAL_INPUT, Guide, as_model
 
 DEFAULT_QUALITY = 50.0
@@ -42,8 +45,7 @@ FINE_BLOCK = 32
 _FINEST_QP = 12  # below it, bytes buy nothing that a model sees
 _QPS_PER_LEVEL = MAX_QP - MIN_QP
 _LEVELS_PLAYED = 13
-_MOST_TRIES = 12
-_CLOSE_ENOUGH = 0.02
+_VARIANT_QPS = 1.5
 
 Planner = Callable[[float], np.ndarray]
 """QPs (rows, columns) by level: 0 to 1 spans the policy's range, and -1 to 2 all sizes."""
@@ -57,6 +59,8 @@ class Encoder:
         model: what will read the pictures, as for `load_model`; by default the one that made the
             run's data.
         rule: a `Rule` that chooses the QPs in the agent's place.
+        trials: how many files of a photo the model may read, of which the best is kept. By default
+            6 if you name the model, and otherwise 1, which is no search.
     """
 
     def __init__(
@@ -65,11 +69,15 @@ class Encoder:
         model: TaskModel | PathLike | None = None,
         *,
         rule: Rule | None = None,
+        trials: int | None = None,
     ) -> None:
         x265.require_x265()
         platform.share_gpu()
         if run is not None and rule is not None:
             raise InputError("give a run or a rule, not both")
+        check_trials(trials, model is not None)
+        self.trials = trials or (1 if model is None else DEFAULT_TRIALS)
+        self._asked_trials, self._is_shipped = trials, run is None
         self.run = runs.opened(runs.shipped() if run is None else run, "coding")
         self.recipe, self.rule = Recipe.of(runs.values_of(self.run)), rule
         self._survey = (
@@ -88,6 +96,8 @@ class Encoder:
         quality: float | None = None,
         *,
         bpp: float | None = None,
+        keep_answer: bool = False,
+        distance: float | None = None,
         mask: ArrayLike | None = None,
         scale: sizes.Scale = None,
         max_side: int | None = None,
@@ -101,6 +111,10 @@ class Encoder:
             quality: from 0 to 100, by default 50. It spans the run's `weight_range` or
                 `budget_range`; a run with neither has its QPs shifted, and 50 leaves them alone.
             bpp: aim for this size instead, by a search over real encodes. The nearest is returned.
+            keep_answer: or give the smallest file found on which the model answers as on the
+                original. The result's `kept` says whether there is one.
+            distance: with that, how far the output may move, unless it is a class or detections.
+                By default 0.1.
             mask: an importance mask (height, width) to use in place of the model.
             scale: "auto" picks the size that suits the photo's QPs; or a factor, where 1 keeps
                 the size. By default "auto", but 1 with `max_side` or a mask. The file stores the
@@ -110,12 +124,22 @@ class Encoder:
                 one, it is 32, or 64 where the size is kept. Others keep their own.
             format: "hevc" for a raw stream, or "heic", which viewers open.
         """
-        check_target(quality, bpp)
+        check_target(quality, bpp, None, keep_answer, distance, mask is not None)
         picture, guide = self.guided(photo, mask)
-        at = self.coder(picture, guide, scale=scale, max_side=max_side, block=block, format=format)
-        if bpp is None:
-            return at((DEFAULT_QUALITY if quality is None else quality) / 100)
-        return _search(at, bpp)
+        seen, level = self.survey(picture, guide), DEFAULT_QUALITY if quality is None else quality
+        at = self.coder(
+            picture, guide, seen, scale=scale, max_side=max_side, block=block, format=format
+        )
+        if not keep_answer and (self.trials == 1 or mask is not None):
+            return at(level / 100) if bpp is None else nearest(at, bpp)[1]
+
+        def original() -> object:
+            return seen.original if guide is self.model else self.model.predict(picture)
+
+        search = Search(self.model, original, self._asked_trials or DEFAULT_TRIALS, None, distance)
+        if keep_answer:
+            return search.keeping(at)
+        return search.at_price(at, level / 100) if bpp is None else search.of_size(at, bpp)
 
     def encode_all(
         self,
@@ -146,7 +170,7 @@ class Encoder:
         picture = photo if isinstance(photo, np.ndarray) else images.read_rgb(photo)
         if picture.dtype != np.uint8 or picture.shape[2:] != (3,) or not picture.size:
             raise InputError(f"a photo must be uint8 (height, width, 3), not {picture.shape}")
-        return picture, self.model if mask is None else as_mask("mask", mask, picture.shape[:2])
+        return picture, self.planner if mask is None else as_mask("mask", mask, picture.shape[:2])
 
     def survey(self, picture: np.ndarray, guide: Guide) -> Survey:
         """What measures the cues that this run reads."""
@@ -154,17 +178,39 @@ class Encoder:
 
     def rereading(self, read: Callable[[], tuple[np.ndarray, Guide]], **options: PyTree) -> Coder:
         """`coder` for one photo of many. It holds no pixels between calls, so it reads it again."""
-        survey = None
+        survey, tried, files = None, dict[bytes, Trial](), dict[float, Encoded]()
 
-        def at(level: float) -> Encoded:
+        @contextlib.contextmanager
+        def opened() -> Iterator[tuple[Variants, Search | None]]:
             nonlocal survey
             picture, guide = read()
-            seen = survey or self.survey(picture, guide)
-            encoded = self.coder(picture, guide, seen, **options)(level)
+            seen, search = survey or self.survey(picture, guide), None
+            if self.trials > 1 and not isinstance(guide, np.ndarray):
+                search = Search(self.model, lambda: self.model.predict(picture), self.trials, tried)
+            yield self.coder(picture, guide, seen, **options), search
             (survey := seen).forget_pixels()
-            return encoded
 
-        return at
+        def at(level: float) -> Encoded:
+            with opened() as (coder, search):
+
+                def coded(level: float) -> Encoded:
+                    return files.get(level) or files.setdefault(level, coder(level))
+
+                return search.at_price(coded, level) if search else coder(level)
+
+        def improved(file: Encoded, most: int) -> Encoded:
+            with opened() as (coder, search):
+                return search.improved(coder, file, most) if search else file
+
+        return totals.Searched(at, improved)
+
+    @property
+    def planner(self) -> TaskModel:
+        """What gives the cues. In a search, ResNet-18's serve other classifiers and features."""
+        is_served = getattr(self.model, "kind", None) in ("classifier", "features")
+        if is_served and self.trials > 1 and self._is_shipped:
+            return stand_in(self.model.input_size)
+        return self.model
 
     @property
     def model(self) -> TaskModel:
@@ -184,7 +230,7 @@ class Encoder:
         max_side: int | None = None,
         block: int | None = None,
         format: bitstream.Format = "hevc",
-    ) -> Coder:
+    ) -> Variants:
         """A picture's files by level, which is quality / 100. The model reads it only once.
 
         Args:
@@ -216,18 +262,18 @@ class Encoder:
             return sizes.shrunk(shape, sizes.auto_scale(shape, read, level) * trained, max_side)
 
         @functools.cache
-        def planned(size: tuple[int, int]) -> tuple[np.ndarray, Planner]:
+        def planned(size: tuple[int, int]) -> tuple[np.ndarray, Planner, tuple[int, int]]:
             small = images.resize(picture, size)
             if self.rule or recipe.cues_only:
                 is_view = (size, side) == (seen.shape, WINDOW) and not recipe.budget_range
                 wanted = on_view() if is_view else self._on_cues(seen, size, side, small)
-                return small, _whole(wanted, MIN_QP if side == CTU else _FINEST_QP, MAX_QP)
+                return small, wanted, (MIN_QP if side == CTU else _FINEST_QP, MAX_QP)
             played = self._played(estimate(small, guide, side, recipe.qps))
-            return small, _whole(played, recipe.qps[0], recipe.qps[-1])
+            return small, played, (recipe.qps[0], recipe.qps[-1])
 
-        def at(level: float) -> Encoded:
-            small, qps_at = planned(size_at(level))
-            qps = qps_at(level)
+        def at(level: float, variant: int = 0) -> Encoded:
+            small, wanted, bounds = planned(size_at(level))
+            qps = _whole(wanted(level), variant).clip(*bounds)
             stream = bitstream.encode(small, qps, side, original=shape, format=format)
             return Encoded(stream, qps, 8 * len(stream) / (shape[0] * shape[1]))
 
@@ -296,17 +342,35 @@ class Encoder:
         return self.recipe.block
 
 
-def check_target(quality: float | None, bpp: float | None, total_size: str | None = None) -> None:
-    """Refuse a bad quality or size, or two of them together."""
+def check_trials(trials: int | None, is_named: bool) -> None:
+    """Refuse a search for a model that the user did not name."""
+    if trials is not None and not (isinstance(trials, numbers.Integral) and trials > 0):
+        raise InputError(f"trials must be a whole number above 0, not {trials!r}")
+    if (trials or 1) > 1 and not is_named:
+        raise InputError("a search serves only the model that judges it, so trials needs a model")
+
+
+def check_target(
+    quality: float | None,
+    bpp: float | None,
+    total_size: str | None = None,
+    keep_answer: bool = False,
+    distance: float | None = None,
+    has_masks: bool = False,
+) -> None:
+    """Refuse a bad quality or size, or two targets together."""
     given = {"quality": quality, "bpp": bpp, "total_size": total_size}
+    if keep_answer and (has_masks or any(value is not None for value in given.values())):
+        raise InputError("keep_answer takes no quality, bpp, total_size or masks")
+    if distance is not None and not keep_answer:
+        raise InputError("distance is for keep_answer")
     if len(names := [name for name, value in given.items() if value is not None]) > 1:
         raise InputError(f"give a {names[0]} or a {names[1]}, not both")
     if total_size is not None:
         totals.in_bytes(total_size)
     if quality is not None and not 0 <= quality <= 100:
         raise InputError(f"quality must be from 0 to 100, not {quality}")
-    if bpp is not None:
-        check_positive(bpp=bpp)
+    check_positive(bpp=1 if bpp is None else bpp, distance=1 if distance is None else distance)
 
 
 def _beyond(planned: Planner, coarsest: int) -> Planner:
@@ -327,29 +391,11 @@ def _beyond(planned: Planner, coarsest: int) -> Planner:
     return qps
 
 
-def _whole(planned: Planner, lowest: int, highest: int) -> Planner:
-    def qps(level: float) -> np.ndarray:
-        wanted = planned(level)
-        # Rounding only some blocks up lets the size change smoothly.
-        dither = np.arange(wanted.size).reshape(wanted.shape) * (5**0.5 - 1) / 2 % 1
-        return np.clip(np.floor(wanted + dither), lowest, highest).astype(int)
-
-    return qps
-
-
-def _search(at: Coder, bpp: float) -> Encoded:
-    low, high, tries = LOWEST_LEVEL, HIGHEST_LEVEL, []
-    for _ in range(_MOST_TRIES):
-        level = (low + high) / 2
-        tries.append(at(level))
-        error = tries[-1].bpp / bpp - 1
-        is_stuck = len(tries) > 1 and tries[-1].stream == tries[-2].stream and not 0 < level < 1
-        if abs(error) <= _CLOSE_ENOUGH or (
-            is_stuck and (low == LOWEST_LEVEL or high == HIGHEST_LEVEL)
-        ):
-            break
-        low, high = (low, level) if error > 0 else (level, high)
-    return min(tries, key=lambda encoded: (abs(encoded.bpp - bpp), -encoded.qps.mean()))
+def _whole(wanted: np.ndarray, variant: int) -> np.ndarray:
+    """Rounding only some blocks up lets the size change smoothly. A variant adds its own noise."""
+    dither = np.arange(wanted.size).reshape(wanted.shape) * (5**0.5 - 1) / 2 % 1
+    noise = np.random.RandomState(variant).uniform(-1, 1, wanted.shape) if variant else 0
+    return np.floor(wanted + dither + _VARIANT_QPS * noise).astype(int)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -13,12 +13,13 @@ from PIL import Image
 from agents.hevc import sizes
 from agents.hevc.encoder import FINE_BLOCK, Encoder
 from agents.hevc.rules import Rule
-from agents.hevc.totals import Coder
+from agents.hevc.search import DEFAULT_TRIALS, Search
+from agents.hevc.totals import Coder, Encoded
 from jaxenv import coding
 from jaxenv.coding import bitstream
 from jaxenv.coding.build.measure import luma_of, mask_of, measure
 from jaxenv.coding.build.survey import Survey
-from jaxenv.coding.grid import MAX_QP, MIN_QP, block_means, scale_between, to_tiles
+from jaxenv.coding.grid import CTU, MAX_QP, MIN_QP, block_means, scale_between, to_tiles
 from jaxenv.core import InputError
 from jaxenv.core.types import Json
 from jaxenv.io import images
@@ -32,6 +33,7 @@ _SHRUNK_QPS = (24, 29, 34, 38, 42, 47)
 _AVIF_QUALITIES = (70, 52, 38, 26, 15, 4)
 _LEVELS = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 _BELOW = -0.2  # as `--bpp` reaches; without it a curve may end far above one QP's worst
+_QPS_A_LEVEL = 20
 _PRICE_SPAN = 1000  # the optimum's weights span this factor where the run has no weight range
 
 
@@ -65,6 +67,7 @@ class Method(NamedTuple):
     code: Callable[..., Files]
     choices: dict[str, tuple[object, ...]]
     learns: bool = False
+    searches: bool = False
 
     def defaults(self) -> Json:
         """As they were tuned for ResNet-18, on ImageNet photos."""
@@ -133,6 +136,34 @@ def _scaled_agent(photo: Photo, side: float | str, block: int) -> Files:
     return _sized(photo.encoder, photo, side, block if recipe.cues_only else recipe.block)
 
 
+def _searched(photo: Photo, at: Coder) -> Files:
+    """The model reads each trial as the judges do, at its coded size."""
+    model = photo.encoder.model
+    original = functools.partial(model.predict, photo.picture)
+    trials = photo.encoder.trials if photo.encoder.trials > 1 else DEFAULT_TRIALS
+    search = Search(model, original, trials, decode=lambda stream: _file(stream)[1])
+    return _curve(functools.partial(search.at_price, functools.cache(at)))
+
+
+def _searched_qp(photo: Photo, side: float | None = None) -> Files:
+    shape = photo.picture.shape[:2]
+    small, block = (photo.shrunk(side), FINE_BLOCK) if side else (photo.picture, CTU)
+    coarsest = 47 + 6 * np.log2(side) if side else 52
+
+    def at(level: float) -> Encoded:
+        qp = np.array(np.clip(round(coarsest - _QPS_A_LEVEL * level), 0, MAX_QP))
+        stream = bitstream.encode(small, qp, block, original=shape)
+        return Encoded(stream, qp, 8 * len(stream) / (shape[0] * shape[1]))
+
+    return _searched(photo, at)
+
+
+def _searched_agent(photo: Photo) -> Files:
+    planner = photo.encoder.planner
+    survey = photo.survey if planner is photo.guide else None
+    return _searched(photo, photo.encoder.coder(photo.picture, planner, survey))
+
+
 def _optimum(photo: Photo) -> Files:
     """The only one that sees the tables."""
     recipe, picture, tables = photo.encoder.recipe, photo.picture, photo.built
@@ -177,5 +208,8 @@ METHODS = {
     ),
     "agent": Method(_agent, {}, learns=True),
     "scaled agent": Method(_scaled_agent, _PLANNED, learns=True),
+    "searched QP": Method(_searched_qp, {}, searches=True),
+    "searched shrink": Method(_searched_qp, {"side": (1.0, 0.85, *_SIDES)}, searches=True),
+    "searched agent": Method(_searched_agent, {}, learns=True, searches=True),
     "optimum": Method(_optimum, {}, learns=True),
 }

@@ -92,11 +92,14 @@ class Comparison:
         anchor, own = (self._losses(judge, score, name, 0) for name in (ANCHOR, method))
         return mean(method, matching_sizes(anchor, own, theirs)), mean(ANCHOR, theirs)
 
-    def strongest(self, judge: str, score: str) -> str:
-        """Of the methods that learn nothing, the one that needs the fewest bits."""
+    def strongest(self, judge: str, score: str, searches: bool = False) -> str:
+        """Of the methods that learn nothing, the one that needs the fewest bits.
+
+        Those that search count only with `searches`.
+        """
         rates = {ANCHOR: 0.0}
         for method in self.bpp:
-            if method in METHODS and not METHODS[method].learns:
+            if (kind := METHODS.get(method)) and not kind.learns and kind.searches <= searches:
                 with contextlib.suppress(InputError):
                     rates[method] = self.delta(judge, score, method).rate
         return min(rates, key=rates.__getitem__)

@@ -15,10 +15,10 @@ from jaxenv.io.workers import Progress, in_parallel
 LOWEST_LEVEL, HIGHEST_LEVEL = -1.0, 2.0
 _SIZE = re.compile(r"([0-9]*\.?[0-9]+) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
 _AIM, _ENOUGH, _PROMISED = 0.995, 0.99, 0.98  # shares of the total
-_GROWTH = 2.0  # about how much the log of the size grows with the level
+GROWTH = 2.0  # about how much the log of the size grows with the level
 _BOLDER = 1.3  # each step toward an end of the range is bolder, as the size levels off there
 _NEAR = 0.02  # levels this close are one price, and their files may be mixed
-_MOST_PASSES = 14
+_MOST_PASSES, _MOST_IMPROVED = 14, 16
 _MOST_UNSAMPLED, _SAMPLED = 128, 8
 
 
@@ -41,6 +41,22 @@ class Encoded(NamedTuple):
 
 Coder = Callable[[float], Encoded]
 """One picture's file by level, which is quality / 100."""
+
+
+class Searched(NamedTuple):
+    """A `Coder` whose files a model picks, so that they jump in size and may leave room.
+
+    Attributes:
+        at: the coder.
+        improved: from one of its files to a better one of at most so many bytes, or the same.
+    """
+
+    at: Coder
+    improved: Callable[[Encoded, int], Encoded]
+
+    def __call__(self, level: float) -> Encoded:
+        """The file."""
+        return self.at(level)
 
 
 class _Pass(NamedTuple):
@@ -81,6 +97,14 @@ def within(
             f"these photos take at least {best.size:,} bytes, which is more than a total size of "
             f"{total:,}"
         )
+    for i in np.argsort([-_bytes_of(file) for file in best.files])[:_MOST_IMPROVED]:
+        coder, file = coders[i], best.files[i]
+        if (
+            best.size < _PROMISED * total
+            and isinstance(coder, Searched)
+            and isinstance(file, Encoded)
+        ):
+            best.files[i] = coder.improved(file, len(file.stream) + total - best.size)
     if 0 < best.size < _PROMISED * total:
         remark(f"the files come no nearer to {total:,} bytes than {best.size:,}")
     return best.files
@@ -111,7 +135,7 @@ def _searched(
         elif not tried.size or _ENOUGH * total <= tried.size <= total:
             break
         else:
-            step = np.log(_AIM * total / tried.size) / _GROWTH * _BOLDER**count
+            step = np.log(_AIM * total / tried.size) / GROWTH * _BOLDER**count
             level = np.clip(level + step, LOWEST_LEVEL, HIGHEST_LEVEL)
             if level == tried.level:
                 break

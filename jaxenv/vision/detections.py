@@ -41,17 +41,22 @@ class Detections(NamedTuple):
         return Detections(self.boxes[kept], self.classes[kept], self.confidences[kept])
 
 
+def overlaps(found: Detections, true: Detections) -> np.ndarray:
+    """float (found, true): each pair's IoU, or 0 where their classes differ."""
+    ours, theirs = found.boxes[:, None], true.boxes[None]
+    ends = np.minimum(ours[..., :2] + ours[..., 2:], theirs[..., :2] + theirs[..., 2:])
+    shared = np.maximum(ends - np.maximum(ours[..., :2], theirs[..., :2]), 0).prod(-1)
+    iou = shared / np.maximum(ours[..., 2:].prod(-1) + theirs[..., 2:].prod(-1) - shared, 1e-12)
+    return iou * (found.classes[:, None] == true.classes)
+
+
 def objects_lost(found: Detections, original: Detections) -> float:
     """How many of the original's sure objects are gone; one that moves or fades counts in part.
 
     As in mAP, the objects of one class together count once.
     """
     true = original.above(CONFIDENT)
-    ours, theirs = found.boxes[:, None], true.boxes[None]
-    ends = np.minimum(ours[..., :2] + ours[..., 2:], theirs[..., :2] + theirs[..., 2:])
-    shared = np.maximum(ends - np.maximum(ours[..., :2], theirs[..., :2]), 0).prod(-1)
-    iou = shared / np.maximum(ours[..., 2:].prod(-1) + theirs[..., 2:].prod(-1) - shared, 1e-12)
-    kept = np.clip(2 * iou - 1, 0, 1) * (found.classes[:, None] == true.classes)
+    kept = np.clip(2 * overlaps(found, true) - 1, 0, 1)
     kept *= np.minimum(found.confidences[:, None] / true.confidences, 1)
     alike = (true.classes[:, None] == true.classes).sum(1)
     return float(((1 - kept.max(0, initial=0)) / alike).sum())

@@ -7,6 +7,7 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
+from jaxenv.core.errors import InputError
 from jaxenv.core.types import PyTree
 from jaxenv.io.images import resize
 from jaxenv.vision.scores import Score
@@ -17,6 +18,8 @@ USUAL_INPUT = (224, 224)
 @runtime_checkable
 class TaskModel(Protocol):
     """A vision model. Its methods take uint8 (height, width, 3) of any size, from any thread.
+
+    One of your own needs only `predict` and `distortion`; `load_model` fills in the rest.
 
     Attributes:
         name: what tables call it.
@@ -46,6 +49,13 @@ def analyzed(model: TaskModel, picture: np.ndarray) -> tuple[object, np.ndarray]
     if "predict_with_sensitivity" in vars(type(model)):  # a subclass may have changed either
         return model.predict_with_sensitivity(picture)  # type: ignore[attr-defined]
     return model.predict(picture), model.sensitivity(picture)
+
+
+def distortion_of(model: TaskModel, output: object, original: object) -> float:
+    """The model's distortion, checked."""
+    if not np.isfinite(distortion := float(model.distortion(output, original))):
+        raise InputError(f"{model.name} gave a distortion of {distortion}")
+    return max(distortion, 0)
 
 
 class MaskModel:

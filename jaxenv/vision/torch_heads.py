@@ -39,8 +39,8 @@ class Head(NamedTuple):
     scores: Sequence[scores.Score]
 
 
-def _array(batch: Tensor) -> np.ndarray:
-    return batch[0].detach().float().cpu().numpy()
+def _array(batch: Tensor | np.ndarray) -> np.ndarray:
+    return batch[0] if isinstance(batch, np.ndarray) else batch[0].detach().float().cpu().numpy()
 
 
 def _class_terms(logits: Tensor) -> Tensor:

@@ -23,14 +23,14 @@ if TYPE_CHECKING:
     from transformers import BaseImageProcessor
 
 Kind = Literal["classifier", "detector", "segmenter", "features"]
-_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _AUTO_CLASSES: dict[str, Kind] = {
     "ForImageClassification": "classifier",
     "ForObjectDetection": "detector",
     "ForSemanticSegmentation": "segmenter",
 }
 _PROBES = 3
-_DETECTOR_SIDE = 576  # for one that takes any size
+DETECTOR_SIDE = 576  # for one that takes any size
 
 
 class TorchModel:
@@ -58,8 +58,8 @@ class TorchModel:
         input_size: Sequence[int],
         *,
         name: str = "model",
-        mean: Sequence[float] = _IMAGENET_MEAN,
-        std: Sequence[float] = _IMAGENET_STD,
+        mean: Sequence[float] = IMAGENET_MEAN,
+        std: Sequence[float] = IMAGENET_STD,
         classes: Sequence[str] = (),
         device: str = "cpu",
     ) -> None:
@@ -109,7 +109,7 @@ def from_timm(name: str, input_size: Sequence[int] | str | None) -> TorchModel:
     """A timm classifier; or its features, if it has no classes."""
     config, weights = read_config(name), locate(name, "model.safetensors")
     timm, stored = import_extra("timm", "torch"), import_extra("safetensors.torch", "torch")
-    with _loading(name):
+    with loading(name):
         if not timm.is_model(config["architecture"]):  # other names make timm fetch and unpickle
             raise ValueError(f"timm has no architecture {config['architecture']!r}")
         folder = locate(name, "config.json").parent
@@ -128,7 +128,7 @@ def from_timm(name: str, input_size: Sequence[int] | str | None) -> TorchModel:
 def from_transformers(name: str, input_size: Sequence[int] | str | None) -> TorchModel:
     """A classifier, a detector of DETR's kind, a semantic segmenter, or else a feature model."""
     config, transformers = read_config(name), import_extra("transformers", "torch")
-    with _loading(name):
+    with loading(name):
         architecture = config["architectures"][0]
         task = next((task for task in _AUTO_CLASSES if task in architecture), "")
         if not task and not architecture.endswith("Model"):
@@ -165,7 +165,7 @@ def _as_processed(
     Gradients cannot pass through a processor, so it is run on plain colors and then imitated.
     """
     colors = 255 * np.eye(4, 3, -1, np.uint8)  # black, red, green and blue
-    squares = [np.full((_DETECTOR_SIDE, _DETECTOR_SIDE, 3), color) for color in colors]
+    squares = [np.full((DETECTOR_SIDE, DETECTOR_SIDE, 3), color) for color in colors]
     batch = processor(images=squares, return_tensors="pt")["pixel_values"].float().numpy()
     height, width = batch.shape[2:]
     black, *lit = batch[:, :, min(height, width) // 4, min(height, width) // 4]
@@ -175,9 +175,7 @@ def _as_processed(
     takes_any = kind == "detector" and dict(getattr(processor, "size", None) or {}).get(
         "shortest_edge"
     )
-    size = (
-        (min(height, _DETECTOR_SIDE), min(width, _DETECTOR_SIDE)) if takes_any else (height, width)
-    )
+    size = (min(height, DETECTOR_SIDE), min(width, DETECTOR_SIDE)) if takes_any else (height, width)
     return size, np.argsort(places).tolist(), {"mean": -black[places] * std, "std": std}
 
 
@@ -196,7 +194,8 @@ def _ready(
 
 
 @contextlib.contextmanager
-def _loading(name: str) -> Iterator[None]:
+def loading(name: str) -> Iterator[None]:
+    """Turn any library's failure into an error that names the model."""
     try:
         yield
     except InputError:

@@ -220,7 +220,7 @@ def test_the_cues_take_one_trial_and_one_reading_of_the_original(own_model):
     model, read = load_model(own_model), []
     predict = model.predict
     model.predict = lambda picture: read.append(picture.shape) or predict(picture)
-    hevc.Encoder(model=model).encode(skimage.data.astronaut(), bpp=0.02)
+    hevc.Encoder(model=model, trials=1).encode(skimage.data.astronaut(), bpp=0.02)
     assert sorted(read) == [(64, 64, 3), (512, 512, 3)]
 
 
@@ -269,7 +269,7 @@ def test_a_size_near_the_models_own_becomes_it():
 
 
 def test_a_photo_that_gets_more_bytes_is_coded_larger(own_model):
-    encoder, busy = hevc.Encoder(model=own_model), skimage.data.astronaut()
+    encoder, busy = hevc.Encoder(model=own_model, trials=1), skimage.data.astronaut()
     plain = images.resize(images.resize(busy, (3, 3)), busy.shape[:2])
     sides = [
         len(bitstream.decode(encoder.encode(picture, quality).stream, restore=False))
@@ -338,7 +338,7 @@ def test_heic_results_among_the_photos_are_not_coded_again(own_model, tmp_path, 
         assert "coding for left half, which reads 64x64 pixels" in printed
     assert [path.name for path in (photos / "coded").rglob("[!.]*")] == ["0.heic"]
     assert "must be (height, width), finite" in refused(*command, "--model", "vision:Blind")
-    assert "lacks name, input_size" in refused(*command, "--model", "vision:np")
+    assert "lacks predict, distortion" in refused(*command, "--model", "vision:np")
     assert "at most 1" in refused(*command, "--scale", 2)
 
 

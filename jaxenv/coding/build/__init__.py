@@ -5,6 +5,7 @@ from jaxenv.coding.build.merge import merge_datasets, merge_files
 from jaxenv.vision.classifier import Classifier
 from jaxenv.vision.detections import LABELED_MAP, MAP, Detections
 from jaxenv.vision.loading import load_model
+from jaxenv.vision.onnx_models import OnnxModel
 from jaxenv.vision.scores import AGREEMENT, FEATURE_DISTANCE, KL, MIOU, TOP1, Score
 from jaxenv.vision.task_model import TaskModel
 from jaxenv.vision.torch_models import TorchModel
@@ -19,6 +20,7 @@ __all__ = [
     "TOP1",
     "Classifier",
     "Detections",
+    "OnnxModel",
     "Score",
     "TaskModel",
     "TorchModel",

@@ -16,7 +16,7 @@ from jaxenv.coding.grid import block_means, scale_between, scaled
 from jaxenv.core.errors import InputError
 from jaxenv.io.images import resize
 from jaxenv.vision.detections import CONFIDENT, Detections
-from jaxenv.vision.task_model import USUAL_INPUT, TaskModel, analyzed
+from jaxenv.vision.task_model import USUAL_INPUT, TaskModel, analyzed, distortion_of
 
 WINDOW = 32  # in pixels of the view: a smaller block is described with its surroundings
 _FINE_QP = 30
@@ -84,11 +84,7 @@ class Survey:
 
     def distortion(self, output: object, original: object = None) -> float:
         """The model's distortion of its output on a coded copy."""
-        original = self.original if original is None else original
-        distortion = float(self._model.distortion(output, original))
-        if not np.isfinite(distortion):
-            raise InputError(f"{self._model.name} gave a distortion of {distortion}")
-        return max(distortion, 0)
+        return distortion_of(self._model, output, self.original if original is None else original)
 
     def weights(self) -> np.ndarray:
         """float64 (rows, columns) of cells: how much an error there matters, with a mean of 1."""
