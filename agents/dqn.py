@@ -138,8 +138,13 @@ class DQN(RolloutAgent):
                 return best
             best |= {"n_steps": 3 if traits.linked else 1, "target_period": 50}
             if traits.budgeted:  # it runs away if it meets the penalty late, or only clipped
-                best |= {"learning_starts": 20_000, "max_gradient_norm": 1e6, "value_damping": 0.1}
-                best["reward_scale"] /= 4
+                best |= {
+                    "learning_starts": 20_000,
+                    "max_gradient_norm": 1e6,
+                    "value_damping": 0.035,
+                }
+                best["reward_scale"] *= 0.35
+                best["weight_decay"] = 0.1 * traits.reward_size
             return best | {"learning_rate": 7e-4}
         if traits.simulated:
             return best | {"capacity": 20_000}

@@ -99,7 +99,7 @@ class PixelA2C(ColoringAgent):
         is_papers = s.half_resolution or s.warm_start_steps or not s.observe_actions
         is_papers |= any(getattr(self, name) is not None for name in _OF_THE_PAPER)
         if self.head == "places" or not (is_papers or self.head):
-            return best | {"join": 0.26 if params.in_pieces else 0.35}
+            return best | {"join": 0.26 if params.in_pieces or len(s.size) == 3 else 0.35}
         sizes = {"total_steps": 60_000, "num_envs": 2, "widths": (16, 32, 48, 64)}
         return sizes | {"head": "paper", "learning_rate": 2e-3}
 

@@ -15,7 +15,7 @@ from agents.training.learner import Learner
 from jaxenv.core import sharding
 from jaxenv.core.types import PyTree, Weights
 
-TASK_SCORE_NOISE = 0.01  # about what one merged object changes on a few validation images
+TASK_SCORE_NOISE = 0.05  # what a few merged objects change on a few validation images
 
 
 @runtime_checkable
