@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -43,7 +44,8 @@ Coder = Callable[[float], Encoded]
 """One picture's file by level, which is quality / 100."""
 
 
-class Searched(NamedTuple):
+@dataclass(frozen=True)
+class Searched:
     """A `Coder` whose files a model picks, so that they jump in size and may leave room.
 
     Attributes:
