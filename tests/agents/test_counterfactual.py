@@ -99,7 +99,7 @@ def test_the_pieces_of_a_crossed_object_stay_one_on_a_whole_image():
             return true_logits(truth, self.pairs(settings).offsets, np.random.RandomState(0))[None]
 
     for reach, count in (9, 2), (0, 3):
-        agent = Knowing(coloring, reach=reach, gaps=0, join=0.5)
+        agent = Knowing(coloring, reach=reach, gaps=0, join=0.5, sure=3)
         assert Reader(recipe, agent, {}).instances(truth[..., None]).max() == count
 
 

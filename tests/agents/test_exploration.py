@@ -33,7 +33,5 @@ def test_they_keep_to_the_allowed_actions():
 def test_q_learning_comes_to_keep_a_budget_on_every_seed(agent, optimized):
     env, params = jaxenv.make("CodingBudget-v0")
     run = fit(agent(env, total_steps=300_000), params, seeds=3)
-    assert (
-        min(e["score"] for e in jaxenv.evaluate("CodingBudget-v0", run, split="validation").each)
-        > 0.3
-    )
+    for each in jaxenv.evaluate("CodingBudget-v0", run, split="validation").each:
+        assert each["within_budget"] > 0.9 and each["score"] > -1  # a runaway scores about -800

@@ -175,7 +175,7 @@ def test_the_best_policy_is_kept_through_an_interruption(tmp_path):
     assert curve.get_ydata().tolist() == scores[1::2]
 
 
-@pytest.mark.parametrize(("last", "kept"), [(0.895, 10), (0.88, 4)])
+@pytest.mark.parametrize(("last", "kept"), [(0.86, 10), (0.84, 4)])
 def test_the_last_policy_wins_unless_a_task_score_beats_it_clearly(last, kept):
     class Scored(Peaking):
         def task_score(self, policy, params):
