@@ -9,14 +9,13 @@ import jax
 import jax.numpy as jnp
 
 from agents.common import gradients
-from agents.common.actors import Actors, Experience, linear_epsilon
+from agents.common.actors import Actors, Experience
 from agents.common.gradients import TrainState
 from agents.common.metrics import Mean, Metrics
 from agents.common.returns import chosen, is_myopic
-from agents.networks.policies import is_allowed
 from agents.replay import EpisodeBuffer
 from agents.replay.episodes import BufferState
-from agents.rollout_agent import RolloutAgent, batch_for, exploration_defaults
+from agents.rollout_agent import RolloutAgent, batch_for, exploration_defaults, explored
 from agents.training.learner import Agent
 from jaxenv.core import InputError, TimeStep, mesh, threefry
 from jaxenv.core.errors import check_fraction, check_positive
@@ -173,18 +172,7 @@ class DQN(RolloutAgent):
         def q_values(seen: Tree, _: None = None) -> tuple[jax.Array, Tree, Tree]:
             return network.apply(state.policy, seen), None, None
 
-        epsilon = linear_epsilon(done, self.final_epsilon, self.exploration_fraction)
-        allowed = is_allowed if self.network else None
-        actors, steps, metrics = collector.explore(
-            actors,
-            q_values,
-            epsilon,
-            play_key,
-            self.rollout_steps,
-            allowed,
-            self.exploration_spread,
-        )
-        steps = steps._replace(reward=steps.reward * self.reward_scale)
+        actors, steps, metrics = explored(self, collector, actors, q_values, play_key, done)
         buffer, _ = jax.lax.scan(self._remember, buffer, steps)
         batch = self._buffer.sample(buffer, sample_key, mesh.share("batch_size", self.batch_size))
 

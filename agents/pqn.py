@@ -11,12 +11,16 @@ from typing import ClassVar
 import jax
 
 from agents.common import gradients
-from agents.common.actors import linear_epsilon
 from agents.common.gradients import TrainState
 from agents.common.metrics import Mean, Metrics
 from agents.common.returns import chosen, targets_of
-from agents.networks.policies import is_allowed
-from agents.rollout_agent import MemoryKind, RolloutAgent, exploration_defaults, minibatch_defaults
+from agents.rollout_agent import (
+    MemoryKind,
+    RolloutAgent,
+    exploration_defaults,
+    explored,
+    minibatch_defaults,
+)
 from jaxenv.core import threefry
 from jaxenv.core.errors import check_fraction, check_positive
 from jaxenv.core.settings import auto
@@ -98,18 +102,9 @@ class PQN(RolloutAgent):
         def value_of(stored: Tree, memory: PyTree) -> jax.Array:
             return network.step(state.policy, collector.observations(stored), memory)[0].max(-1)
 
-        epsilon = linear_epsilon(done, self.final_epsilon, self.exploration_fraction)
-        allowed = is_allowed if self.network else None
-        actors, steps, metrics = collector.explore(
-            state.experience,
-            q_values,
-            epsilon,
-            play_key,
-            self.rollout_steps,
-            allowed,
-            self.exploration_spread,
+        actors, steps, metrics = explored(
+            self, collector, state.experience, q_values, play_key, done
         )
-        steps = steps._replace(reward=steps.reward * self.reward_scale)
         best, memos = steps.extra
         targets = targets_of(
             steps,

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, Self, get_args
+from typing import Literal, Protocol, Self, get_args
 
 import jax
 
 from agents.coding_layers import layers_for
-from agents.common.actors import Collector
+from agents.common.actors import Actors, Collector, Experience, linear_epsilon
 from agents.common.gradients import GradientSettings, TrainState
+from agents.common.metrics import Metrics
 from agents.networks.own import OwnNetwork
-from agents.networks.policies import Architecture, Network
+from agents.networks.policies import Architecture, Network, is_allowed
 from agents.training.learner import Agent, Pace
 from jaxenv import coding
 from jaxenv.core import Discrete, EnvParams, InputError, platform
@@ -139,6 +141,35 @@ def exploration_defaults(agent: RolloutAgent, params: object) -> Json:
         best |= {"exploration_spread": 0.09, "final_epsilon": 0.5, "weight_decay": 0.03}
         return best | {"reward_scale": 1 / traits.reward_size}
     return best | ({"final_epsilon": 0.03, "exploration_fraction": 0.1} if traits.budgeted else {})
+
+
+@dataclass(frozen=True, match_args=False)
+class Exploring(Protocol):
+    """The settings by which PQN and DQN play."""
+
+    final_epsilon: float
+    exploration_fraction: float
+    exploration_spread: float
+    reward_scale: float
+    rollout_steps: int
+    network: Callable[..., object] | None
+
+
+def explored(
+    agent: Exploring,
+    collector: Collector,
+    actors: Actors,
+    q_values: Callable[[Tree, PyTree], tuple[jax.Array, Tree, Tree]],
+    key: jax.Array,
+    share_done: jax.Array,
+) -> tuple[Actors, Experience, Metrics]:
+    """One rollout of `Collector.explore` at this point of training, with its rewards scaled."""
+    epsilon = linear_epsilon(share_done, agent.final_epsilon, agent.exploration_fraction)
+    allowed = is_allowed if agent.network else None
+    actors, steps, metrics = collector.explore(
+        actors, q_values, epsilon, key, agent.rollout_steps, allowed, agent.exploration_spread
+    )
+    return actors, steps._replace(reward=steps.reward * agent.reward_scale), metrics
 
 
 def _remembers(agent: RolloutAgent) -> bool:

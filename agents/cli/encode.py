@@ -147,20 +147,14 @@ def encode(
                 if white > whites.get(dtype, white) and not overwrite:
                     whites[dtype] = white
                     warn(f"{white:g} is kept as white, as for the results in {output}")
-        settings = (
-            sizes
-            | target
-            | {
-                "quality": None
-                if bpp or keep_answer
-                else DEFAULT_QUALITY
-                if quality is None
-                else quality,
-                "bit_depth": bit_depth,
-                "policy": "rule" if rule else encoder.run.fingerprint,
-                "model": "masks" if masks else fingerprint_of(encoder.model),
-            }
-        )
+        asked = DEFAULT_QUALITY if quality is None else quality
+        settings = sizes | target
+        settings |= {
+            "quality": None if bpp or keep_answer else asked,
+            "bit_depth": bit_depth,
+            "policy": "rule" if rule else encoder.run.fingerprint,
+            "model": "masks" if masks else fingerprint_of(encoder.model),
+        }
         if total_size is not None:
             settings |= {"quality": None, "total_size": totals.in_bytes(total_size)}
         if encoder.trials > 1 and not masks:

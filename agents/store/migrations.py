@@ -135,6 +135,13 @@ def _renamed(config: Json) -> dict[str, str]:
     return {old: new for known, old, new in _RENAMED if {*known, old} <= stored}
 
 
+def _keep_behavior(config: Json, table: list[tuple[set[str], Json]]) -> None:
+    """Give an agent the values of later settings at which it acts as it did."""
+    for known, behavior in table:
+        if known <= config["settings"].keys():
+            config["settings"] = behavior | config["settings"]
+
+
 def _from_version_1(config: Json) -> Json:
     if "test_fraction" in (config["task"] or {}):  # it held out no validation data
         config["task"] |= {"validation_fraction": 0.0}
@@ -153,9 +160,7 @@ def _from_version_1(config: Json) -> Json:
 
 
 def _from_version_2(config: Json) -> Json:
-    for known, behavior in _BEHAVIOR:
-        if known <= config["settings"].keys():
-            config["settings"] = behavior | config["settings"]
+    _keep_behavior(config, _BEHAVIOR)
     names, task = _renamed(config), config["task"] or {}
     for part in ("settings", "sweep"):
         config[part] = {names.get(name, name): value for name, value in config[part].items()}
@@ -180,9 +185,7 @@ def _from_version_3(config: Json) -> Json:
         params |= {k: v for k, v in task.items() if k not in ("size", "augment", "data")}
     config.pop("data_fingerprint", None)
     config["settings"] |= {"head": "paper"} if "step_widths" in config["settings"] else {}
-    for names, behavior in _BEHAVIOR_IN_3:
-        if names <= config["settings"].keys():
-            config["settings"] = behavior | config["settings"]
+    _keep_behavior(config, _BEHAVIOR_IN_3)
     if {"widths", "attention"} <= config["settings"].keys():
         config["settings"]["gaps"] = 2.0 * (params.get("image_axes") == 3)
     track = PRIVILEGED if config["agent"] in _PRIVILEGED else REWARDS_ONLY
