@@ -17,15 +17,11 @@ from jaxenv.core.types import Json, PyTree
 
 
 def bare_gradients(agent: PyTree, key: jax.Array, params: PyTree) -> PyTree:
-    """A limit: as many gradients of the same network, with no episodes and no optimizer."""
+    """As many as the agent takes, of the same network."""
     images = jax.random.uniform(key, (agent.num_envs, *params.settings.size, 1))
     network = agent.network_for(params.settings)
-
-    def step(policy: PyTree, _: None) -> tuple[PyTree, None]:
-        slopes = jax.grad(lambda p: (network.apply(p, images) ** 2).mean())(policy)
-        return jax.tree.map(lambda weight, slope: weight - 1e-6 * slope, policy, slopes), None
-
-    return jax.lax.scan(step, agent.init(key, params).policy, length=agent.num_updates(params))[0]
+    policy, steps = agent.init(key, params).policy, agent.num_updates(params)
+    return timing.bare_gradients(lambda policy: network.apply(policy, images), policy, steps)
 
 
 def main(total_steps: int = 600, output: Output = Path("results")) -> None:
@@ -45,10 +41,10 @@ def main(total_steps: int = 600, output: Output = Path("results")) -> None:
             "bare gradients": functools.partial(bare_gradients, agent),
         }
         programs = {k: timing.compiled(loop, key, params)[0] for k, loop in loops.items()}
-        spent = timing.in_turns({k: functools.partial(v, key, params) for k, v in programs.items()})
-        rows[f"{name}, {task}"] = {
-            f"{k}, steps/s": round(total_steps / v) for k, v in spent.items()
-        }
+        runs = {k: functools.partial(program, key, params) for k, program in programs.items()}
+        spent = timing.in_turns(runs, rounds=3)
+        steps = agent.num_updates(params) * agent.steps_per_update(params)
+        rows[f"{name}, {task}"] = {f"{k}, steps/s": round(steps / v) for k, v in spent.items()}
     timing.report("coloring_agents", rows, output)
 
 

@@ -43,7 +43,7 @@ def main(total_steps: int = 262_144, output: Output = Path("results")) -> None:
 
 
 def bare_gradients(agent: PyTree, key: jax.Array, params: object) -> PyTree:
-    """A limit: as many gradients of the same networks, with no play, targets or optimizer."""
+    """As many as the agent takes, of the same networks."""
     policy, rows = agent.init(key, params).policy, agent.steps_per_update(params)
     space = agent.env.observation_space(params)
     count = rows // agent.minibatches
@@ -55,12 +55,8 @@ def bare_gradients(agent: PyTree, key: jax.Array, params: object) -> PyTree:
         actor = agent.network_for(params)
         return actor.apply(policy["actor"], seen) + agent.value(policy, seen, params)[:, None]
 
-    def step(policy: PyTree, _: None) -> tuple[PyTree, None]:
-        slopes = jax.grad(lambda p: (outputs(p) ** 2).mean())(policy)
-        return jax.tree.map(lambda weight, slope: weight - 1e-6 * slope, policy, slopes), None
-
     steps = agent.num_updates(params) * agent.epochs * agent.minibatches
-    return jax.lax.scan(step, policy, length=steps)[0]
+    return timing.bare_gradients(outputs, policy, steps)
 
 
 def compared(agent: PyTree, params: PyTree) -> Json:

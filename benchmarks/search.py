@@ -23,6 +23,7 @@ from jaxenv.coding import bitstream
 from jaxenv.coding.build import AGREEMENT, TaskModel, load_model
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io import images
+from jaxenv.io.files import content_hash
 from jaxenv.vision.torch_models import TorchModel, from_timm
 
 PLAIN, SEARCHED = "no model named", "searched"
@@ -51,21 +52,23 @@ def main(
     """
     found = dict(list(images.find_images([photos]).items())[::every])
     judge, pictures = load_model(model), [*map(images.read_rgb, found.values())]
-    rows = {"seconds for a photo": timed(judge, pictures[:21])}
-    rows |= savings(remembering(judge), [*map(load_model, readers)], pictures)
+    rows = {"seconds for a photo": timed(judge, pictures[:16])}
+    rows |= savings(once := remembering(judge), [*map(load_model, readers)], pictures)
     classes = read_labels(labels, found, 1000, None) if labels else None
-    rows["keep the answer"] = answers(judge, pictures, classes and [*map(classes.get, found)])
+    rows["keep the answer"] = answers(judge, once, pictures, classes and [*map(classes.get, found)])
     timing.report(f"search-{Path(model).name}", rows, output)
 
 
 def remembering(model: TaskModel) -> TaskModel:
-    """A copy that reads no picture twice in a row of trials."""
+    """A copy that reads no picture twice."""
+    known: dict[str, object] = {}
 
-    @functools.lru_cache(64)
-    def read(pixels: bytes, shape: tuple[int, ...]) -> object:
-        return model.predict(np.frombuffer(pixels, np.uint8).reshape(shape))
+    def read(picture: np.ndarray) -> object:
+        if (key := content_hash(picture.tobytes())) not in known:
+            known[key] = model.predict(picture)
+        return known[key]
 
-    vars(own := copy.copy(model))["predict"] = lambda each: read(each.tobytes(), each.shape)
+    vars(own := copy.copy(model))["predict"] = read
     return own
 
 
@@ -117,9 +120,9 @@ def savings(judge: TaskModel, others: list[TaskModel], pictures: list[np.ndarray
     return rows
 
 
-def answers(model: TaskModel, pictures: list[np.ndarray], classes: PyTree) -> Json:
+def answers(model: TaskModel, once: TaskModel, pictures: list[np.ndarray], classes: PyTree) -> Json:
     """Sizes, and the answers that hold: also when PyTorch reads the files in bfloat16."""
-    encoder = Encoder(model=model)
+    encoder = Encoder(model=once)
     files: PyTree = [encoder.encode(picture, keep_answer=True) for picture in pictures]
     row = {"mean bytes": round(np.mean([len(file.stream) for file in files]))}
     row |= {"photos": len(files), "kept": sum(file.kept for file in files)}
@@ -127,7 +130,7 @@ def answers(model: TaskModel, pictures: list[np.ndarray], classes: PyTree) -> Js
         import torch
 
         twin = model if isinstance(model, TorchModel) else from_timm(model.name, model.input_size)
-        first = np.array([np.argmax(model.predict(picture)) for picture in pictures])
+        first = np.array([np.argmax(once.predict(picture)) for picture in pictures])
         with torch.autocast("cpu", torch.bfloat16):
             ours = [np.argmax(twin.predict(bitstream.decode(f.stream))) for f in files]  # type: ignore[call-overload]
         row["the same class in bfloat16"] = int(np.sum(ours == first))

@@ -55,6 +55,16 @@ def in_turns(
     return dict(zip(runs, np.median(times[1:], axis=0).tolist(), strict=True))
 
 
+def bare_gradients(outputs: Callable[[PyTree], jax.Array], policy: PyTree, steps: int) -> PyTree:
+    """A limit on training: so many gradients of a network, with no play, targets or optimizer."""
+
+    def step(policy: PyTree, _: None) -> tuple[PyTree, None]:
+        slopes = jax.grad(lambda p: (outputs(p) ** 2).mean())(policy)
+        return jax.tree.map(lambda weight, slope: weight - 1e-6 * slope, policy, slopes), None
+
+    return jax.lax.scan(step, policy, length=steps)[0]
+
+
 def program_bytes(program: jax.stages.Compiled) -> int:
     """The memory that a compiled program needs on one device, with its arguments."""
     use: PyTree = program.memory_analysis()

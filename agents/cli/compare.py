@@ -58,7 +58,7 @@ def compare(
         judge: The models that read the decoded pictures; by default the one that guides.
         model: The one that guides: a timm or transformers hub name or folder, an .onnx file, or
             module:Name; by default the one that made the run's data.
-        trials: How many files of each photo a search may try; by default 6.
+        trials: How many files of each photo a search may try; by default as for encode.
         masks: A folder with an importance mask for each photo, to guide in the model's place.
         methods: Which to measure beside one QP, by default all: "CAM rule", shrink, AVIF,
             "gradient rule", "trial rule", agent, "scaled agent", optimum; and with --model also

@@ -86,7 +86,7 @@ def encode(
         model: What will read the pictures: a timm or transformers hub name or folder, an .onnx
             file, or module:Name; by default the one that made the run's data.
         trials: How many files of each photo that model may read, of which the best is kept. By
-            default 6 with --model, and otherwise 1.
+            default 6 or 12 with --model, and otherwise 1.
         masks: A folder with an importance mask for each photo, used instead of the model.
         bit_depth: How many bits of a 16-bit photo are in use; by default its folder decides.
         workers: Photos to work on at once; by default one for each core.
@@ -157,7 +157,7 @@ def encode(
         }
         if total_size is not None:
             settings |= {"quality": None, "total_size": totals.in_bytes(total_size)}
-        if encoder.trials > 1 and not masks:
+        if encoder.searches and not masks:
             settings |= {"trials": encoder.trials}
         if not masks and not keep_answer:
             warn(_search_in_words(encoder))
@@ -230,7 +230,7 @@ def decode(
 
 
 def _search_in_words(encoder: hevc.Encoder) -> str:
-    if encoder.trials == 1:
+    if not encoder.searches:
         return "no search: with --model and several --trials, that model picks each photo's file"
     return (
         f"{encoder.model.name} picks each photo's file from up to {encoder.trials}; other models "

@@ -33,8 +33,7 @@ _PIXELS_AN_UPDATE = 16_384
 _MOST_EPISODES, _BUDGET_EPISODES = 8, 4
 _PASSES = 60
 _FAR = 8
-_PIXELS_SEEN = (40e6, 240e6)
-_COSTS = {2: 1, 3: 2}  # a voxel's time over a pixel's
+_PIXELS_SEEN = {2: (40e6, 240e6), 3: (40e6, 120e6)}  # a voxel takes twice a pixel's time
 
 
 def offsets_of(settings: Settings, reach: int = 0) -> Offsets:
@@ -115,7 +114,7 @@ class ColoringAgent(Agent[coloring.Params, TrainState], GradientSettings):
         self._action_space(params, MultiBinary)
         s, crop = params.settings, math.prod(params.settings.size)
         pixels = params.nbytes / (params.row.images.shape[-1] + 2)
-        seen = np.clip(_PASSES * pixels, *_PIXELS_SEEN) / _COSTS[len(s.size)]
+        seen = np.clip(_PASSES * pixels, *_PIXELS_SEEN[len(s.size)])
         episodes = int(np.clip(round(_PIXELS_AN_UPDATE / crop), 1, _MOST_EPISODES))
         crops = math.ceil(seen / max(crop, _PIXELS_AN_UPDATE / episodes))
         best: Json = {"gaps": 2.0} if len(s.size) == 3 else {}

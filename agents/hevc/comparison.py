@@ -100,7 +100,7 @@ def compare(
         del chosen["CAM rule"]
     if masks and any(METHODS[name].searches for name in methods):
         raise InputError("a search needs a model, and masks stand in its place")
-    if not methods and (masks or encoder.trials == 1):
+    if not methods and (masks or not encoder.searches):
         chosen = {name: each for name, each in chosen.items() if not METHODS[name].searches}
     truths = {k: _truth(v, paths, labels, label_column) for k, v in readers.items() if labels}
     if labels and not any(truths.values()):

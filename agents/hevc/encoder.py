@@ -18,7 +18,7 @@ from agents import runs
 from agents.hevc import sizes, totals
 from agents.hevc.recipe import Recipe
 from agents.hevc.rules import Rule
-from agents.hevc.search import DEFAULT_TRIALS, Search, Trial, Variants, nearest
+from agents.hevc.search import Search, Trial, Variants, nearest
 from agents.hevc.totals import Coder, Encoded
 from agents.training import Agent
 from jaxenv import coding
@@ -46,6 +46,7 @@ _FINEST_QP = 12  # below it, bytes buy nothing that a model sees
 _QPS_PER_LEVEL = MAX_QP - MIN_QP
 _LEVELS_PLAYED = 13
 _VARIANT_QPS = 1.5
+_TRIALS = 6  # with these, a search takes about as long as the model's gradients
 
 Planner = Callable[[float], np.ndarray]
 """QPs (rows, columns) by level: 0 to 1 spans the policy's range, and -1 to 2 all sizes."""
@@ -60,7 +61,8 @@ class Encoder:
             run's data.
         rule: a `Rule` that chooses the QPs in the agent's place.
         trials: how many files of a photo the model may read, of which the best is kept. By default
-            6 if you name the model, and otherwise 1, which is no search.
+            6 if you name the model, or 12 where ResNet-18 gives the cues in its place. Without a
+            name it is 1, which is no search.
     """
 
     def __init__(
@@ -76,8 +78,8 @@ class Encoder:
         if run is not None and rule is not None:
             raise InputError("give a run or a rule, not both")
         check_trials(trials, model is not None)
-        self.trials = trials or (1 if model is None else DEFAULT_TRIALS)
-        self._asked_trials, self._is_shipped = trials, run is None
+        self.searches = model is not None and trials != 1
+        self._trials, self._is_shipped = trials, run is None
         self.run = runs.opened(runs.shipped() if run is None else run, "coding")
         self.recipe, self.rule = Recipe.of(runs.values_of(self.run)), rule
         self._survey = (
@@ -125,18 +127,16 @@ class Encoder:
             format: "hevc" for a raw stream, or "heic", which viewers open.
         """
         check_target(quality, bpp, None, keep_answer, distance, mask is not None)
+        sizes.check_size(scale, max_side)
+        check_choice("format", format, bitstream.FORMATS)
         picture, guide = self.guided(photo, mask)
         seen, level = self.survey(picture, guide), DEFAULT_QUALITY if quality is None else quality
         at = self.coder(
             picture, guide, seen, scale=scale, max_side=max_side, block=block, format=format
         )
-        if not keep_answer and (self.trials == 1 or mask is not None):
+        if not keep_answer and (not self.searches or mask is not None):
             return at(level / 100) if bpp is None else nearest(at, bpp)[1]
-
-        def original() -> object:
-            return seen.original if guide is self.model else self.model.predict(picture)
-
-        search = Search(self.model, original, self._asked_trials or DEFAULT_TRIALS, None, distance)
+        search = self.search(picture, seen if guide is self.model else None, distance=distance)
         if keep_answer:
             return search.keeping(at)
         return search.at_price(at, level / 100) if bpp is None else search.of_size(at, bpp)
@@ -185,8 +185,8 @@ class Encoder:
             nonlocal survey
             picture, guide = read()
             seen, search = survey or self.survey(picture, guide), None
-            if self.trials > 1 and not isinstance(guide, np.ndarray):
-                search = Search(self.model, lambda: self.model.predict(picture), self.trials, tried)
+            if self.searches and not isinstance(guide, np.ndarray):
+                search = self.search(picture, tried=tried)
             yield self.coder(picture, guide, seen, **options), search
             (survey := seen).forget_pixels()
 
@@ -204,11 +204,26 @@ class Encoder:
 
         return totals.Searched(at, improved)
 
+    def search(
+        self, picture: np.ndarray, survey: Survey | None = None, **options: PyTree
+    ) -> Search:
+        """What tries a picture's files on the model. The model's own survey saves it a pass."""
+
+        def original() -> object:
+            return survey.original if survey else self.model.predict(picture)
+
+        return Search(self.model, original, self.trials, **options)
+
+    @property
+    def trials(self) -> int:
+        """How many files a search may try. Gradients that the model is spared pay for more."""
+        return self._trials or _TRIALS * (1 if self.planner is self.model else 2)
+
     @property
     def planner(self) -> TaskModel:
         """What gives the cues. In a search, ResNet-18's serve other classifiers and features."""
         is_served = getattr(self.model, "kind", None) in ("classifier", "features")
-        if is_served and self.trials > 1 and self._is_shipped:
+        if is_served and self.searches and self._is_shipped:
             return stand_in(self.model.input_size)
         return self.model
 

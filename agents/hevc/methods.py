@@ -13,7 +13,6 @@ from PIL import Image
 from agents.hevc import sizes
 from agents.hevc.encoder import FINE_BLOCK, Encoder
 from agents.hevc.rules import Rule
-from agents.hevc.search import DEFAULT_TRIALS, Search
 from agents.hevc.totals import Coder, Encoded
 from jaxenv import coding
 from jaxenv.coding import bitstream
@@ -138,10 +137,7 @@ def _scaled_agent(photo: Photo, side: float | str, block: int) -> Files:
 
 def _searched(photo: Photo, at: Coder) -> Files:
     """The model reads each trial as the judges do, at its coded size."""
-    model = photo.encoder.model
-    original = functools.partial(model.predict, photo.picture)
-    trials = photo.encoder.trials if photo.encoder.trials > 1 else DEFAULT_TRIALS
-    search = Search(model, original, trials, decode=lambda stream: _file(stream)[1])
+    search = photo.encoder.search(photo.picture, decode=lambda stream: _file(stream)[1])
     return _curve(functools.partial(search.at_price, functools.cache(at)))
 
 

@@ -14,14 +14,12 @@ from jaxenv.coding.build.survey import Survey
 from jaxenv.vision.answers import is_kept
 from jaxenv.vision.task_model import USUAL_INPUT, TaskModel, distortion_of
 
-DEFAULT_TRIALS = 6
 _LEVELS = np.arange(16 * LOWEST_LEVEL, 16 * HIGHEST_LEVEL + 1) / 16
 # Bytes for a unit of distortion at level 0, and its factor at level 1. With these, a quality
 # gives ResNet-18 about the size that it has without a search.
 _PRICE, _PRICE_SPAN = 400, 1000
 _START = -0.15  # below the level, as a search can afford a risk that one plan cannot
 _DECLINE = 4.0  # about how much the log of the distortion falls with the level
-_LUCK = 2.0  # how much lower that log may be, for the root of the distance from any trial
 _STRIDE = 5  # of the levels, while no file has kept the answer
 _LARGE = 4000  # bytes, for the usual view
 _MOST_TRIES = 12
@@ -79,8 +77,9 @@ class Search:
         """The file with the least bytes + price * distortion that it finds, at a level's price.
 
         Each next trial is the level that would cost least if it were lucky. The search stops early
-        if even that is no better than what it has.
+        if even that is no better than what it has. With more trials, it hopes for more luck.
         """
+        luck = max(self._trials / 2 - 1, 2)  # in the log of the distortion, a whole level away
         price, tried = _PRICE * _PRICE_SPAN**level * self._area, dict[int, Trial]()
 
         def cost(trial: Trial) -> float:
@@ -93,7 +92,7 @@ class Search:
             sizes = _carried(places, [len(tried[i].file.stream) for i in places], GROWTH)
             losses = _carried(places, [tried[i].distortion + 1e-4 for i in places], -_DECLINE)
             gaps = np.abs(_LEVELS[:, None] - _LEVELS[places]).min(1)
-            hopes = np.where(gaps, sizes + price * losses * np.exp(-_LUCK * gaps**0.5), np.inf)
+            hopes = np.where(gaps, sizes + price * losses * np.exp(-luck * gaps**0.5), np.inf)
             place, files = int(hopes.argmin()), {each.file.stream for each in tried.values()}
             if len(files) == self._trials or hopes[place] >= cost(best):
                 break

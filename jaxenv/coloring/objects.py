@@ -122,7 +122,7 @@ def measure_objects(dataset: Dataset) -> Objects:
 def in_pieces(dataset: Dataset) -> bool:
     """Whether others cut many of these 2D images' objects in pieces, as crossing worms do."""
     broken = []
-    for labels in () if dataset.labels is None or dataset.labels.ndim > 3 else dataset.labels:
+    for labels in () if dataset.labels is None else dataset.labels:
         for number, box in enumerate(ndimage.find_objects(labels), 1):
             if box:
                 sizes = np.bincount(ndimage.label(labels[box] == number)[0].ravel())[1:]

@@ -107,11 +107,12 @@ class Params(EnvParams):
             raise InputError("warm_start_steps needs a dataset with labels")
         augmentation = augment if isinstance(augment, Augment) else Augment() if augment else None
         products = platform.tuning().products
+        is_flat = index.ids is not None and len(size) == 2
         super().__init__(
             source=source,
             settings=Settings(size=size, augment=augmentation, products=products, **chosen),
             objects=objects,
-            in_pieces=index.ids is not None and in_pieces(index.read(spread(source.count, 4))),
+            in_pieces=is_flat and in_pieces(index.read(spread(source.count, 4))),
             intensity=index.provenance.get("intensity", "range"),
             channels=(channels := index.provenance.get("channels")) and tuple(channels),
             **weights,

@@ -152,7 +152,7 @@ def test_a_kept_answer_holds_on_the_decoded_bytes():
 
 
 def test_no_search_without_a_named_model():
-    assert hevc.Encoder().trials == 1
+    assert not hevc.Encoder().searches
     with pytest.raises(InputError, match="trials needs a model"):
         hevc.Encoder(trials=4)
     with pytest.raises(InputError, match="whole number above 0"):
