@@ -265,13 +265,16 @@ class Encoder:
         seen = survey or self.survey(picture, guide)
         if isinstance(guide, np.ndarray) and recipe.observe_sensitivity:
             raise InputError(f"{self.run.label} needs a classifier; train on masks to give masks")
+        is_borrowed = self.searches and not (isinstance(guide, np.ndarray) or guide is self.model)
         on_view = functools.cache(lambda: self._on_cues(seen, seen.shape, WINDOW, None))
 
         def size_at(level: float) -> tuple[int, int]:
             if scale != "auto":
                 return sizes.shrunk(shape, scale, max_side)
             if self.rule or (recipe.cues_only and not recipe.budget_range):
-                best = sizes.for_bytes(shape, read, seen.bytes_at(on_view()(level)), level)
+                best = sizes.for_bytes(
+                    shape, read, seen.bytes_at(on_view()(level)), level, is_borrowed
+                )
                 return sizes.shrunk(best, 1, max_side)
             trained = scale_between(recipe.guide_input or USUAL_INPUT, recipe.picture_size)
             return sizes.shrunk(shape, sizes.auto_scale(shape, read, level) * trained, max_side)
@@ -288,7 +291,10 @@ class Encoder:
 
         def at(level: float, variant: int = 0) -> Encoded:
             small, wanted, bounds = planned(size_at(level))
-            qps = _whole(wanted(level), variant).clip(*bounds)
+            qps = wanted(level)
+            if is_borrowed:  # another model's cues deserve half the trust
+                qps = (qps + qps.mean() - 1) / 2
+            qps = _whole(qps, variant).clip(*bounds)
             stream = bitstream.encode(small, qps, side, original=shape, format=format)
             return Encoded(stream, qps, 8 * len(stream) / (shape[0] * shape[1]))
 

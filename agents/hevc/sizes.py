@@ -19,6 +19,7 @@ _USUAL_BYTES, _USUAL_SHARE, _GROWTH = 1500, 0.96, 0.38
 _LARGEST_SHARE = 1.3  # of the model's input
 # A model resizes any other size again, which costs a small input about 6% of the bytes.
 _NEAR = 0.71, 1.05
+_SMALLER_SHARE, _SMALLER_NEAR = 0.72, (0.85, 1.05)  # a search with ViT gains most from these
 _UNIT = 8
 
 
@@ -43,20 +44,21 @@ def auto_scale(shape: tuple[int, int], model_input: tuple[int, int], level: floa
 
 
 def for_bytes(
-    shape: tuple[int, int], model_input: tuple[int, int], size: float, level: float
+    shape: tuple[int, int],
+    model_input: tuple[int, int],
+    size: float,
+    level: float,
+    smaller: bool = False,
 ) -> tuple[int, int]:
     """The (height, width) that makes the most of `size` bytes, and never a larger one."""
     read = scale_between(USUAL_INPUT, model_input)
     small = min(read, 1)
-    side = small * _USUAL_SHARE * (size / small**2 / _USUAL_BYTES) ** _GROWTH
+    share, near = (_SMALLER_SHARE, _SMALLER_NEAR) if smaller else (_USUAL_SHARE, _NEAR)
+    side = small * share * (size / small**2 / _USUAL_BYTES) ** _GROWTH
     most = read * max(_LARGEST_SHARE, np.interp(level, _LEVELS, _SHARES))
     factor = scale_between(shape, USUAL_INPUT) * min(side, most)
     exact = scale_between(shape, model_input)
-    if (
-        read <= 1
-        and scaled(shape, exact) == tuple(model_input)
-        and _NEAR[0] < side / read < _NEAR[1]
-    ):
+    if read <= 1 and scaled(shape, exact) == tuple(model_input) and near[0] < side / read < near[1]:
         return shrunk(shape, exact)
     if factor >= 1:
         return shape
