@@ -1,7 +1,7 @@
-"""The hierarchy on CartPole beside pyaogmaneo, if that is installed: learning curves and speed.
+"""The hierarchy beside pyaogmaneo, if that is installed: learning curves and speed.
 
-pyaogmaneo has a non-commercial license, and is never a dependency.
 Usage: python benchmarks/hierarchy.py
+It stores each finished curve, and does not train that one again.
 """
 
 from __future__ import annotations
@@ -9,140 +9,118 @@ from __future__ import annotations
 import functools
 import importlib.util
 import itertools
+import json
 import math
-import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jax
 import numpy as np
 import timing
 import tyro
+from hierarchy_peer import PONG, Peer, environment
 from jax.sharding import Mesh
 from loops import Job, in_turns
 
 from agents.cli.common import Output
 from agents.hierarchy import Hierarchy, Runner
-from jaxenv.adapters.host import make_env
 from jaxenv.core import mesh
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io import figures
+from jaxenv.io.files import write_text
 from jaxenv.io.workers import core_count
 
-REWARDS: Json = {"reward_scale": 0.0, "terminal_reward": -10.0}
-WINDOW = 10_000
+_CARTPOLE = "CartPole-v1"
+_STEPS = {PONG: 300_000, _CARTPOLE: 100_000, "Acrobot-v1": 100_000}
+_STEPS |= {"MountainCar-v0": 100_000, "Pendulum-v1": 100_000}
+_FALLING: Json = {"reward_scale": 0.0, "terminal_reward": -10.0}
+_POINTS, _LAST_GAMES, _TURN = 60, 10, 1000
 
 
-def trainer(steps: int, population: int, devices: int = 1) -> Callable[[int], PyTree]:
-    """`seed -> metrics` of a whole run inside one scan, compiled for so many devices."""
+def learner(who: str, name: str, seed: int) -> Runner | Peer:
+    """Both get the same rewards. The peer has 32 cells in Pong, and its usual 16 elsewhere."""
+    rewards = _FALLING if name == _CARTPOLE else {}
+    if who == "jaxenv":
+        return Runner(environment(name), seed, **rewards)
+    return Peer(environment(name), seed, 32 if name == PONG else 16, **rewards)
+
+
+def curve(who: str, name: str, seed: int, folder: Path) -> np.ndarray:
+    """float (points,): the mean return of the last ten training episodes; NaN before the first."""
+    if not (path := folder / f"{name}, {who}, {seed}.json").exists():
+        (agent := learner(who, name, seed)).run(_STEPS[name])
+        write_text(path, json.dumps(agent.episodes))
+    returns, lengths = np.transpose(json.loads(path.read_text(encoding="utf-8")))
+    ended = np.searchsorted(lengths.cumsum(), _points(name), "right")
+    return np.array([returns[:n][-_LAST_GAMES:].mean() if n else np.nan for n in ended])
+
+
+def scanned(population: int, devices: int) -> Job:
+    """A turn of steps on CartPole inside one scan, compiled for so many devices."""
     from jaxenv.adapters.gymnax import from_gymnax  # importing gymnax fixes the devices
 
-    env, params = from_gymnax("CartPole-v1")
-    agent = Hierarchy(
-        env, total_steps=steps, rollout_steps=WINDOW, population=population, **REWARDS
-    )
-    some = Mesh(np.array(jax.devices()[:devices]), (mesh.AXIS,))
+    env, params = from_gymnax(_CARTPOLE)
+    agent = Hierarchy(env, total_steps=10 * _TURN, rollout_steps=_TURN, population=population)
+    some, seeds = Mesh(np.array(jax.devices()[:devices]), (mesh.AXIS,)), np.zeros(devices, np.int32)
     run = mesh.on_devices(lambda seed, params: agent.train(jax.random.key(seed), params)[1], some)
-    program, _ = timing.compiled(run, np.zeros(devices, np.int32), params)
-    return lambda seed: program(np.full(devices, seed, np.int32), params)
+    program, _ = timing.compiled(run, seeds, params)
+    return Job(functools.partial(program, seeds, params), population * agent.total_steps)
 
 
-def scanned(seeds: int, steps: int) -> tuple[np.ndarray, float]:
-    """Mean episode lengths (seeds, windows), and steps per second."""
-    run, start = trainer(steps, 1), time.perf_counter()
-    lengths = [np.asarray(run(seed)["episode_length"])[0] for seed in range(seeds)]
-    return np.array(lengths), seeds * steps / (time.perf_counter() - start)
-
-
-def populations(size: int) -> dict[str, Json]:
-    """Agent-steps per second over each agent's first window: alone, on one device, and on all."""
-    jobs = {}
-    for count, devices in sorted({(1, 1), (size, 1), (size, math.gcd(size, jax.device_count()))}):
-        name = f"jaxenv, {count} at once" + f" on {devices} devices" * (devices > 1)
-        jobs[name] = Job(functools.partial(trainer(WINDOW, count, devices), 0), count * WINDOW)
+def speeds(with_peer: bool, population: int) -> dict[str, Json]:
+    """Steps per second on CartPole, in turns."""
+    looped, stepped = (Runner(_CARTPOLE, **_FALLING) for _ in range(2))
+    jobs = {
+        "jaxenv, in Gymnasium": Job(lambda: looped.run(_TURN), _TURN),
+        "jaxenv, a call a step": Job(lambda: sum(stepped.step() for _ in range(_TURN)), _TURN),
+    }
+    for cells in (16, 32) * with_peer:
+        peer = Peer(environment(_CARTPOLE), 0, cells, **_FALLING)
+        jobs[f"pyaogmaneo, {cells} cells"] = Job(functools.partial(peer.run, _TURN), _TURN)
+    shared = math.gcd(population, jax.device_count())
+    for count, devices in sorted({(1, 1), (population, 1), (population, shared)}):
+        jobs[f"jaxenv, {count} in a scan on {devices} devices"] = scanned(count, devices)
     return in_turns(jobs, at_least=0, rounds=3)
 
 
-def peer(seed: int) -> Iterator[bool]:
-    """pyaogmaneo with the same layers, codes and rewards: whether each step ended an episode."""
-    import pyaogmaneo as neo
-
-    neo.set_num_threads(1)
-    neo.set_global_state(seed + 1)
-    env: PyTree = make_env("CartPole-v1")
-    low, high = env.observation_space.low, env.observation_space.high
-    bounded = np.isfinite(high)
-    low, span = np.where(bounded, low, 0), np.where(bounded, high - low, 1)
-    signals = [neo.IODesc((2, 2, 32), neo.none), neo.IODesc((1, 1, 2), neo.action)]
-    brain = neo.Hierarchy(signals, [neo.LayerDesc(hidden_size=(5, 5, 16)) for _ in range(2)])
-    seen, action = env.reset(seed=seed)[0], 0
-    while True:
-        seen, _, terminated, truncated, _ = env.step(action)
-        unit = np.where(bounded, np.clip((seen - low) / span, 0, 1), np.tanh(seen) / 2 + 0.5)
-        codes = [(unit * 31 + 0.5).astype(np.int32), np.array([action], np.int32)]
-        brain.step(codes, True, REWARDS["terminal_reward"] * terminated)
-        action = int(brain.get_prediction_cis(1)[0])
-        if terminated or truncated:
-            env.reset()
-        yield terminated or truncated
-
-
-def peer_curves(seeds: int, steps: int) -> np.ndarray:
-    """pyaogmaneo's mean episode lengths (seeds, windows)."""
-    curves = []
-    for seed in range(seeds):
-        ends = np.flatnonzero(list(itertools.islice(peer(seed), steps)))
-        lengths, windows = np.diff(ends, prepend=-1), ends // WINDOW
-        curves.append([np.mean(lengths, where=windows == w) for w in range(steps // WINDOW)])
-    return np.array(curves)
-
-
-def in_gymnasium(with_peer: bool) -> dict[str, Json]:
-    """Steps per second on the host, over two windows, in turns of a tenth of one."""
-    turn, theirs = WINDOW // 10, peer(0)
-    looped, stepped = (Runner("CartPole-v1", **REWARDS) for _ in range(2))
-    jobs = {
-        "jaxenv, in Gymnasium": Job(lambda: looped.run(turn), turn),
-        "jaxenv, a call for each step": Job(lambda: sum(stepped.step() for _ in range(turn)), turn),
-    }
-    if with_peer:
-        jobs["pyaogmaneo, in Gymnasium"] = Job(lambda: sum(itertools.islice(theirs, turn)), turn)
-    return in_turns(jobs, at_least=0, rounds=20)
-
-
 def main(
-    seeds: int = 5,
-    total_steps: int = 150_000,
-    population: int = 16,
+    seeds: int = 3,
+    only: tuple[str, ...] = (*_STEPS, "speed"),
+    population: int = 8,
     output: Output = Path("results"),
 ) -> None:
-    """Train each seed in turn, and report the median episode length in windows of 10,000 steps.
+    """Train each seed in turn, in Gymnasium, and report the medians.
 
     Args:
         seeds: How many agents to train.
-        total_steps: Steps for each, at least 10,000.
+        only: Which environments, and "speed".
         population: The size of the population whose speed is measured; thousands on a GPU.
         output: The folder to write to.
     """
-    ours, rate = scanned(seeds, total_steps)
-    results = {"jaxenv, in scan": ours}
-    rows: dict[str, Json] = {"jaxenv, in scan": {"steps/s": round(rate)}}
-    with_peer = importlib.util.find_spec("pyaogmaneo") is not None
-    if with_peer:
-        results["pyaogmaneo, in Gymnasium"] = peer_curves(seeds, total_steps)
-    rows |= in_gymnasium(with_peer)
-    figure, ((axis,),) = figures.panels(1, 1, (5.5, 3.5))
-    for name, curves in results.items():
-        median, ends = np.median(curves, 0), WINDOW * (np.arange(curves.shape[1]) + 1)
-        shown = {min(2, len(ends) - 1), len(ends) - 1}
-        rows[name] |= {f"length by {ends[i]:,}": float(median[i]) for i in sorted(shown)}
-        axis.plot(ends, median, label=name)
-        axis.fill_between(ends, curves.min(0), curves.max(0), alpha=0.2)
-    rows |= populations(population)
-    axis.set(xlabel="steps", ylabel=f"episode length, median and range of {seeds} seeds")
-    axis.legend()
+    with_peer, rows = importlib.util.find_spec("pyaogmaneo") is not None, dict[str, Json]()
+    if "speed" in only:
+        timing.report("hierarchy_speed", speeds(with_peer, population), output)
+    if not (names := [name for name in _STEPS if name in only]):
+        return
+    figure, (axes,) = figures.panels(1, len(names), (3.2, 3))
+    rivals = ("jaxenv", "pyaogmaneo")[: 1 + with_peer]
+    for (axis, name), who in itertools.product(zip(axes, names, strict=True), rivals):
+        curves: PyTree = [curve(who, name, seed, output / "hierarchy") for seed in range(seeds)]
+        steps, median = _points(name), np.median(curves, 0)
+        row = rows[f"{name}, {who}"] = {"last returns": np.round(curves, 1)[:, -1].tolist()}
+        row["median"] = round(median[-1], 1)
+        if name == PONG and (median > 0).any():
+            row["above 0 at"] = int(steps[np.argmax(median > 0)])
+        axis.plot(steps / 1000, median, label=who)
+        axis.fill_between(steps / 1000, np.min(curves, 0), np.max(curves, 0), alpha=0.2)
+        axis.set(title=name, xlabel="thousands of steps")
+    axes[0].set(ylabel="mean of the last ten returns")
+    axes[0].legend()
     figures.save(figure, output / "hierarchy.png")
     timing.report("hierarchy", rows, output)
+
+
+def _points(name: str) -> np.ndarray:
+    return np.linspace(0, _STEPS[name], _POINTS + 1)[1:]
 
 
 if __name__ == "__main__":

@@ -17,11 +17,12 @@ from agents.training.scores import EVALUATION_SEED
 from jax.experimental import io_callback
 
 from agents.cli.common import Output
-from agents.model_based import ModelBased, moments, scores, sprites
+from agents.model_based import ModelBased, moments, scores
 from agents.model_based.real import Follower, RealGame, steps_of
 from agents.pqn import PQN
 from jaxenv.core import Box, Discrete, TimeStep
 from jaxenv.core.types import Json, PyTree
+from jaxenv.sequences import sprites
 
 _STUDIED = 2000  # as in the model-based agent's first round
 _GAMES, _LONGEST_GAME = 20, 10_000

@@ -128,7 +128,8 @@ class Hierarchy(Agent[object, Population], OnlineSettings):
     def first_memory(self, weights: Weights, key: jax.Array, observation: Tree) -> Tree:
         """The first member's short-term state. It holds no weights, so episodes share them."""
         first = jax.tree.map(lambda leaf: leaf[0], weights)
-        return self._online(self.outline).recall(first, key).holding(None)
+        mind = self._online(self.outline).recall(first, key).holding(None)
+        return mind._replace(layers=mind.layers._replace(actors={}))
 
     def policy(
         self, weights: Weights, key: jax.Array, observation: Tree, memory: PyTree

@@ -16,7 +16,11 @@ class Bundle:
 
     def __init__(self, example: Tree) -> None:
         self._leaves, self._structure = jax.tree.flatten(example)
-        self._small = [i for i, leaf in enumerate(self._leaves) if leaf.size <= _LARGEST_JOINED]
+        self._small = [
+            i
+            for i, leaf in enumerate(self._leaves)
+            if leaf.size <= _LARGEST_JOINED and (leaf.dtype == bool or leaf.dtype.itemsize == 4)
+        ]
 
     def pack(self, tree: Tree) -> tuple[list[jax.Array | None], jax.Array]:
         """The large leaves as they are, and the rest as one uint32 array."""

@@ -15,11 +15,13 @@ from jax.typing import ArrayLike
 
 from agents.hierarchy.bundle import Bundle
 from agents.hierarchy.online import OnlineAgent, OnlineSettings, OnlineState
+from agents.hierarchy.screen import Screen, studied
 from jaxenv.adapters.host import first_value, from_gymnasium_space, make_env
 from jaxenv.core import Discrete, InputError, platform
 from jaxenv.core.errors import check_positive
 from jaxenv.core.settings import values_of
 from jaxenv.core.types import PyTree, Tree, Weights
+from jaxenv.sequences.sprites import Scene
 
 if TYPE_CHECKING:
     import gymnasium
@@ -53,9 +55,17 @@ class Runner:
         self.episodes: list[tuple[float, int]] = []
         self._actions = from_gymnasium_space(self.env.action_space)
         observations = from_gymnasium_space(self.env.observation_space)
-        online = self._online = OnlineAgent(OnlineSettings(**settings), observations, self._actions)
+        chosen, known = OnlineSettings(**settings), policy and policy.get("scene")
+        scene = Scene(**known) if known else None
+        if policy is None and chosen.sprites and not chosen.preprocess:
+            scene = studied(self.env)
+        self._screen = scene and Screen(scene)
+        observations = self._screen.space if self._screen else observations
+        online = self._online = OnlineAgent(chosen, observations, self._actions)
         key = jax.random.PRNGKey(seed)
         state = online.init(key) if policy is None else online.recall(policy, key)
+        if scene:
+            state = state._replace(images={"scene": scene._asdict()})
         self._bundle = Bundle(jax.eval_shape(online.interleaved, state))
         think = functools.partial(_think, online, self._bundle)
         options = platform.short_call_options()
@@ -82,6 +92,8 @@ class Runner:
     @state.setter
     def state(self, state: OnlineState) -> None:
         self._hold(state)
+        if self._screen:
+            self._screen = Screen(Scene(**jax.device_get(state.images["scene"])))
 
     def _hold(self, state: OnlineState) -> None:
         self._state = self._bundle.pack(self._online.interleaved(jax.tree.map(jnp.array, state)))
@@ -138,6 +150,8 @@ class Runner:
         return self._action(action)
 
     def _checked(self, observation: Tree) -> np.ndarray:
+        if self._screen:
+            return self._screen.read(np.asarray(observation))
         observation = np.asarray(observation) - self._first_observation
         if observation.dtype.kind == "f" and np.isnan(observation).any():
             raise InputError("the environment gave a NaN observation; nothing was learned from it")

@@ -16,7 +16,8 @@ from agents.store.checkpoints import Layout, Snapshot
 from agents.training.engine import Engine
 from jaxenv.core.types import Weights
 
-_ON_ANY_THREAD = tuple(f"gymnasium.envs.{k}." for k in ("box2d", "classic_control", "toy_text"))
+_FAMILIES = ("box2d", "classic_control", "toy_text")
+_ON_ANY_THREAD = ("ale_py.", *(f"gymnasium.envs.{family}." for family in _FAMILIES))
 
 
 class HostEngine(Engine):
@@ -51,8 +52,9 @@ class HostEngine(Engine):
             runner.state = with_named(runner.state, own)
 
     def layout(self) -> Layout:
-        """The names of one runner's state."""
-        return Layout({}, {}, [*named(self._runners[0].state)])
+        """The runners' state."""
+        learned = self.snapshot().learned
+        return Layout(learned, {}, [*learned])
 
     def advance(self, done: int, updates: int) -> Metrics:
         """Train. The metrics are host arrays (members,)."""

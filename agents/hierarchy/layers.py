@@ -12,12 +12,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from agents.hierarchy import fields
-from agents.hierarchy.actor import Actor, ActorMemory, Feedback
+from agents.hierarchy.actor import Actor, ActorMemory
 from agents.hierarchy.codes import Grid
 from agents.hierarchy.decoder import Decoder
 from agents.hierarchy.encoder import Encoder, Source
+from agents.hierarchy.history import Step
 from jaxenv.core import InputError, platform
-from jaxenv.core.errors import check_choice, check_fraction, check_positive
+from jaxenv.core.errors import check_choice, check_fraction, check_not_negative, check_positive
 from jaxenv.core.types import PyTree, Weights, select
 
 _MOST_LAYERS = 16
@@ -66,21 +67,32 @@ class LayerSettings:
     """How fast a cell follows the inputs that it wins."""
     decoder_rate: float = 2.0
     """The step size of predictions."""
-    value_rate: float = 0.1
-    """The step size of the actor's values."""
+    units: int = 16
+    """The actor's rectified units for each action cell, an even number; with 0 it is linear."""
+    history: int = 65_536
+    """How many of its latest steps the actor keeps."""
+    replays: int = 16
+    """How many of those it learns from, for each new step."""
+    value_rate: float = 0.2
+    """The step size of the actor's values. It falls slowly with the steps."""
     policy_rate: float = 0.2
-    """The step size of the actor's policy."""
-    discount: float = 0.99
+    """The same for the actions' advantages."""
+    trace_decay: float = 0.96
+    """Lambda: the chance that a replay sums one more reward, before it trusts an estimate."""
+    temperature: float = 0.1
+    """Of the softmax over the actions' worths, as a share of their mean error."""
+    discount: float = 0.98
     """Gamma: the worth of a reward one step later."""
-    trace_decay: float = 0.9
-    """Lambda of the eligibility traces."""
 
     def __post_init__(self) -> None:
         check_positive(layers=self.layers, hidden=min(self.hidden), radius=self.radius)
         check_positive(decoder_rate=self.decoder_rate, value_rate=self.value_rate)
-        check_positive(policy_rate=self.policy_rate)
+        check_positive(policy_rate=self.policy_rate, history=self.history, replays=self.replays)
+        check_not_negative(units=self.units, temperature=self.temperature)
         check_fraction(vigilance=self.vigilance, encoder_rate=self.encoder_rate)
         check_fraction(discount=self.discount, trace_decay=self.trace_decay)
+        if self.units % 2:
+            raise InputError(f"units must be even, not {self.units}")
         if self.layers > _MOST_LAYERS:
             raise InputError(f"layers must be at most {_MOST_LAYERS}, not {self.layers}")
 
@@ -103,7 +115,9 @@ class Layers(LayerSettings):
             for layer in range(self.layers)
         }
         weights |= {name: decoder.init() for name, decoder in self._decoders.items()}  # type: ignore[misc]
-        return self.recall(weights | {name: a.init()[0] for name, a in self._actors.items()})
+        for i, actor in enumerate(self._actors.values(), self.layers):
+            weights |= actor.init(jax.random.fold_in(key, i))
+        return self.recall(weights)
 
     def recall(self, weights: Weights) -> LayersState:
         """Learned weights with a blank short-term memory."""
@@ -117,7 +131,7 @@ class Layers(LayerSettings):
                 name: jnp.zeros((d.ahead, d.target.columns, d.target.cells), jnp.float32)
                 for name, d in self._decoders.items()
             },
-            {name: actor.init()[1] for name, actor in self._actors.items()},
+            {name: actor.blank(weights) for name, actor in self._actors.items()},
         )
 
     def interleaved(self, state: LayersState) -> LayersState:
@@ -186,7 +200,9 @@ class Layers(LayerSettings):
                 work = functools.partial(decode, name, layer, recent[layer - 1])
                 weights[name], chances[name] = at_tick(layer, work, weights[name], chances[name])
 
-        feedback = Feedback(jnp.float32(reward), jnp.bool_(terminated), jnp.bool_(truncated))
+        feedback = jnp.float32(reward), jnp.bool_(terminated), jnp.bool_(truncated)
+        sensed = (code for i, code in zip(self.inputs, codes, strict=True) if i.role != "action")
+        seen = jnp.concatenate([code.ravel() for code in (contexts[0], *sensed)])
         outputs: list[jax.Array | None] = []
         for i, (signal, code) in enumerate(zip(self.inputs, codes, strict=True)):
             name = f"input{i}"
@@ -194,11 +210,11 @@ class Layers(LayerSettings):
                 weights[name], chances[name] = decode(name, 0, code, (weights[name], chances[name]))
                 outputs.append(chances[name][0])
             elif signal.role == "action":
-                actor, both = self._actors[name], (state.contexts[0], contexts[0])
-                weights[name], actors[name] = actor.learn(
-                    weights[name], actors[name], both, code[0], feedback, learn & (clock > 1)
-                )
-                outputs.append(jax.nn.softmax(actor.read(weights[name], contexts[0])[1]))
+                actor, step = self._actors[name], Step(seen, code[0], *feedback)
+                if name in actors:  # a state that only acts may leave the history out
+                    learned, actors[name] = actor.learn(weights, actors[name], step, learn)
+                    weights |= learned
+                outputs.append(actor.chances(weights, actors.get(name), seen))
             else:
                 outputs.append(None)
         return LayersState(weights, clock, recent, contexts, chances, actors), outputs
@@ -227,9 +243,21 @@ class Layers(LayerSettings):
     @property
     def _actors(self) -> dict[str, Actor]:
         context = Grid(*self.hidden), self._context_size(0)
-        rates = self.discount, self.trace_decay, self.value_rate, self.policy_rate
+        sensed = tuple(
+            Source(Grid(*i.grid), 1, i.ordered) for i in self.inputs if i.role != "action"
+        )
+        sizes = self.units * bool(sensed), self.history, self.replays, self.temperature
+        rest = *sizes, self.discount, self.trace_decay, self.value_rate, self.policy_rate
         return {
-            f"input{i}": Actor(*context, Grid(*signal.grid), self.radius, signal.ordered, *rates)
+            f"input{i}": Actor(
+                *context,
+                Grid(*signal.grid),
+                self.radius,
+                f"input{i}",
+                sensed,
+                signal.ordered,
+                *rest,
+            )
             for i, signal in enumerate(self.inputs)
             if signal.role == "action"
         }

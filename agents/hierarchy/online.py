@@ -33,6 +33,8 @@ class OnlineSettings(LayerSettings):
     """Cells for each continuous action."""
     sensitivity: float = 1.0
     """The slope of the tanh that squeezes an unbounded observation."""
+    sprites: bool = True
+    """Read an Atari screen on which few things move as their places, and not as an image."""
     image_scale: float | None = None
     """Images are resized by this; by default to at most 96 pixels a side."""
     image_radius: int = 8
@@ -74,7 +76,7 @@ class OnlineState(NamedTuple):
 
     def holding(self, policy: Weights | None) -> OnlineState:
         """The same short-term memory with other weights, or with None."""
-        images = {name: part for name, part in (policy or {}).items() if name.startswith("image")}
+        images = {name: part for name, part in (policy or {}).items() if _is_sight(name)}
         weights = policy and {name: part for name, part in policy.items() if name not in images}
         return self._replace(layers=self.layers._replace(weights=weights), images=images)
 
@@ -118,8 +120,8 @@ class OnlineAgent:
     def recall(self, policy: Weights, key: jax.Array) -> OnlineState:
         """An agent with learned weights and a blank short-term memory."""
         return OnlineState(
-            self._layers.recall({k: v for k, v in policy.items() if k not in self._images}),
-            {name: policy[name] for name in self._images},
+            self._layers.recall({k: v for k, v in policy.items() if not _is_sight(k)}),
+            {name: part for name, part in policy.items() if _is_sight(name)},
             key,
             jnp.zeros(self._grid.columns, jnp.int32),
             jnp.zeros((), jnp.float32),
@@ -184,6 +186,11 @@ class OnlineAgent:
             * ends[:, -1:]
         )
         return key, (ends[:, :-1] <= draw).sum(1, dtype=jnp.int32)
+
+
+def _is_sight(name: str) -> bool:
+    """Whether a part of a policy comes before the layers."""
+    return name.startswith(("image", "scene"))
 
 
 def _preprocessed(space: Spaces, preprocess: Callable[[PyTree], PyTree] | None) -> Spaces:

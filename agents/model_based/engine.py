@@ -11,7 +11,6 @@ import numpy as np
 
 from agents.common.metrics import Mean, Metrics
 from agents.common.trees import check_fits, named, nested, with_named, within
-from agents.model_based import sprites
 from agents.model_based.imagination import Imagination, ImaginationSettings, Learning, weights_of
 from agents.model_based.model import Step
 from agents.model_based.moments import Moment
@@ -20,6 +19,7 @@ from agents.store.checkpoints import Snapshot
 from agents.training.engine import Engine
 from jaxenv.core import InputError
 from jaxenv.core.types import PyTree, Weights
+from jaxenv.sequences import sprites
 
 _MOST_LEFT_OUT = 0.1
 

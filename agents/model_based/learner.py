@@ -15,7 +15,6 @@ from agents.model_based.imagination import Imagination, ImaginationSettings
 from agents.model_based.moments import Moment
 from agents.model_based.real import Follower, Played, make_game, picture_of
 from agents.model_based.report import report
-from agents.model_based.sprites import Scene
 from agents.store.config import Member
 from agents.training.engine import Engine
 from agents.training.host import Player
@@ -23,6 +22,7 @@ from agents.training.learner import FEWEST_UPDATES, Agent
 from jaxenv.adapters.host import first_value
 from jaxenv.core import InputError
 from jaxenv.core.types import Json, PyTree, Weights
+from jaxenv.sequences.sprites import Scene
 from jaxenv.suite import Evaluation
 from jaxenv.suite.episodes import Entry
 from jaxenv.suite.scoring import EVALUATION_SEED

@@ -14,9 +14,9 @@ from jax.typing import ArrayLike
 
 from agents.model_based import moments
 from agents.model_based.moments import Moment
-from agents.model_based.sprites import CELL, Detection
 from agents.networks.dense import Dense
 from jaxenv.core.types import PyTree, Weights
+from jaxenv.sequences.sprites import CELL, Detection
 
 _REACHES = np.array([2, 4, 4, 64], np.float32)[:, None]  # in pixels, of each mixture component
 _PLACES = np.array([0.2, 0.5, 0.8], np.float32)[:, None]  # at first, along the picture's diagonal

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from agents.model_based.sprites import Detection
+from jaxenv.sequences.sprites import Detection
 
 HISTORY = 4
 _LONGEST_HIDDEN = 63

@@ -11,11 +11,11 @@ import numpy as np
 from agents.model_based import moments
 from agents.model_based.model import Step
 from agents.model_based.moments import Moment
-from agents.model_based.sprites import Scene, Tracker
 from jaxenv.adapters.host import first_value, from_gymnasium_space, make_env
 from jaxenv.core import Discrete, InputError
 from jaxenv.core.types import PyTree, Same
 from jaxenv.sequences.backdrops import gray
+from jaxenv.sequences.sprites import Scene, Tracker
 
 if TYPE_CHECKING:
     import gymnasium

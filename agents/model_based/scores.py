@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from agents.model_based import sprites
 from agents.model_based.env import ImaginedGame, Params
 from agents.model_based.imagination import Imagination
 from agents.model_based.model import SpriteModel, Step
@@ -20,6 +19,7 @@ from agents.world_model.scores import f1, moving_f1
 from jaxenv import sequences
 from jaxenv.core import rollout
 from jaxenv.core.types import PyTree, Weights
+from jaxenv.sequences import sprites
 
 HORIZON = 20
 EPSILON = 0.001  # a game that waits for a button would otherwise never end

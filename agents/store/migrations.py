@@ -25,6 +25,7 @@ _BEHAVIOR: list[tuple[set[str], Json]] = [
 _BEHAVIOR_IN_3: list[tuple[set[str], Json]] = [
     ({"dueling", "final_epsilon"}, {"exploration_spread": 0.0, "reward_scale": 1.0}),
     ({"dueling", "target_period"}, {"value_damping": 0.0}),
+    ({"vigilance", "policy_rate"}, {"units": 0, "sprites": False}),
     ({"widths", "attention"}, {"depth": 1, "reach": 0, "join": 0.5, "sure": 3.0}),
 ]
 _SIZES_IN_1 = ("num_envs", "batch_size", "population")
@@ -35,6 +36,8 @@ _RENAMED: list[tuple[set[str], str, str]] = [
 ]
 _PRIVILEGED = ("all-actions", "counterfactual", "supervised")
 _STANDARD = re.compile(r"(Coding|Coloring)\w*-v0")
+_ACTOR = re.compile(r"(.*layers/actors/input\d+/).*")  # of the hierarchy
+_ACTOR_STATE_IN_3 = ("traces", "spread", "count")
 _CROP_IN_1 = "up to 96"
 _STREAM = {"length": 16, "period": 4}
 
@@ -102,9 +105,11 @@ def with_names(
     leaves: list[np.ndarray], learned: Named, running: Named, order: Sequence[str], is_even: bool
 ) -> tuple[Named, Named]:
     """That list as the learned and the running parts of a state with this `checkpoints.Layout`."""
+    order = [*dict.fromkeys(old for name in order for old in _names_in_3(name))]
     if not order or len(leaves) % len(order) or (running and len(leaves) > len(order)):
         raise InputError("the checkpoint does not fit this agent and environment")
-    if not learned:  # on the host, one member's leaves follow another's
+    if order[0] in learned and leaves[0].ndim < learned[order[0]].ndim:
+        # On the host, one member's leaves follow another's.
         return {name: np.stack(leaves[i :: len(order)]) for i, name in enumerate(order)}, {}
     stored = dict(zip(order, leaves, strict=False))
 
@@ -115,7 +120,16 @@ def with_names(
     # It padded uneven shares in another way.
     fits = is_even and all(stored[name].shape == like.shape for name, like in running.items())
     kept = {name: stored[name] for name in running if fits}
-    return {name: joined(stored[name], like) for name, like in learned.items()}, kept
+    return {k: joined(stored[k], like) for k, like in learned.items() if k in stored}, kept
+
+
+def with_history(stored: Named, learned: Named) -> Named:
+    """Before format 4 a hierarchy's actor had traces. It goes on with an empty history instead."""
+    fresh = {name: like for name, like in learned.items() if _ACTOR.fullmatch(name)}
+    if fresh.keys() <= stored.keys():
+        return stored
+    kept = {name: leaf for name, leaf in stored.items() if not _ACTOR.fullmatch(name)}
+    return kept | {name: np.zeros(like.shape, like.dtype) for name, like in fresh.items()}
 
 
 def unmerged_parts(tree: Path) -> list[Path]:
@@ -127,6 +141,11 @@ def unmerged_parts(tree: Path) -> list[Path]:
     if in_bucket(tree) or (tree / "manifest.ocdbt").exists() or not own.is_dir():
         return []
     return list({path.name: path for path in (*tree.iterdir(), *own.iterdir())}.values())
+
+
+def _names_in_3(name: str) -> list[str]:
+    actor = _ACTOR.fullmatch(name)
+    return [actor[1] + part for part in _ACTOR_STATE_IN_3] if actor else [name]
 
 
 def _renamed(config: Json) -> dict[str, str]:

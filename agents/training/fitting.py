@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from agents.store import arrays, config
 from agents.store.checkpoints import Progress
 from agents.store.folder import Row, RunFolder, member_scores
-from agents.store.migrations import FORMAT_VERSION
+from agents.store.migrations import FORMAT_VERSION, with_history
 from agents.training import cluster, plans, sweeps
 from agents.training import validation as best
 from agents.training.device_engine import DeviceEngine
@@ -163,7 +163,9 @@ def _check_arguments(
 
 
 def _restore(engine: Engine, store: RunFolder, at: Progress, described: Json) -> None:
-    stored = store.checkpoints.snapshot(at.updates, engine.place(at.updates), engine.layout())
+    layout = engine.layout()
+    stored = store.checkpoints.snapshot(at.updates, engine.place(at.updates), layout)
+    stored = stored._replace(learned=with_history(stored.learned, layout.learned))
     with naming(store.path / "checkpoints" / str(at.updates)):
         engine.restore(stored, at.updates)
     if at.best and store.config()["chosen_by"] != described["chosen_by"]:

@@ -10,12 +10,16 @@ import numpy as np
 import pytest
 import toys
 from gymnasium.envs.classic_control import CartPoleEnv
+from hypothesis import given
+from hypothesis import strategies as st
 
-from agents.hierarchy import Hierarchy, Input, Layers, Runner, codes
+from agents.hierarchy import Hierarchy, Input, Layers, Runner, codes, history
 from agents.hierarchy.image import ImageEncoder
+from agents.hierarchy.screen import Screen
 from agents.training import TrainingError, fit
 from jaxenv.adapters.gymnax import from_gymnax
 from jaxenv.core import Box, Discrete, InputError, MultiBinary
+from jaxenv.sequences.sprites import Scene
 
 KEY = jax.random.key(0)
 
@@ -93,6 +97,65 @@ def test_it_learns(name, steps, options, bar):
     assert jax.jit(agent.train)(KEY, params)[1]["return"][-1] > bar
 
 
+@given(seed=st.integers(0, 9999), steps=st.integers(1, 40))
+def test_a_replayed_return_stops_at_ends_gaps_and_the_newest_step(seed, steps):
+    random = np.random.RandomState(seed)
+    rewards = random.randn(40).astype(np.float32)
+    ended, cut, skipped = random.rand(3, 40) < 0.15
+    skipped[steps:], skipped[0] = True, False
+    past, drawn = _replayed(
+        history.Step(*[np.arange(40)[:, None]] * 2, rewards, ended, cut), ~skipped
+    )
+    held = np.flatnonzero(~skipped)[-16:]
+    assert set(np.ravel(drawn.seen)) == set(held)
+    for first, action, reward, discount, later, is_known in zip(*drawn, strict=True):
+        now, total, worth = first[0], 0, 1
+        while worth and now + 1 in held and (ended[now + 1] or not cut[now + 1]):
+            now += 1
+            total, worth = total + worth * rewards[now], 0.5 * worth * (not ended[now])
+        assert (is_known, later, discount) == (now > first, now, pytest.approx(worth))
+        assert reward * past.power**0.5 == pytest.approx(total, abs=1e-5)
+        assert not is_known or action == first + 1
+
+
+def _replayed(steps, learn):
+    return jax.device_get(_noted_and_drawn(steps, learn, 1.0))
+
+
+@jax.jit
+def _noted_and_drawn(steps, learn, trace_decay):
+    def note(past, each):
+        return history.noted(past, each[0], 0.5, each[1]), None
+
+    past = jax.lax.scan(note, history.empty(16, 1, 1, 40), (steps, learn))[0]
+    return past, history.drawn(past, 256, 0.5, trace_decay)
+
+
+def test_a_replay_looks_further_with_the_chance_of_lambda():
+    never = np.zeros(40, bool)
+    steps = history.Step(*[np.arange(40)[:, None]] * 2, np.ones(40, np.float32), never, never)
+    drawn = _noted_and_drawn(steps, ~never, 0.6)[1]
+    ahead = np.ravel(drawn.later - drawn.seen)[np.ravel(drawn.seen) < 36]
+    assert [np.mean(ahead > n) for n in range(3)] == pytest.approx([1, 0.6, 0.36], abs=0.04)
+
+
+def test_an_atari_screen_is_read_as_its_sprites_which_the_policy_keeps():
+    pytest.importorskip("ale_py")
+    runner = Runner("ALE/Pong-v5", layers=1, hidden=(2, 2, 4))
+    screen, rows = Screen(Scene(**runner.policy["scene"])), []
+    assert screen.space.shape == (11,)
+    for _ in range(60):
+        runner.step()
+        rows.append([*screen.read(runner.observation), runner.env.unwrapped.ale.getRAM()[49]])
+    *_, x, _, _, _, move = np.array(rows)[20:45, :8].T
+    assert np.corrcoef(x, np.array(rows)[20:45, -1])[0, 1] > 0.99
+    np.testing.assert_allclose(move[1:], np.diff(x) * 80 / 12, atol=1e-4)
+    toys.same_trees(
+        Runner(runner.env, policy=runner.policy, layers=1, hidden=(2, 2, 4)).policy, runner.policy
+    )
+    assert "image0" in Runner(runner.env, sprites=False, layers=1, hidden=(2, 2, 4)).policy
+
+
 def test_a_nan_observation_is_reported_and_never_reaches_the_weights():
     agent = Hierarchy(toys.Counter(5, nan_at=2), total_steps=20, rollout_steps=10, population=2)
     policy = jax.jit(agent.train)(KEY, None)[0].policy
@@ -108,11 +171,11 @@ def test_a_nan_observation_is_reported_and_never_reaches_the_weights():
 
 def test_the_runner_on_the_host_shapes_rewards_and_can_stop_learning():
     runner = Runner("CartPole-v1", reward_scale=2, layers=1, preprocess=lambda seen: seen[2:])
-    for _ in range(4):
+    for _ in range(9):  # the actor replays at every eighth step
         runner.step()
-    assert runner.average_reward == pytest.approx(2 * (1 - 0.99**3), rel=1e-4)
+    assert runner.average_reward == pytest.approx(2 * (1 - 0.99**8), rel=1e-4)
     before = runner.policy
-    while len(runner.episodes) < 2:
+    while len(runner.episodes) < 3:
         runner.step(learn=False)
     toys.same_trees(runner.policy, before)
     assert before["input1"].any()

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from agents import runs
-from agents.model_based import ModelBased, moments, scores, sprites
+from agents.model_based import ModelBased, moments, scores
 from agents.model_based.atari import pooled
 from agents.model_based.imagination import Imagination
 from agents.model_based.model import SpriteModel
@@ -21,7 +21,7 @@ from agents.training import TrainingError, fit
 from agents.world_model.scores import f1
 from jaxenv import sequences
 from jaxenv.core import InputError
-from jaxenv.sequences import backdrops
+from jaxenv.sequences import backdrops, sprites
 
 SERVES = (6, 34)
 

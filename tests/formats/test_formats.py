@@ -161,6 +161,16 @@ def test_a_run_of_version_3_scores_as_it_did_and_goes_on(name, task, tmp_path, m
     assert runs.load(name).config["steps"] == steps
 
 
+def test_a_hierarchy_of_version_3_acts_as_it_did_and_goes_on_with_a_history(tmp_path, cli):
+    folder = shutil.copytree(V3 / "runs/hierarchy", tmp_path / "run")
+    scores = json.loads((folder / "summary.json").read_text())["scores"]["agent"]
+    assert runs.evaluate(folder).table["agent"] == pytest.approx(scores, rel=1e-6)
+    before = runs.load(folder).policy["input1"]
+    cli("train", "gym:Pendulum-v1", "-o", folder, "--resume", "--total-steps", 700)
+    after = runs.load(folder).policy["input1"]
+    assert 0 < np.abs(after - before).max() < 0.1 * np.abs(before).max()
+
+
 @pytest.mark.parametrize(("axes", "gaps"), [(2, 0), (3, 2)])
 def test_a_coloring_run_of_version_3_groups_as_it_did(axes, gaps):
     config = json.loads((Path(__file__).parent / "v3/runs/coloring/config.json").read_text())
