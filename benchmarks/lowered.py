@@ -85,8 +85,8 @@ def update(learner: PyTree, layout: PyTree, devices: Mesh) -> Lowered:
     learner = learner.rounded_for(devices.size)
     programs = Programs(learner, 1, devices)
     keys = split(jax.ShapeDtypeStruct((devices.size, 1, 2), np.uint32), devices)
-    state = split(programs.init().trace(keys, layout, {}).out_info, devices)
-    return Lowered(programs.chunk().lower(state, layout, {}, np.int32(1)))
+    state = split(programs.init.trace(keys, layout, {}).out_info, devices)
+    return Lowered(programs.chunk.lower(state, layout, {}, np.int32(1)))
 
 
 def cases(devices: Mesh) -> Cases:

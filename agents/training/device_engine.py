@@ -9,8 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
-from jax.sharding import NamedSharding, PartitionSpec
 
 from agents.common.gradients import TrainState
 from agents.common.metrics import Metrics
@@ -23,12 +21,15 @@ from agents.training.engine import Engine
 from agents.training.feed import Feed
 from agents.training.learner import Learner
 from agents.training.programs import Programs
-from jaxenv.core import EnvParams, InputError, mesh, platform
-from jaxenv.core.types import PyTree, Same, Weights
+from agents.training.seating import Seating
+from jaxenv.core import EnvParams, InputError, platform
+from jaxenv.core.tracks import note_privileged, privileged_uses
+from jaxenv.core.types import PyTree, Weights
+from jaxenv.io.workers import core_count
 
 
 class DeviceEngine(Engine):
-    """The `Engine` of compiled chunks."""
+    """The `Engine` of compiled chunks. With `alone`, no member is shared among devices."""
 
     def __init__(
         self,
@@ -37,6 +38,7 @@ class DeviceEngine(Engine):
         members: Sequence[Member],
         validation: object = None,
         gigabytes: float | None = None,
+        alone: bool = False,
     ) -> None:
         self._learner, self._members = learner, members
         self._scored = None  # the training and validation data of a learner that the host scores
@@ -46,38 +48,40 @@ class DeviceEngine(Engine):
             if isinstance(params, EnvParams) and isinstance(validation, EnvParams):
                 validation = params.with_source(validation.source)
             self._scored, validation = (params, validation), None
-        self._feed = Feed(params, gigabytes, members[0].seed)
+        is_dealt = len(members) > 1 and (alone or jax.device_count() == 1)
+        seating = self._seating = Seating(len(members), is_dealt, learner.is_population)
+        self._feed = Feed(params, gigabytes, members[0].seed, seating.devices)
         self._updates = learner.num_updates(params)
         self._batch = learner.steps_per_update(params)
         self._stay = self._feed.stay(learner.episode_pace(params), self._updates)
-        self._split = NamedSharding(mesh.all_devices(), PartitionSpec(mesh.AXIS))
-        self._values = {
-            name: _narrow(np.array([member.settings[name] for member in members]))
-            for name in members[0].settings
+        swept = {
+            k: _narrow(np.array([m.settings[k] for m in members])) for k in members[0].settings
         }
-        self._state: PyTree = None
+        self._values = seating.seated(swept, is_whole=True)
+        self._states: list[PyTree] = []
         self._params: PyTree = None
         self._part = -1
+        self._threads = ThreadPoolExecutor(2 * core_count())  # so that no core idles at the end
 
-        programs = self._uncompiled = Programs(learner, len(members), mesh.all_devices())
-        given = self._feed.layout, self._values
+        programs = self._uncompiled = Programs.of(learner, seating.seats.shape[2], seating.devices)
+        given = self._feed.layout, self._values[0]
         with self._tracing():
-            traced = {"init": programs.init().trace(self._keys(0), *given)}
+            traced = {"init": programs.init.trace(self._keys(0)[0], *given)}
             self._layout = jax.tree.map(
-                lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=self._split),
+                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=seating.sharding),
                 traced["init"].out_info,
             )
-            traced["chunk"] = programs.chunk().trace(self._layout, *given, np.int32(1))
+            traced["chunk"] = programs.chunk.trace(self._layout, *given, np.int32(1))
             if validation is not None:
-                self._held_out = Feed(validation)
+                self._held_out = Feed(validation, devices=seating.devices)
                 if self._held_out.parts > 1:
                     raise InputError("the validation data must fit the devices; give less of it")
                 shares = self._held_out.shares
                 counts = np.full(jax.device_count(), 2**16) if shares is None else shares.counts
-                firsts = np.cumsum(counts, dtype=np.int32) - counts.astype(np.int32)
-                self._firsts = self._on_devices(np.repeat(firsts[:, None], len(members), 1))
-                traced["validation"] = programs.validation().trace(
-                    (self._layout.policy, self._firsts), self._held_out.layout, self._values
+                firsts = (np.cumsum(counts) - counts).astype(np.int32) * (not is_dealt)
+                self._firsts = seating.put(np.repeat(firsts[:, None], programs.members, 1))
+                traced["validation"] = programs.validation.trace(
+                    (self._layout.policy, self._firsts), self._held_out.layout, given[1]
                 )
         self._traced = traced
 
@@ -95,7 +99,8 @@ class DeviceEngine(Engine):
 
     def place(self, updates: int) -> Place:
         """Where the update after so many is played."""
-        return Place(jax.device_count(), self._feed.rows, updates // self._stay, self._batch)
+        devices = 1 if self._seating.is_dealt else jax.device_count()
+        return Place(devices, self._feed.rows, updates // self._stay, self._batch)
 
     def span(self, updates: int) -> int:
         """How many more updates the present part of the data stays for."""
@@ -104,69 +109,87 @@ class DeviceEngine(Engine):
     def layout(self) -> Layout:
         """What a checkpoint is read into."""
         learned, running = self._parted(self._layout)
-        raw = {name: jax.eval_shape(_raw, leaf) for name, leaf in running.items()}
-        shares = self._feed.shares
+        shares, shape = self._feed.shares, self._seating.host_shape
+
+        def stored(like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            if self._seating.is_dealt:
+                return jax.ShapeDtypeStruct((1, *shape(like)), like.dtype)
+            return like.update(sharding=self._seating.sharding)
+
         return Layout(
-            {k: jax.ShapeDtypeStruct(self._host_shape(v), v.dtype) for k, v in learned.items()},
-            {k: v.update(sharding=self._split) for k, v in raw.items()},
+            {k: jax.ShapeDtypeStruct(shape(v), v.dtype) for k, v in learned.items()},
+            {k: stored(jax.eval_shape(_raw, v)) for k, v in running.items()},
             [*named(self._layout)],
             shares is None or (self._feed.parts == 1 and (shares.weights == 1).all()),
         )
 
     def start(self, policy: Weights | None) -> None:
         """Begin with fresh weights if `policy` is None, or else give it to every member."""
-        self._state = self._fresh(0)
+        self._states = self._fresh(0)
         if policy is None:
             return
         layout, given = named(self._layout.policy), named(jax.tree.map(np.asarray, policy))
         count = len(self._members)
         stacked = {name: np.broadcast_to(x, (count, *x.shape)) for name, x in given.items()}
-        placed = self._placed("the policy to start from", stacked, layout)
-        state = self._learner.with_policy(self._state, with_named(self._layout.policy, placed))
-        if isinstance(state, TrainState) and getattr(self._learner, "optimizer", None):
-            state = self._uncompiled.fresh_optimizer()(state, self._params, self._values)
-        self._state = jax.tree.map(jnp.copy, state)  # each leaf is used up, so none may be shared
+        for i, placed in enumerate(self._placed("the policy to start from", stacked, layout)):
+            weights = with_named(self._layout.policy, placed)
+            state = self._learner.with_policy(self._states[i], weights)
+            if isinstance(state, TrainState) and getattr(self._learner, "optimizer", None):
+                state = self._uncompiled.fresh_optimizer(state, self._params, self._values[i])
+            self._states[i] = jax.tree.map(
+                jnp.copy, state
+            )  # each leaf is used up, so none is shared
 
     def restore(self, snapshot: Snapshot, updates: int) -> None:
         """Go on after so many updates."""
         learned, running = self._parted(self._layout)
-        leaves = self._placed("the checkpoint", snapshot.learned, learned)
+        groups = self._placed("the checkpoint", snapshot.learned, learned)
         if not snapshot.running:
-            self._state = with_named(self._fresh(updates), leaves)
+            self._states = list(map(with_named, self._fresh(updates), groups))
             return
         self._load(updates)
         for name, like in running.items():
             leaf = snapshot.running[name] if like.size else np.zeros(like.shape, like.dtype)
-            leaf = leaf if isinstance(leaf, jax.Array) else self._on_devices(leaf)
-            leaves[name] = jax.random.wrap_key_data(leaf) if _is_key(like) else leaf
-        self._state = with_named(self._layout, leaves)
+            if self._seating.is_dealt and like.size:
+                parts = self._seating.seated(leaf[0])
+            else:
+                parts = [
+                    leaf if isinstance(leaf, jax.Array) else self._seating.put(leaf) for _ in groups
+                ]
+            for group, part in zip(groups, parts, strict=True):
+                group[name] = jax.random.wrap_key_data(part) if _is_key(like) else part
+        self._states = [with_named(self._layout, group) for group in groups]
 
     def advance(self, done: int, updates: int) -> Metrics:
         """Train. The metrics are summed over the updates, as host arrays (members,)."""
         if done // self._stay != self._part:  # episodes and replay point into the old part
-            learned, self._state = self._parted(self._state)[0], None
-            self._state = with_named(self._fresh(done), learned)
-        self._state, metrics = self.programs["chunk"](
-            self._state, self._params, self._values, np.int32(updates)
+            learned, self._states = [self._parted(state)[0] for state in self._states], []
+            self._states = list(map(with_named, self._fresh(done), learned))
+        self._states, metrics = map(
+            list,
+            zip(*self._each("chunk", self._states, self._params, np.int32(updates)), strict=True),
         )
-        return mesh.first_device(metrics)
+        return self._seating.to_host(metrics, is_whole=True)
 
     def snapshot(self) -> Snapshot:
         """The state now. It must be copied before the next `advance`."""
-        learned, running = self._parted(self._state)
-        return Snapshot(self._to_host(learned), jax.tree.map(_raw, running))
+        learned, running = zip(*map(self._parted, self._states), strict=True)
+        raw = jax.tree.map(_raw, running)
+        if self._seating.is_dealt:  # as on one device, so that any number can go on from it
+            raw = [{name: leaf[None] for name, leaf in self._seating.to_host(raw).items()}]
+        return Snapshot(self._seating.to_host(learned), raw[0])
 
     def policies(self) -> Weights:
         """The policy on the host, with a leading axis of members."""
-        return self._to_host(self._state.policy)
+        return self._seating.to_host([state.policy for state in self._states])
 
     def validate(self, policies: Weights | None = None) -> np.ndarray:
         """float32 (members,): the scores on the validation data."""
         if self._scored:
             policies = self.policies() if policies is None else policies
             return best.task_scores(self._learner, self._members, self._scored[1], policies)
-        given = (self._state.policy, self._firsts), self._validation, self._values
-        return mesh.first_device(self.programs["validation"](*given))
+        given = [(state.policy, self._firsts) for state in self._states]
+        return self._seating.to_host(self._each("validation", given, self._validation), True)
 
     def training_scores(self) -> np.ndarray | None:
         """Of several members, each one's task score on the training data."""
@@ -177,33 +200,46 @@ class DeviceEngine(Engine):
     def close(self) -> None:
         """Stop reading ahead."""
         self._feed.close()
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _each(self, name: str, states: list[PyTree], params: object, *rest: object) -> list[PyTree]:
+        """A program's results for each group. A CPU runs calls from several threads at once."""
+
+        def run(state: PyTree, values: PyTree) -> PyTree:
+            return jax.block_until_ready(self.programs[name](state, params, values, *rest))
+
+        return list((self._threads.map if states[1:] else map)(run, states, self._values))
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
+        swept = list(self._members[0].settings)
         try:
-            yield
+            with privileged_uses() as uses:
+                yield
         except (TypeError, jax.errors.NonConcreteBooleanIndexError) as error:
-            whole = [
-                name for name in self._values if type(getattr(self._learner, name, None)) is int
-            ]
-            if not whole and not (self._values and isinstance(error, jax.errors.JAXTypeError)):
+            whole = [name for name in swept if type(getattr(self._learner, name, None)) is int]
+            if not whole and not (swept and isinstance(error, jax.errors.JAXTypeError)):
                 raise
-            raise sweeps.unsweepable(whole or list(self._values)) from error
+            raise sweeps.unsweepable(whole or swept) from error
+        self._uncompiled.uses.update(uses)
+        for function in self._uncompiled.uses:
+            note_privileged(function)
 
-    def _keys(self, updates: int) -> jax.Array:
+    def _keys(self, updates: int) -> list[jax.Array]:
         # Raw keys, unlike typed ones, are plain arrays to Orbax and NumPy.
         keys = [jax.random.PRNGKey(member.seed) for member in self._members]
         keys = [jax.random.fold_in(key, updates) if updates else key for key in keys]
-        return mesh.on_every_device(np.stack(keys))
+        return self._seating.seated(np.stack(keys), is_whole=True)
 
     def _load(self, updates: int) -> None:
         self._part, self._params = updates // self._stay, None
         is_last = (self._part + 1) * self._stay >= self._updates
         self._params = self._feed.part(self._part, read_ahead=not is_last)
 
-    def _fresh(self, updates: int) -> PyTree:
+    def _fresh(self, updates: int) -> list[PyTree]:
         self._load(updates)
-        return self.programs["init"](self._keys(updates), self._params, self._values)
+        given = zip(self._keys(updates), self._values, strict=True)
+        return [self.programs["init"](keys, self._params, values) for keys, values in given]
 
     def _parted(self, state: PyTree) -> tuple[Named, Named]:
         leaves = named(state)
@@ -212,21 +248,9 @@ class DeviceEngine(Engine):
             raise InputError(f"the state of {type(self._learner).__name__} needs a policy field")
         return learned, {name: leaf for name, leaf in leaves.items() if name not in learned}
 
-    def _to_host(self, tree: Same) -> Same:
-        if not self._learner.is_population:
-            return mesh.first_device(tree)
-        shares = multihost_utils.process_allgather(tree, tiled=True)
-        return jax.tree.map(lambda leaf: np.concatenate(leaf, axis=1), shares)
-
-    def _host_shape(self, like: jax.ShapeDtypeStruct) -> tuple[int, ...]:
-        devices, members, *rest = like.shape
-        if self._learner.is_population:
-            rest[0] *= devices
-        return members, *rest
-
-    def _placed(self, what: str, leaves: Named, layout: Named) -> Named:
-        """The inverse of `_to_host`. A population that has grown is filled with copies."""
-        shapes = {name: self._host_shape(like) for name, like in layout.items()}
+    def _placed(self, what: str, leaves: Named, layout: Named) -> list[Named]:
+        """Host arrays as groups. A population that has grown is filled with copies."""
+        shapes = {name: self._seating.host_shape(like) for name, like in layout.items()}
         if self._learner.is_population:
             size = next(iter(shapes.values()))[1]
             leaves = {
@@ -237,17 +261,7 @@ class DeviceEngine(Engine):
         check_fits(
             what, {k: x[0] for k, x in leaves.items()}, {k: s[1:] for k, s in shapes.items()}
         )
-
-        def spread(leaf: np.ndarray, like: jax.ShapeDtypeStruct) -> jax.Array:
-            leaf = leaf.astype(like.dtype)
-            if self._learner.is_population:
-                return self._on_devices(np.stack(np.split(leaf, like.shape[0], axis=1)))
-            return self._on_devices(np.broadcast_to(leaf, like.shape))
-
-        return {name: spread(leaves[name], like) for name, like in layout.items()}
-
-    def _on_devices(self, array: np.ndarray) -> jax.Array:
-        return jax.make_array_from_callback(array.shape, self._split, lambda at: array[at].copy())
+        return self._seating.seated({k: leaves[k].astype(v.dtype) for k, v in layout.items()})
 
 
 def _narrow(values: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from agents.training.learner import Pace
 from jaxenv.core import EnvParams, InputError, memory, mesh, platform, sharding
@@ -23,6 +24,7 @@ class Feed:
         gigabytes: what the data may take on each device; by default half of its memory.
         seed: for the order of the examples. Without one, each is played once, on one device.
             With one, small data is copied to all, as an episode may draw several examples.
+        devices: the mesh of the programs. If they work alone, each gets all of the data.
 
     Attributes:
         layout: the shapes and shardings of every part.
@@ -31,15 +33,21 @@ class Feed:
     """
 
     def __init__(
-        self, params: PyTree, gigabytes: float | None = None, seed: int | None = None
+        self,
+        params: PyTree,
+        gigabytes: float | None = None,
+        seed: int | None = None,
+        devices: Mesh | None = None,
     ) -> None:
+        devices = devices or mesh.all_devices()
         self._params, self._seed, self.parts, self.rows = params, seed or 0, 1, 0
         self._reader = ThreadPoolExecutor(1)
         self._ahead: dict[int, Future[PyTree]] = {}
         self.shares = held = None
         if isinstance(params, EnvParams):
             is_small = params.nbytes <= min(_COPIED_BYTES, (gigabytes or np.inf) * 1e9)
-            self.shares = held = sharding.deal(params, copied=is_small and seed is not None)
+            copied = (is_small and seed is not None) or mesh.AXIS not in devices.axis_names
+            self.shares = held = sharding.deal(params, copied)
         if self.shares is not None:
             longest = int(self.shares.counts.max())
             self.rows = _rows_that_fit(params, gigabytes, longest)
@@ -47,7 +55,7 @@ class Feed:
             if self.parts > 1:
                 held = self.shares._replace(counts=np.full_like(self.shares.counts, self.rows))
         self._held = held
-        self.layout = sharding.layout(params, held, mesh.all_devices())
+        self.layout = sharding.layout(params, held, devices)
 
     def stay(self, pace: Pace, updates: int) -> int:
         """For how many updates each part stays: whole episodes, and so that every part is met."""
@@ -91,6 +99,15 @@ class Feed:
         if self._held is None:
             return sharding.distribute(self._params)
         return sharding.place(self._params, self._held._replace(rows=self.rows_of(number)))
+
+
+def fits_each_device(params: object, gigabytes: float | None) -> bool:
+    """Whether every device of every process can hold all of the data."""
+    if not isinstance(params, EnvParams):
+        return True
+    given = sharding.data_of_processes(params)
+    is_same = bool((given == given[0]).all())
+    return is_same and _rows_that_fit(params, gigabytes, len(params)) == len(params)
 
 
 def _rows_that_fit(params: EnvParams, gigabytes: float | None, longest: int) -> int:

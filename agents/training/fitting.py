@@ -58,9 +58,10 @@ def fit(
         params: the environment's parameters. With several processes, give each the same, or each
             its own part of the data.
         seed: the first seed.
-        seeds: how many consecutive seeds to train, in one `vmap`.
+        seeds: how many consecutive seeds to train, side by side. Each gets the result that
+            it would get alone on one device, if there are at least as many as devices.
         sweep: lists of values for numeric settings of the learner and weights of the environment.
-            Every combination trains with every seed, in the same `vmap`. One that diverges is
+            Every combination trains with every seed, in one program. One that diverges is
             marked, and the others go on.
         validation: parameters over held-out data. They are scored ten times during training, and
             each member's best policy is the one kept.
@@ -91,7 +92,7 @@ def fit(
     store = None if folder is None else RunFolder(folder)
     with arrays.hushed(), contextlib.ExitStack() as stack:
         stack.enter_context(store.locked() if store else contextlib.nullcontext())
-        asked = plans.Request(range(seed, seed + seeds), sweep, init, task)
+        asked = plans.Request(range(seed, seed + seeds), sweep, init, task, data_memory)
         plan = plans.planned(learner, params, validation, asked, store)
         learner, described, policy, at, rows, batch, seen, is_finished = plan
         if store and is_finished:
@@ -100,7 +101,9 @@ def fit(
         # Schedules count updates, whose size may have changed with the number of devices.
         scheduled = dataclasses.replace(learner, total_steps=updates * batch)
         with privileged_uses() as uses:
-            engine = _engine(scheduled, params, members, validation, data_memory)
+            engine = _engine(
+                scheduled, params, members, validation, data_memory, described["devices"] == 1
+            )
         described |= {"track": PRIVILEGED} if uses else {}
         stack.callback(engine.close)
         engine.compile(meanwhile=tuple if store is None else _import_writers)
@@ -178,9 +181,10 @@ def _engine(
     members: list[config.Member],
     validation: object,
     gigabytes: float | None,
+    alone: bool,
 ) -> Engine:
     if not (isinstance(learner, HostAgent) and isinstance(getattr(learner, "env", None), str)):
-        return DeviceEngine(learner, params, members, validation, gigabytes)
+        return DeviceEngine(learner, params, members, validation, gigabytes, alone)
     if validation is not None or jax.process_count() > 1:
         raise InputError("a gym: environment takes one process, and no validation data")
     return learner.engine(members)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 import warnings
 from typing import Generic, NamedTuple
@@ -16,6 +17,7 @@ from agents.store import config
 from agents.store.checkpoints import Progress
 from agents.store.folder import Row, RunFolder
 from agents.training import sweeps
+from agents.training.feed import fits_each_device
 from agents.training.learner import BATCH_SIZES, FEWEST_UPDATES
 from agents.training.run import Run
 from agents.training.sweeps import Kind
@@ -35,6 +37,7 @@ class Request(NamedTuple):
     sweep: config.Sweep | None
     init: Run | PathLike | Weights | None
     task: tuple[str, Json] | None
+    data_memory: float | None
 
 
 class Plan(NamedTuple, Generic[Kind]):
@@ -66,10 +69,14 @@ def planned(
     method, at, rows = config.method(learner), Progress(0, 0, {}), list[Row]()
     learner = _with_stored_settings(learner, store) if store else learner
     learner, policy = _started_from(learner, asked.init)
-    learner = learner.resolved(params)
-    sweep = sweeps.checked({} if asked.sweep is None else asked.sweep, learner, params)
+    sweep = {} if asked.sweep is None else asked.sweep
+    sweep = sweeps.checked(sweep, learner.resolved(params), params)
+    members = len(asked.seeds) * math.prod(map(len, sweep.values()))
+    devices = _devices_for_each(members, params, validation, asked.data_memory, store)
+    learner = learner.resolved(params, devices)
     described = config.describe(learner, params, validation, asked.seeds, sweep)
     described |= {"method": method, "init": None if policy is None else hash_of(policy)}
+    described["devices"] = devices
     if asked.task:
         described["environment"], described["task"] = asked.task
     if store:
@@ -92,6 +99,26 @@ def planned(
             stacklevel=3,
         )
     return Plan(learner, described, policy, at, rows, batch, _hashes(params, validation), False)
+
+
+def _devices_for_each(
+    members: int,
+    params: object,
+    validation: object,
+    gigabytes: float | None,
+    store: RunFolder | None,
+) -> int:
+    """1 where whole members can be dealt out. A run that has shared these devices goes on so."""
+    count = jax.device_count()
+    if (
+        count == 1
+        or members < count
+        or (store and store.exists() and store.config()["devices"] == count)
+    ):
+        return count
+    return (
+        1 if fits_each_device(params, gigabytes) and fits_each_device(validation, None) else count
+    )
 
 
 def _started_from(
@@ -144,7 +171,7 @@ def _for_these_devices(learner: Kind, wanted: Json) -> tuple[Kind, Json]:
     """The learner and its config, with a precision, and with batches that the devices can share."""
     if isinstance(learner, GradientSettings):
         learner = dataclasses.replace(learner, precision=jnp.dtype(learner.dtype).name)  # type: ignore[call-arg]
-    rounded, asked = learner.rounded_for(jax.device_count()), dict(wanted["asked"])
+    rounded, asked = learner.rounded_for(wanted["devices"]), dict(wanted["asked"])
     for name in BATCH_SIZES:
         before, after = getattr(learner, name, None), getattr(rounded, name, None)
         if before != after:
@@ -152,7 +179,7 @@ def _for_these_devices(learner: Kind, wanted: Json) -> tuple[Kind, Json]:
             if before is not None and jax.process_index() == 0:
                 warnings.warn(
                     f"{name} is rounded up from {before:,} to {after:,}, to share it among "
-                    f"{jax.device_count()} devices",
+                    f"{wanted['devices']} devices",
                     stacklevel=4,
                 )
     changed = {k: v for k, v in config.settings(rounded).items() if k in _OF_THE_HARDWARE}

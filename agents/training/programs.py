@@ -1,13 +1,15 @@
 """What runs on the devices: a learner's functions over every device and member. Traced code.
 
-Each leaf of a state has leading axes (devices, members). `values` holds each swept setting as an
-array (members,).
+Each leaf of a state has leading axes (devices, members), and so has each swept setting in `values`.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -17,21 +19,33 @@ from agents.common.gradients import with_fresh_optimizer
 from agents.common.metrics import Mean, Metrics
 from agents.training import sweeps
 from agents.training.learner import Learner
-from jaxenv.core import EnvParams, mesh, threefry
+from jaxenv.core import EnvParams, mesh, platform, threefry
 from jaxenv.core.types import PyTree
 
 _EPISODES = 32  # a validation's, where the environment has no dataset
 _EPISODES_AT_ONCE = 32
+_MOST_REMEMBERED = 8
 
 
 @dataclass(frozen=True)
 class Programs:
-    """Jitted functions for `members` learners on a mesh."""
+    """Jitted functions for a group of `members` learners on each device of a mesh.
+
+    `uses` gathers the privileged functions that they call, which only a first trace shows.
+    """
 
     learner: Learner
     members: int
     devices: Mesh
+    uses: set[str] = field(default_factory=set, compare=False)
 
+    @classmethod
+    def of(cls, learner: Learner, members: int, devices: Mesh) -> Programs:
+        """Those of an earlier run where that is safe, so that JAX need not trace them again."""
+        programs = cls(learner, members, devices)
+        return _remembered(programs, platform.tuning()) if _cannot_change(learner) else programs
+
+    @functools.cached_property
     def init(self) -> jax.stages.Wrapped:
         """(keys, params, values) to the state before any learning.
 
@@ -40,10 +54,12 @@ class Programs:
         """
         return self._mapped(lambda learner, key, params: learner.init(key, params), in_turn=True)
 
+    @functools.cached_property
     def fresh_optimizer(self) -> jax.stages.Wrapped:
         """(state, params, values) to the state with an optimizer that starts from its policy."""
         return self._mapped(lambda learner, state, _: with_fresh_optimizer(learner, state))
 
+    @functools.cached_property
     def chunk(self) -> jax.stages.Wrapped:
         """(state, params, values, updates) to (state, summed metrics). It uses up the state."""
 
@@ -68,6 +84,7 @@ class Programs:
 
         return self._mapped(chunk, donate_argnums=0)
 
+    @functools.cached_property
     def validation(self) -> jax.stages.Wrapped:
         """((policy, each device's first example's number), params, values) to the mean score."""
 
@@ -98,17 +115,39 @@ class Programs:
         donate_argnums: int | None = None,
         in_turn: bool = False,
     ) -> jax.stages.Wrapped:
-        def over_members(state: PyTree, params: object, values: PyTree, *shared: PyTree) -> PyTree:
-            def one(state: PyTree, values: PyTree) -> PyTree:
-                learner, own_params = sweeps.applied(self.learner, params, values)
-                return function(learner, state, own_params, *shared)
+        def over_members(both: PyTree, params: object, *shared: PyTree) -> PyTree:
+            def one(both: PyTree) -> PyTree:
+                learner, own_params = sweeps.applied(self.learner, params, both[1])
+                return function(learner.resolved(own_params), both[0], own_params, *shared)
 
             if self.members > 1 and in_turn:
-                return jax.lax.map(lambda both: one(*both), (state, values))
+                return jax.lax.map(one, both)
             if self.members > 1:
-                return jax.vmap(one)(state, values)
+                return jax.vmap(one)(both)
             # vmap would run both branches of every cond, even for one member.
-            result = one(*jax.tree.map(lambda leaf: leaf[0], (state, values)))
+            result = one(jax.tree.map(lambda leaf: leaf[0], both))
             return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], result)
 
-        return jax.jit(mesh.on_devices(over_members, self.devices), donate_argnums=donate_argnums)
+        def mapped(state: PyTree, params: object, values: PyTree, *shared: PyTree) -> PyTree:
+            return mesh.on_devices(over_members, self.devices)((state, values), params, *shared)
+
+        return jax.jit(mapped, donate_argnums=donate_argnums)
+
+
+@functools.lru_cache(_MOST_REMEMBERED)
+def _remembered(programs: Programs, _: platform.Tuning) -> Programs:
+    return programs
+
+
+def _cannot_change(value: object) -> bool:
+    """Whether it is all jaxenv's own. A user's code may read what has changed since its trace."""
+    if isinstance(value, tuple):
+        return all(map(_cannot_change, value))
+    home = value.__name__ if isinstance(value, ModuleType) else type(value).__module__
+    if home.partition(".")[0] not in ("agents", "jaxenv", "gymnax"):
+        return isinstance(value, bool | int | float | str | None)
+    parts = dataclasses.fields(value) if dataclasses.is_dataclass(value) else None
+    if parts is None:
+        return isinstance(value, ModuleType) or home.startswith("gymnax.environments")
+    kept = (getattr(value, part.name) for part in parts if part.compare)
+    return type(value).__hash__ is not None and all(map(_cannot_change, kept))

@@ -1,4 +1,4 @@
-"""The members that train side by side in one `vmap`: each swept setting, with each seed."""
+"""The members that train side by side in one program: each swept setting, with each seed."""
 
 from __future__ import annotations
 

@@ -67,7 +67,8 @@ def on_devices(
 ) -> Callable[..., PyTree]:
     """Run `function(state, params, *shared) -> state` on each device, with its part of the data.
 
-    Every leaf of the state, going in and coming out, has a leading axis of devices.
+    Every leaf of the state, going in and coming out, has a leading axis of devices. On a mesh
+    whose axis is not `AXIS`, each device works alone.
     """
 
     def local(state: object, params: object, shared: tuple[PyTree, ...]) -> PyTree:
@@ -75,11 +76,11 @@ def on_devices(
         return jax.tree.map(lambda leaf: jax.numpy.asarray(leaf)[None], result)
 
     def mapped(state: object, params: object, *shared: PyTree) -> PyTree:
-        split = PartitionSpec(AXIS)
+        split = PartitionSpec(*(chosen := devices or all_devices()).axis_names)
         return jax.shard_map(
             local,
-            mesh=devices or all_devices(),
-            in_specs=(split, specs(params), PartitionSpec()),
+            mesh=chosen,
+            in_specs=(split, specs(params, chosen), PartitionSpec()),
             out_specs=split,
             check_vma=False,
         )(state, params, shared)
@@ -92,12 +93,12 @@ def first_device(tree: Values) -> Values:
     return jax.tree.map(lambda leaf: np.array(leaf.addressable_data(0))[0], tree)
 
 
-def specs(params: object) -> PyTree:
+def specs(params: object, devices: Mesh) -> PyTree:
     """How each leaf of the parameters lies on the mesh: the data split, and the rest copied."""
     copied = jax.tree.map(lambda _: PartitionSpec(), params)
     if not isinstance(params, EnvParams):
         return copied
-    split = jax.tree.map(lambda _: PartitionSpec(AXIS), (params.data, params.shard))
+    split = jax.tree.map(lambda _: PartitionSpec(*devices.axis_names), (params.data, params.shard))
     return copied.with_data(*split)
 
 

@@ -35,9 +35,7 @@ def deal(params: EnvParams, copied: bool = False) -> Shares:
     Processes that were each given other data keep it to themselves.
     """
     owners = np.array([device.process_index for device in mesh.all_devices().devices])
-    mine, hashes = owners == jax.process_index(), np.array([[len(params), 0]])
-    if jax.process_count() > 1:
-        hashes = gathered(np.array([len(params), int(params.source.fingerprint[:7], 16)], np.int32))
+    mine, hashes = owners == jax.process_index(), data_of_processes(params)
     if (hashes == hashes[0]).all() and copied:
         parts = [_dealt(len(params), 1)] * len(owners)
     elif (hashes == hashes[0]).all():
@@ -47,6 +45,12 @@ def deal(params: EnvParams, copied: bool = False) -> Shares:
     starts, counts, worth = map(np.concatenate, zip(*parts, strict=True))
     rows = [start + np.arange(n) for start, n in zip(starts[mine], counts[mine], strict=True)]
     return Shares(rows, counts, (worth / worth.mean()).astype(np.float32))
+
+
+def data_of_processes(params: EnvParams) -> np.ndarray:
+    """int (processes, 2): how many examples each was given, and a hash of them."""
+    mark = int(params.source.fingerprint[:7], 16) if jax.process_count() > 1 else 0
+    return gathered(np.array([len(params), mark], np.int32))
 
 
 def distribute(params: PyTree) -> PyTree:
@@ -95,7 +99,7 @@ def layout(params: object, shares: Shares | None, devices: Mesh) -> PyTree:
             leaf.shape, leaf.dtype, sharding=NamedSharding(devices, spec)
         ),
         jax.eval_shape(lambda tree: tree, params),
-        mesh.specs(params),
+        mesh.specs(params, devices),
     )
 
 

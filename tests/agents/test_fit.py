@@ -201,10 +201,24 @@ def test_the_command_validates_on_data_that_neither_trains_nor_tests(tmp_path):
     assert (len(task.params()), len(task.params("validation"))) == (40, 4)
 
 
-def test_members_start_in_turn_as_two_batches_of_orthogonal_weights_can_deadlock():
+def test_members_start_in_turn_as_two_batches_of_orthogonal_weights_can_deadlock(monkeypatch):
+    monkeypatch.setenv("JAXENV_TUNE_FOR", "gpu")  # which trains them in one vmap
     engine = DeviceEngine(AGENT.resolved(PARAMS), PARAMS, [Member(k, {}) for k in range(3)])
     text = engine._traced["init"].lower().as_text()
     assert set(re.findall(r'geqrf.*num_batch_dims = "(\d)"', text)) == {"0"}
+
+
+def test_a_second_fit_is_not_traced_again_unless_a_users_code_may_have_changed(first, monkeypatch):
+    price = [0.0]
+    own = but(env=add_reward(coding, lambda *_: price[0]), total_steps=96)
+    rewards = [quietly(own).metrics[0]["reward"]]
+    price[0] = 5.0
+    assert quietly(own).metrics[0]["reward"] == pytest.approx(rewards[0] + 5)
+    quietly()
+    monkeypatch.setattr(PQN, "update", None)
+    toys.same_trees(quietly().policy, first.policy)
+    dearer = quietly(params=PARAMS.replace(distortion_weight=3.0))
+    assert dearer.metrics[0]["reward"] < first.metrics[0]["reward"]
 
 
 def test_each_member_of_a_sweep_is_the_run_that_it_would_be_alone(first, tmp_path):
@@ -218,6 +232,7 @@ def test_each_member_of_a_sweep_is_the_run_that_it_would_be_alone(first, tmp_pat
     for i, alone in ((0, first), (3, other)):
         losses = ([row["loss"] for row in rows] for rows in (result.metrics[i::8], alone.metrics))
         np.testing.assert_allclose(*losses, rtol=1e-3)
+    toys.same_trees(jax.tree.map(lambda leaf: leaf[0], quietly(seeds=3).policies), first.policy)
     best = result.best(distortion_weight=0.3)
     assert best.agent.learning_rate == 0.01 and best.params.distortion_weight == np.float32(0.3)
     assert best.scores == [max(result.scores[i] for i in (2, 3, 6, 7))]

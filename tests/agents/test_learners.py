@@ -169,8 +169,8 @@ def test_an_update_lowers_for_tpu(learner, make, monkeypatch):
     monkeypatch.setenv("JAXENV_TUNE_FOR", "tpu")
     params, programs = make(), Programs(learner, 1, mesh.all_devices())
     keys = np.zeros((1, 1, 2), np.uint32)
-    state = programs.init().trace(keys, params, {}).out_info
-    exported = jax.export.export(programs.chunk(), platforms=["tpu"])
+    state = programs.init.trace(keys, params, {}).out_info
+    exported = jax.export.export(programs.chunk, platforms=["tpu"])
     text = exported(state, params, {}, np.int32(1)).mlir_module()
     assert not re.search(f"{toys.UNFIT_FOR_TPU}|all_gather|all_to_all", text)
     assert ("bf16" in text) == (not isinstance(learner, Hierarchy))

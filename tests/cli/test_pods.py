@@ -1,6 +1,8 @@
 """Several devices and processes, on this machine, started as schedulers start them."""
 
+import functools
 import json
+import shutil
 from pathlib import Path
 
 import jax
@@ -120,6 +122,24 @@ def test_two_slurm_tasks_train_in_parts_share_the_scoring_and_one_process_goes_o
         assert scores == pytest.approx(alone[row], rel=1e-4, abs=1e-5)
     cli("train", "coding", "-o", run, "--resume", "--total-steps", 960, "--num-processes", 1)
     assert [row["step"] for row in rows_in(run)] == [*range(48, 961, 48)]
+
+
+def test_whole_members_are_dealt_out_and_end_the_same_wherever_they_train(
+    tmp_path, train, small_run, cli
+):
+    """Three seeds on two devices, and then on two processes as on two GPUs, against one device."""
+    same = ("--seeds", 3, "--no-anneal", "--minibatches", 2, "--total-steps")
+    cli(*small_run, *same, 480, "-o", tmp_path / "one")
+    shutil.copytree(tmp_path / "one", tmp_path / "pod")
+    finished(train(*same, 480, "-o", tmp_path / "two", devices=2))
+    for part in ("learned", "running", "best"):
+        toys.same_trees(*(stored(tmp_path / name)[part] for name in ("one", "two")))
+    further = ("--resume", *same, 960, "-o")
+    on_gpus = functools.partial(train, env={"JAXENV_TUNE_FOR": "gpu"})
+    list(map(finished, pair(on_gpus, *further, tmp_path / "pod")))
+    cli(*small_run, *further, tmp_path / "two")
+    ours, theirs = ([row["loss"] for row in rows_in(tmp_path / name)] for name in ("two", "pod"))
+    assert len(ours) == 60 and ours == pytest.approx(theirs, rel=1e-3)
 
 
 @pytest.mark.parametrize("victim", [0, 1])

@@ -112,7 +112,8 @@ def test_what_breaks_a_rule_is_said(two_seeds):
 
 def test_a_run_knows_its_track_though_its_agent_does_not_say():
     env, params = jaxenv.make("Coding-v0")
-    assert fit(AllActions(env, **SHORT), params).config["track"] == "privileged"
+    for _ in range(2):  # the second is not traced
+        assert fit(AllActions(env, **SHORT), params).config["track"] == "privileged"
 
 
 @pytest.mark.parametrize("how", ["make", "replace", "sweep"])
