@@ -10,9 +10,11 @@ import dataclasses
 import functools
 import importlib.util
 import itertools
+import time
 from pathlib import Path
 
 import jax
+import numpy as np
 import timing
 import tyro
 
@@ -20,12 +22,15 @@ import jaxenv
 from agents.cli.common import Output
 from agents.pqn import PQN
 from agents.tasks import default_agent
+from agents.training import fit
 from jaxenv.adapters.gymnax import from_gymnax
 from jaxenv.core.types import Json, PyTree
 
+_SEEDS = 4
+
 
 def main(total_steps: int = 262_144, output: Output = Path("results")) -> None:
-    """Train each learner as one compiled program, on CartPole and on CodingBudget-v0.
+    """Train each learner as one compiled program and through `fit`, on CartPole and a task.
 
     Args:
         total_steps: Steps to train for, rounded up to whole updates.
@@ -60,19 +65,30 @@ def bare_gradients(agent: PyTree, key: jax.Array, params: object) -> PyTree:
 
 
 def compared(agent: PyTree, params: PyTree) -> Json:
-    """Steps per second of ours and, if it is installed, of Rejax."""
-    trainers: Json = {"jaxenv": (lambda key, params: agent.train(key, params)[0], params)}
+    """Steps per second over all seeds, of ours and, if it is installed, of Rejax."""
+    key, waits = jax.random.PRNGKey(0), []
+    trainers: Json = {"jaxenv": (lambda key, params: agent.train(key, params)[0], key, params)}
     if importlib.util.find_spec("rejax"):
         import rejax_peers
 
-        trainers["Rejax"] = rejax_peers.peer_of(agent, params)
-    trainers["bare gradients"] = functools.partial(bare_gradients, agent), params
-    runs, row, key = {}, {}, jax.random.PRNGKey(0)
-    for name, (train, data) in trainers.items():
-        program, row[f"{name}, compile s"] = timing.compiled(train, key, data)
-        runs[name] = functools.partial(program, key, data)
-    spent = timing.in_turns(runs)
-    return {f"{k}, steps/s": round(agent.total_steps / v) for k, v in spent.items()} | row
+        train, data = rejax_peers.peer_of(agent, params)
+        trainers["Rejax"] = train, key, data
+        trainers["Rejax, seeds"] = jax.vmap(train, (0, None)), jax.random.split(key, _SEEDS), data
+    trainers["bare gradients"] = functools.partial(bare_gradients, agent), key, params
+
+    def fitted(seeds: int) -> None:
+        start = time.perf_counter()
+        trained = fit(agent, params, seeds=seeds, progress=False).metrics[-1]["seconds"]
+        waits.append(time.perf_counter() - start - trained)
+
+    runs, row = {"fit": lambda: fitted(1), "fit, seeds": lambda: fitted(_SEEDS)}, {}
+    for name, (train, *given) in trainers.items():
+        program, row[f"{name}, compile s"] = timing.compiled(train, *given)
+        runs[name] = functools.partial(program, *given)
+    spent = timing.in_turns(runs, rounds=3)
+    row |= {"first fit's wait, s": waits[0], "a later one's": np.median(waits[2::2])}
+    steps = {name: agent.total_steps * (_SEEDS if "seeds" in name else 1) for name in runs}
+    return {f"{k}, steps/s": round(steps[k] / v) for k, v in spent.items()} | row
 
 
 if __name__ == "__main__":

@@ -8,7 +8,9 @@ from __future__ import annotations
 import copy
 import functools
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Literal, get_args
 
 import numpy as np
 import timing
@@ -26,6 +28,7 @@ from jaxenv.io import images
 from jaxenv.io.files import content_hash
 from jaxenv.vision.torch_models import TorchModel, from_timm
 
+Part = Literal["time", "savings", "answers"]
 PLAIN, SEARCHED = "no model named", "searched"
 _LEVELS = (-0.2, 0.05, 0.3, 0.55, 0.8)
 _QPS = (24, 31, 38, 44, 51)
@@ -38,6 +41,7 @@ def main(
     readers: tuple[str, ...] = (),
     labels: Path | None = None,
     every: int = 1,
+    only: tuple[Part, ...] = get_args(Part),
     output: Output = Path("results"),
 ) -> None:
     """Code each photo at its own size. Models read the files as `jaxenv decode` gives them.
@@ -48,15 +52,20 @@ def main(
         readers: Others that read the same files. With them, one QP is measured too.
         labels: A CSV file of classes, for the accuracy on files that keep the answer.
         every: Take only one of so many photos.
+        only: Which parts to measure.
         output: The folder to write to.
     """
     found = dict(list(images.find_images([photos]).items())[::every])
     judge, pictures = load_model(model), [*map(images.read_rgb, found.values())]
-    rows = {"seconds for a photo": timed(judge, pictures[:16])}
-    rows |= savings(once := remembering(judge), [*map(load_model, readers)], pictures)
     classes = read_labels(labels, found, 1000, None) if labels else None
-    rows["keep the answer"] = answers(judge, once, pictures, classes and [*map(classes.get, found)])
-    timing.report(f"search-{Path(model).name}", rows, output)
+    once, labeled = remembering(judge), classes and [*map(classes.get, found)]
+    parts: dict[Part, Callable[[], Json]] = {
+        "time": lambda: {"seconds for a photo": timed(judge, pictures[:16])},
+        "savings": lambda: savings(once, [*map(load_model, readers)], pictures),
+        "answers": lambda: {"keep the answer": answers(judge, once, pictures, labeled)},
+    }
+    for part in only:
+        timing.report(f"search-{Path(model).name}-{part}", parts[part](), output)
 
 
 def remembering(model: TaskModel) -> TaskModel:
@@ -124,7 +133,8 @@ def answers(model: TaskModel, once: TaskModel, pictures: list[np.ndarray], class
     """Sizes, and the answers that hold: also when PyTorch reads the files in bfloat16."""
     encoder = Encoder(model=once)
     files: PyTree = [encoder.encode(picture, keep_answer=True) for picture in pictures]
-    row = {"mean bytes": round(np.mean([len(file.stream) for file in files]))}
+    sizes = [len(file.stream) for file in files]
+    row = {"mean bytes": round(np.mean(sizes)), "median bytes": round(np.median(sizes))}
     row |= {"photos": len(files), "kept": sum(file.kept for file in files)}
     if AGREEMENT in model.scores:
         import torch

@@ -131,14 +131,17 @@ class Encoder:
         check_choice("format", format, bitstream.FORMATS)
         picture, guide = self.guided(photo, mask)
         seen, level = self.survey(picture, guide), DEFAULT_QUALITY if quality is None else quality
-        at = self.coder(
-            picture, guide, seen, scale=scale, max_side=max_side, block=block, format=format
+        coder = functools.partial(
+            self.coder, picture, guide, seen, max_side=max_side, block=block, format=format
         )
+        at = coder(scale=scale)
         if not keep_answer and (not self.searches or mask is not None):
             return at(level / 100) if bpp is None else nearest(at, bpp)[1]
         search = self.search(picture, seen if guide is self.model else None, distance=distance)
         if keep_answer:
-            return search.keeping(at)
+            is_free = sizes.default_scale(scale, max_side, False) == "auto"
+            others = sizes.other_scales(picture.shape[:2], self.model.input_size) if is_free else ()
+            return search.keeping(at, *(coder(scale=each) for each in others))
         return search.at_price(at, level / 100) if bpp is None else search.of_size(at, bpp)
 
     def encode_all(

@@ -114,29 +114,39 @@ class Search:
         is_better = self._read(larger).distortion < self._read(file).distortion
         return larger if is_better and len(larger.stream) <= most else file
 
-    def keeping(self, at: Coder) -> Checked:
+    def keeping(self, *coders: Coder) -> Checked:
         """The smallest file found that keeps the answer; without one, the least distorted.
 
-        It bisects the levels. An answer can come back below where it was lost, so the trials that
-        are left go there. A large file gets more of them, and with none every level is tried.
+        Each further coder is tried only while that file is large.
+        """
+        tried, most = list[Trial](), np.inf
+        for at in coders:
+            if most > _LARGE * self._area:
+                tried += self._bisected(at, most)
+                most = min((len(t.file.stream) for t in tried if t.is_kept), default=np.inf)
+        best = min(tried, key=lambda t: (0, len(t.file.stream)) if t.is_kept else (1, t.distortion))
+        checked = Checked(*best.file)
+        checked.kept = best.is_kept
+        return checked
+
+    def _bisected(self, at: Coder, most: float) -> list[Trial]:
+        """Trials around the lowest level that keeps the answer, or that takes `most` bytes.
+
+        An answer can come back below where it was lost, so the trials that are left go there. A
+        large file gets more of them, and with none every level is tried.
         """
         place, tried = int(np.abs(_LEVELS).argmin()), dict[int, Trial]()
         while True:
             tried[place] = self._read(at(_LEVELS[place]))
-            kept = [i for i, each in tried.items() if each.is_kept]
-            high = min(kept, default=len(_LEVELS))
+            ends = [i for i, each in tried.items() if each.is_kept or len(each.file.stream) >= most]
+            high = min(ends, default=len(_LEVELS))
             low = max((i for i in tried if i < high), default=-1)
             left = [i for i in range(high) if i not in tried]
-            size = len(tried[high].file.stream) / (_LARGE * self._area) if kept else np.inf
+            size = len(tried[high].file.stream) / (_LARGE * self._area) if ends else np.inf
             if not left or (len(tried) >= self._trials * max(size, 1) and high - low < _STRIDE):
-                break
+                return list(tried.values())
             step = (high - low) // 2
-            place = low + (step if kept else min(step, _STRIDE)) if step else left[-1]
-        best = min(tried.values(), key=lambda each: each.distortion)
-        best = min((tried[i] for i in kept), key=lambda each: len(each.file.stream), default=best)
-        checked = Checked(*best.file)
-        checked.kept = best.is_kept
-        return checked
+            place = low + (step if ends else min(step, _STRIDE)) if step else left[-1]
 
     def _read(self, file: Encoded) -> Trial:
         if file.stream not in self._tried:

@@ -20,6 +20,7 @@ _LARGEST_SHARE = 1.3  # of the model's input
 # A model resizes any other size again, which costs a small input about 6% of the bytes.
 _NEAR = 0.71, 1.05
 _SMALLER_SHARE, _SMALLER_NEAR = 0.72, (0.85, 1.05)  # a search with ViT gains most from these
+_OTHER_SHARES = 2, 0.7, 1
 _UNIT = 8
 
 
@@ -41,6 +42,12 @@ def auto_scale(shape: tuple[int, int], model_input: tuple[int, int], level: floa
     # At low quality a large input has more pixels than the bytes can fill.
     fewer = min(scale_between(model_input, USUAL_INPUT), 1) ** np.clip(1 - level, 0, 1)
     return scale_between(shape, model_input) * float(fewer * np.interp(level, _LEVELS, _SHARES))
+
+
+def other_scales(shape: tuple[int, int], model_input: tuple[int, int]) -> list[float]:
+    """Factors to try where the usual size loses an answer, which resizing alone can do."""
+    exact = scale_between(shape, model_input)
+    return [*dict.fromkeys(min(exact * share, 1.0) for share in _OTHER_SHARES)]
 
 
 def for_bytes(

@@ -14,6 +14,7 @@ from jaxenv.core.platform import computed_once
 # Multiples of this pair spread evenly over a square of 32 bits, so drawing needs no key.
 _SPREAD = np.array([[3242174889], [2447445414]], np.uint32)
 _MOST_AHEAD = 48
+_RECENT, _LARGEST = 4096, 5.0  # the steps that set a return's unit; the most units that count
 
 
 class Step(NamedTuple):
@@ -41,7 +42,7 @@ class History(NamedTuple):
         steps: int32 (), how many were ever noted.
         is_unbroken: bool (); the step before this one was noted.
         running: float32 (), the episode's rewards so far, discounted back from now.
-        power: float32 (), the mean square of that.
+        power: float32 (), the recent mean square of that.
     """
 
     seen: jax.Array
@@ -83,7 +84,10 @@ def noted(past: History, step: Step, discount: float, learn: jax.Array) -> Histo
         for old, value in zip(past, new, strict=False)
     )
     running = learn * (discount * past.running + step.reward)
-    power = past.power + learn * (running**2 - past.power) / jnp.minimum(past.steps + 1, rows)
+    # Rare disasters must not set the unit, or all else would drown.
+    most = jnp.where(past.power > 0, _LARGEST**2 * past.power, np.inf)
+    share = learn / jnp.minimum(past.steps + 1, _RECENT).astype(jnp.float32)
+    power = past.power + share * (jnp.minimum(running**2, most) - past.power)
     running *= ~(step.terminated | step.truncated)
     return History(seen, action, reward, ends, past.steps + learn, learn, running, power)
 
@@ -110,7 +114,7 @@ def drawn(past: History, count: int, discount: float, trace_decay: float) -> Dra
     return Drawn(
         take(past.seen, first % rows),
         take(past.action, (first + 1) % rows),
-        reward * jax.lax.rsqrt(past.power + 1e-20),
+        (reward * jax.lax.rsqrt(past.power + 1e-20)).clip(-_LARGEST, _LARGEST),
         jnp.float32(discount) ** length.astype(jnp.float32) * ~(counts & ended).any(1),
         take(past.seen, later),
         length > 0,

@@ -79,7 +79,7 @@ class LayerSettings:
     """The same for the actions' advantages."""
     trace_decay: float = 0.96
     """Lambda: the chance that a replay sums one more reward, before it trusts an estimate."""
-    temperature: float = 0.1
+    temperature: float = 0.2
     """Of the softmax over the actions' worths, as a share of their mean error."""
     discount: float = 0.98
     """Gamma: the worth of a reward one step later."""

@@ -92,6 +92,19 @@ def test_bisection_finds_the_first_level_that_keeps_the_answer(first):
     assert table.search(12).keeping(table.at).stream[0] == first
 
 
+@pytest.mark.parametrize(("first", "is_asked"), [(20, False), (40, True), (49, True)])
+def test_other_sizes_are_tried_only_while_the_file_is_large(first, is_asked):
+    """Level 20 takes 1,649 bytes, and level 40 takes 20,086. The other size keeps it from 10."""
+    table = Table([float(place < first) for place in range(49)] + [1.0] * 10 + [0.0] * 39)
+
+    def other(level):
+        stream = table.at(level).stream
+        return hevc.Encoded(bytes([stream[0] + 49]) * len(stream), np.zeros(1), 0)
+
+    found = table.search(12).keeping(table.at, other)
+    assert found.kept and found.stream[0] == (59 if is_asked else first)
+
+
 def test_answers_hold_by_a_margin():
     model = Table([])
     model.scores, original = (AGREEMENT,), np.array([0, 2.0, 1])
