@@ -73,7 +73,7 @@ def compared(agent: PyTree, params: PyTree) -> Json:
 
         train, data = rejax_peers.peer_of(agent, params)
         trainers["Rejax"] = train, key, data
-        trainers["Rejax, seeds"] = jax.vmap(train, (0, None)), jax.random.split(key, _SEEDS), data
+        trainers["Rejax, seeds"] = train, jax.random.split(key, _SEEDS), data
     trainers["bare gradients"] = functools.partial(bare_gradients, agent), key, params
 
     def fitted(seeds: int) -> None:

@@ -56,7 +56,16 @@ def peer_of(agent: PPO | PQN, params: PyTree) -> tuple[Trainer, PyTree]:
         peer = peer.replace(agent=networks.EpsilonGreedyPolicy(Values)((), nn.relu, count))
     else:
         peer = peer.replace(actor=Actor(count, (), nn.tanh), critic=Layers(1))
-    return lambda key, data: peer.replace(env_params=data).train(key)[0], own
+
+    def train(keys: jax.Array, data: object) -> PyTree:
+        given = peer.replace(env_params=data)
+        if keys.ndim == 1:
+            return given.train(keys)[0]
+        # Seeds start in turn, as two batches of orthogonal weights can deadlock on a CPU.
+        states = jax.lax.map(given.init_state, keys)
+        return jax.vmap(lambda state: given.train(train_state=state)[0])(states)
+
+    return train, own
 
 
 def _like(agent: PPO | PQN, env: PyTree, params: object) -> PyTree:

@@ -15,9 +15,9 @@ import numpy as np
 
 from agents.hierarchy import fields, history
 from agents.hierarchy.encoder import Source
-from agents.hierarchy.history import History
+from agents.hierarchy.history import History, Step
 from jaxenv.core import platform
-from jaxenv.core.types import Weights
+from jaxenv.core.types import Same, Weights
 
 _PERIOD = 8  # steps whose replays make one matrix product
 _KNOTS, _KNOT_REACH = 12, 1.5
@@ -90,13 +90,13 @@ class Actor(fields.Readout):
 
         `seen` is int (columns of the context's codes, then of the sources').
         """
-        doubt = 1.0
+        doubt: jax.Array | float = 1.0
         if memory:
             doubt = self.temperature * memory.surprise + 1 / (1 + memory.history.steps)
         return jax.nn.softmax(self._worths(weights, seen[None])[0] / doubt)
 
     def learn(
-        self, weights: Weights, memory: ActorMemory, step: history.Step, learn: jax.Array
+        self, weights: Weights, memory: ActorMemory, step: Step, learn: jax.Array
     ) -> tuple[Weights, ActorMemory]:
         """Note a step, and every few steps learn from some earlier ones."""
         past = history.noted(memory.history, step, self.discount, learn)
@@ -133,7 +133,7 @@ class Actor(fields.Readout):
             * jnp.minimum(steps / _WARM_UP, jnp.maximum(1 / (1 + steps / _SETTLING), _SLOWEST))
         )
 
-        def mean(old: Weights, new: Weights, least: float) -> Weights:
+        def mean(old: Same, new: Same, least: float) -> Same:
             share = is_due * jnp.maximum(least, _PERIOD / jnp.maximum(steps, _PERIOD))
             return jax.tree.map(lambda a, b: a + share * (b - a), old, new)
 

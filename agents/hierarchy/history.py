@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from agents.hierarchy.fields import take
 from jaxenv.core.platform import computed_once
@@ -70,7 +71,16 @@ def empty(rows: int, seen: int, actions: int, cells: int) -> History:
     """For codes of so many columns, with at most so many cells."""
     shapes = (rows, seen), (rows, actions), (rows,), (rows, 2), (), (), (), ()
     code = np.min_scalar_type(cells - 1)
-    dtypes = code, code, np.float32, bool, np.int32, bool, np.float32, np.float32
+    dtypes: tuple[DTypeLike, ...] = (
+        code,
+        code,
+        np.float32,
+        bool,
+        np.int32,
+        bool,
+        np.float32,
+        np.float32,
+    )
     return History(*(jnp.zeros(*each) for each in zip(shapes, dtypes, strict=True)))
 
 

@@ -246,8 +246,8 @@ class Layers(LayerSettings):
         sensed = tuple(
             Source(Grid(*i.grid), 1, i.ordered) for i in self.inputs if i.role != "action"
         )
-        sizes = self.units * bool(sensed), self.history, self.replays, self.temperature
-        rest = *sizes, self.discount, self.trace_decay, self.value_rate, self.policy_rate
+        sizes = self.units * bool(sensed), self.history, self.replays
+        rates = self.temperature, self.discount, self.trace_decay, self.value_rate, self.policy_rate
         return {
             f"input{i}": Actor(
                 *context,
@@ -256,7 +256,8 @@ class Layers(LayerSettings):
                 f"input{i}",
                 sensed,
                 signal.ordered,
-                *rest,
+                *sizes,
+                *rates,
             )
             for i, signal in enumerate(self.inputs)
             if signal.role == "action"
