@@ -105,8 +105,8 @@ def main(
     rivals = ("jaxenv", "pyaogmaneo")[: 1 + with_peer]
     for (axis, name), who in itertools.product(zip(axes, names, strict=True), rivals):
         curves: PyTree = [curve(who, name, seed, output / "hierarchy") for seed in range(seeds)]
-        steps, median = _points(name), np.array(np.median(curves, 0))
-        row = rows[f"{name}, {who}"] = {"last returns": np.round(curves, 1)[:, -1].tolist()}
+        steps, median = _points(name), np.median(curves, 0)
+        row = rows[f"{name}, {who}"] = {"last returns": np.array(curves)[:, -1].round(1).tolist()}
         row["median"] = round(median[-1], 1)
         if name == PONG and (median > 0).any():
             row["above 0 at"] = int(steps[np.argmax(median > 0)])

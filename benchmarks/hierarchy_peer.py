@@ -59,8 +59,9 @@ class Peer:
         ]
         layers = [neo.LayerDesc(hidden_size=(5, 5, cells)) for _ in range(2)]
         self._brain, self._action = neo.Hierarchy(signals, layers), 0
-        self._rewards, actions = (reward_scale, terminal_reward), self._env.action_space
-        is_box = hasattr(actions, "low")
+        self._rewards = reward_scale, terminal_reward
+        actions: PyTree = env.action_space
+        is_box = isinstance(actions, gymnasium.spaces.Box)
         self._moves = np.linspace(actions.low, actions.high, 16) if is_box else range(actions.n)
         self.episodes: list[tuple[float, int]] = []
         self._env.reset(seed=seed)
