@@ -114,8 +114,16 @@ def test_a_replayed_return_stops_at_ends_gaps_and_the_newest_step(seed, steps):
             now += 1
             total, worth = total + worth * rewards[now], 0.5 * worth * (not ended[now])
         assert (is_known, later, discount) == (now > first, now, pytest.approx(worth))
-        assert reward * past.power**0.5 == pytest.approx(total, abs=1e-5)
+        unit = past.power**0.5
+        assert reward * unit == pytest.approx(np.clip(total, -5 * unit, 5 * unit), abs=1e-5)
         assert not is_known or action == first + 1
+
+
+def test_one_disaster_barely_changes_the_unit_of_a_return():
+    rewards, ends = np.append(np.ones(999, np.float32), np.float32(-1e6)), np.ones(1000, bool)
+    steps = history.Step(*[np.zeros((1000, 1), int)] * 2, rewards, ends, ~ends)
+    past, drawn = _replayed(steps, ends)
+    assert past.power == pytest.approx(1.024) and drawn.reward.min() == -5
 
 
 def _replayed(steps, learn):
