@@ -20,6 +20,7 @@ from agents.common.metrics import Mean, Metrics
 from agents.training import sweeps
 from agents.training.learner import Learner
 from jaxenv.core import EnvParams, mesh, platform, threefry
+from jaxenv.core.spaces import Space
 from jaxenv.core.types import PyTree
 
 _EPISODES = 32  # a validation's, where the environment has no dataset
@@ -143,6 +144,8 @@ def _cannot_change(value: object) -> bool:
     """Whether it is all jaxenv's own. A user's code may read what has changed since its trace."""
     if isinstance(value, tuple):
         return all(map(_cannot_change, value))
+    if isinstance(value, Space):
+        return True
     home = value.__name__ if isinstance(value, ModuleType) else type(value).__module__
     if home.partition(".")[0] not in ("agents", "jaxenv", "gymnax"):
         return isinstance(value, bool | int | float | str | None)
