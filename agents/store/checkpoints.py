@@ -95,7 +95,11 @@ class Checkpoints:
 
     def snapshot(self, updates: int, place: Place, layout: Layout) -> Snapshot:
         """A checkpoint's state. Its running episodes are read only if they fit this `place`."""
-        path = self._folder / str(updates)
+        learned, running = self._stored(self._folder / str(updates), place, layout)
+        return Snapshot(migrations.with_history(learned, layout.learned), running)
+
+    @staticmethod
+    def _stored(path: Path, place: Place, layout: Layout) -> Snapshot:
         if flat := migrations.flat_state(path):
             leaves = arrays.read(flat, "checkpoint")
             with naming(path):

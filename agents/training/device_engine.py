@@ -136,9 +136,8 @@ class DeviceEngine(Engine):
             state = self._learner.with_policy(self._states[i], weights)
             if isinstance(state, TrainState) and getattr(self._learner, "optimizer", None):
                 state = self._uncompiled.fresh_optimizer(state, self._params, self._values[i])
-            self._states[i] = jax.tree.map(
-                jnp.copy, state
-            )  # each leaf is used up, so none is shared
+            # Each leaf is used up, so none may be shared.
+            self._states[i] = jax.tree.map(jnp.copy, state)
 
     def restore(self, snapshot: Snapshot, updates: int) -> None:
         """Go on after so many updates."""
@@ -165,11 +164,9 @@ class DeviceEngine(Engine):
         if done // self._stay != self._part:  # episodes and replay point into the old part
             learned, self._states = [self._parted(state)[0] for state in self._states], []
             self._states = list(map(with_named, self._fresh(done), learned))
-        self._states, metrics = map(
-            list,
-            zip(*self._each("chunk", self._states, self._params, np.int32(updates)), strict=True),
-        )
-        return self._seating.to_host(metrics, is_whole=True)
+        results = self._each("chunk", self._states, self._params, np.int32(updates))
+        self._states = [state for state, _ in results]
+        return self._seating.to_host([metrics for _, metrics in results], is_whole=True)
 
     def snapshot(self) -> Snapshot:
         """The state now. It must be copied before the next `advance`."""

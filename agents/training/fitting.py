@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from agents.store import arrays, config
 from agents.store.checkpoints import Progress
 from agents.store.folder import Row, RunFolder, member_scores
-from agents.store.migrations import FORMAT_VERSION, with_history
+from agents.store.migrations import FORMAT_VERSION
 from agents.training import cluster, plans, sweeps
 from agents.training import validation as best
 from agents.training.device_engine import DeviceEngine
@@ -166,9 +166,7 @@ def _check_arguments(
 
 
 def _restore(engine: Engine, store: RunFolder, at: Progress, described: Json) -> None:
-    layout = engine.layout()
-    stored = store.checkpoints.snapshot(at.updates, engine.place(at.updates), layout)
-    stored = stored._replace(learned=with_history(stored.learned, layout.learned))
+    stored = store.checkpoints.snapshot(at.updates, engine.place(at.updates), engine.layout())
     with naming(store.path / "checkpoints" / str(at.updates)):
         engine.restore(stored, at.updates)
     if at.best and store.config()["chosen_by"] != described["chosen_by"]:

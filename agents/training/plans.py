@@ -110,15 +110,12 @@ def _devices_for_each(
 ) -> int:
     """1 where whole members can be dealt out. A run that has shared these devices goes on so."""
     count = jax.device_count()
-    if (
-        count == 1
-        or members < count
-        or (store and store.exists() and store.config()["devices"] == count)
-    ):
+    if count == 1 or members < count:
         return count
-    return (
-        1 if fits_each_device(params, gigabytes) and fits_each_device(validation, None) else count
-    )
+    if store and store.exists() and store.config()["devices"] == count:
+        return count
+    fits = fits_each_device(params, gigabytes) and fits_each_device(validation, None)
+    return 1 if fits else count
 
 
 def _started_from(
