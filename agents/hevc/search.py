@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -11,7 +12,7 @@ import numpy as np
 from agents.hevc.totals import GROWTH, HIGHEST_LEVEL, LOWEST_LEVEL, Coder, Encoded
 from jaxenv.coding import bitstream
 from jaxenv.coding.build.survey import Survey
-from jaxenv.vision.answers import is_kept
+from jaxenv.vision.answers import shortfall
 from jaxenv.vision.task_model import USUAL_INPUT, TaskModel, distortion_of
 
 _LEVELS = np.arange(16 * LOWEST_LEVEL, 16 * HIGHEST_LEVEL + 1) / 16
@@ -23,6 +24,7 @@ _DECLINE = 4.0  # about how much the log of the distortion falls with the level
 _STRIDE = 5  # of the levels, while no file has kept the answer
 _LARGE = 4000  # bytes, for the usual view
 _MOST_TRIES = 12
+_NEAR_MISSES, _VARIANTS = 8, 12
 _CLOSE_ENOUGH = 0.02
 _VARIANT_LEVELS = 0.1
 
@@ -41,11 +43,16 @@ class Checked(Encoded):
 
 
 class Trial(NamedTuple):
-    """A file, with the model's distortion on it and whether its answer is the original's."""
+    """A file, with the model's distortion on it and its `answers.shortfall`."""
 
     file: Encoded
     distortion: float
-    is_kept: bool
+    shortfall: float
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether the answer is the original's."""
+        return self.shortfall <= 0
 
 
 class Search:
@@ -56,7 +63,7 @@ class Search:
         original: gives its output on the picture.
         trials: how many files it may read for one result.
         tried: by file, earlier trials of this picture. New ones are added.
-        distance: as for `answers.is_kept`.
+        distance: as for `answers.shortfall`.
         decode: from a file to what the model reads.
     """
 
@@ -114,22 +121,31 @@ class Search:
         is_better = self._read(larger).distortion < self._read(file).distortion
         return larger if is_better and len(larger.stream) <= most else file
 
-    def keeping(self, *coders: Coder) -> Checked:
-        """The smallest file found that keeps the answer; without one, the least distorted.
+    def keeping(self, *coders: Variants) -> Checked:
+        """The smallest file found that keeps the answer; without one, the nearest miss.
 
-        Each further coder is tried only while that file is large.
+        Each further coder is tried only while that file is large. Where the model nearly ties on
+        the original, no faithful file has the margin. A variant of a near miss may have it.
         """
-        tried, most = list[Trial](), np.inf
+        tried, most = dict[tuple[Variants, float], Trial](), np.inf
         for at in coders:
             if most > _LARGE * self._area:
-                tried += self._bisected(at, most)
-                most = min((len(t.file.stream) for t in tried if t.is_kept), default=np.inf)
-        best = min(tried, key=lambda t: (0, len(t.file.stream)) if t.is_kept else (1, t.distortion))
+                tried |= {(at, _LEVELS[i]): each for i, each in self._bisected(at, most).items()}
+                most = min((len(t.file.stream) for t in tried.values() if t.is_kept), default=most)
+
+        def rank(trial: Trial) -> tuple[float, int]:
+            return max(trial.shortfall, 0), len(trial.file.stream)
+
+        places = sorted(tried, key=lambda place: rank(tried[place]))[:_NEAR_MISSES]
+        best = tried[places[0]]
+        for variant, (at, level) in itertools.product(range(1, _VARIANTS + 1), places):
+            if not best.is_kept:
+                best = min(best, self._read(at(level, variant)), key=rank)
         checked = Checked(*best.file)
         checked.kept = best.is_kept
         return checked
 
-    def _bisected(self, at: Coder, most: float) -> list[Trial]:
+    def _bisected(self, at: Coder, most: float) -> dict[int, Trial]:
         """Trials around the lowest level that keeps the answer, or that takes `most` bytes.
 
         An answer can come back below where it was lost, so the trials that are left go there. A
@@ -144,7 +160,7 @@ class Search:
             left = [i for i in range(high) if i not in tried]
             size = len(tried[high].file.stream) / (_LARGE * self._area) if ends else np.inf
             if not left or (len(tried) >= self._trials * max(size, 1) and high - low < _STRIDE):
-                return list(tried.values())
+                return tried
             step = (high - low) // 2
             place = low + (step if ends else min(step, _STRIDE)) if step else left[-1]
 
@@ -153,7 +169,7 @@ class Search:
             outputs = self._model.predict(self._decode(file.stream)), self._original()
             found = distortion_of(self._model, *outputs)
             self._tried[file.stream] = Trial(
-                file, found, is_kept(self._model, *outputs, self._distance)
+                file, found, shortfall(self._model, *outputs, self._distance)
             )
         return self._tried[file.stream]
 

@@ -9,7 +9,7 @@ import numpy as np
 from etils import epy
 
 from jaxenv.core.types import PyTree
-from jaxenv.vision.detections import CONFIDENT, Detections, overlaps
+from jaxenv.vision.detections import CONFIDENT, Detections, objects_lost, overlaps
 from jaxenv.vision.scores import AGREEMENT, FEATURE_DISTANCE
 from jaxenv.vision.task_model import TaskModel
 
@@ -22,20 +22,21 @@ _LEAST_IOU, _DOUBT = 0.55, 0.02  # for the usual IoU of 0.5; around the least co
 _ROOM = 0.95  # of the distance
 
 
-def is_kept(
+def shortfall(
     model: TaskModel, output: PyTree, original: PyTree, distance: float | None = None
-) -> bool:
-    """The same top class, the same confident detections, or else an output within `distance`.
+) -> float:
+    """How far the output is from the original's answer. At 0 or less, the answer is kept.
 
+    An answer is the top class, the confident detections, or else any output within `distance`.
     That is the feature distance for a feature model, and any other model's own distortion.
     """
     if isinstance(original, Detections):
-        return _same_objects(output, original)
+        return 0 if _same_objects(output, original) else 1 + objects_lost(output, original)
     if AGREEMENT in model.scores:
         logits, top = np.ravel(output), np.argmax(original)
-        return bool(logits[top] - np.delete(logits, top).max(initial=-np.inf) >= _LEAD)
+        return float(np.delete(logits, top).max(initial=-np.inf) + _LEAD - logits[top])
     measure = FEATURE_DISTANCE.record if FEATURE_DISTANCE in model.scores else model.distortion
-    return bool(measure(output, original) <= _ROOM * (distance or DEFAULT_DISTANCE))
+    return float(measure(output, original)) - _ROOM * (distance or DEFAULT_DISTANCE)
 
 
 def _same_objects(found: Detections, original: Detections) -> bool:

@@ -15,7 +15,7 @@ from jaxenv.coding.build import AGREEMENT, FEATURE_DISTANCE, Detections, OnnxMod
 from jaxenv.core import InputError, InputWarning
 from jaxenv.io import images
 from jaxenv.vision import classifier, loading
-from jaxenv.vision.answers import is_kept
+from jaxenv.vision.answers import shortfall
 
 PHOTO = images.resize(skimage.data.astronaut(), (96, 128))
 
@@ -42,7 +42,7 @@ class Table:
     def __init__(self, losses):
         self.losses, self.read = losses, []
 
-    def at(self, level):
+    def at(self, level, variant=0):
         place = round(16 * (level + 1))
         return hevc.Encoded(bytes([place]) * round(1000 * np.exp(2 * level)), np.zeros(1), 0)
 
@@ -103,6 +103,20 @@ def test_other_sizes_are_tried_only_while_the_file_is_large(first, is_asked):
 
     found = table.search(12).keeping(table.at, other)
     assert found.kept and found.stream[0] == (59 if is_asked else first)
+
+
+def test_an_answer_that_no_level_keeps_is_sought_among_variants_of_the_near_misses():
+    table = Table([2.0 + abs(place - 30) for place in range(49)] + [0.0])
+
+    def at(level, variant=0):
+        file = table.at(level)
+        return file._replace(stream=bytes([49])) if (file.stream[0], variant) == (32, 9) else file
+
+    assert table.search(6).keeping(at).kept
+
+
+def is_kept(*outputs, **options):
+    return shortfall(*outputs, **options) <= 0
 
 
 def test_answers_hold_by_a_margin():
