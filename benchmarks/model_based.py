@@ -13,19 +13,20 @@ import jax.numpy as jnp
 import numpy as np
 import timing
 import tyro
-from agents.training.scores import EVALUATION_SEED
 from jax.experimental import io_callback
 
 from agents.cli.common import Output
 from agents.model_based import ModelBased, moments, scores
 from agents.model_based.real import Follower, RealGame, steps_of
 from agents.pqn import PQN
+from agents.tasks.control import GymOptions
 from jaxenv.core import Box, Discrete, TimeStep
 from jaxenv.core.types import Json, PyTree
 from jaxenv.sequences import sprites
+from jaxenv.suite.scoring import EVALUATION_SEED
 
 _STUDIED = 2000  # as in the model-based agent's first round
-_GAMES, _LONGEST_GAME = 20, 10_000
+_GAMES = 20
 # The best on Pong of two settings each of PQN, PPO and DQN, on another seed.
 _SETTINGS: Json = {"num_envs": 8, "epochs": 8, "learning_rate": 2e-3, "discount": 0.98}
 _SETTINGS |= {"td_lambda": 0.8, "exploration_fraction": 0.1, "final_epsilon": 0.02}
@@ -88,7 +89,7 @@ def real_returns(name: str, seed: int) -> np.ndarray:
     agent = PQN(env, total_steps=ModelBased.total_steps - _STUDIED, **_SETTINGS)
     policy = jax.jit(agent.train)(jax.random.PRNGKey(seed), None)[0].policy
     choose = jax.jit(lambda moment: agent.act(policy, env.seen(moment), None))
-    game = RealGame(name, 0.0, EVALUATION_SEED, _LONGEST_GAME)
+    game = RealGame(name, 0.0, EVALUATION_SEED, GymOptions.episode_limit)
     steps = steps_of(game, Follower(env.scene, game.picture), choose, scores.EPSILON)
     played, ended = [], 0
     while ended < _GAMES:

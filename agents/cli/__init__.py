@@ -171,6 +171,8 @@ def _short_warnings() -> Iterator[None]:
 
     with warnings.catch_warnings():
         warnings.filterwarnings("always", module="jaxenv.core.errors")
+        # The parser says this of any agent that subclasses a bare `Agent`. No flag has those types.
+        warnings.filterwarnings("ignore", "Could not resolve type parameter", module="tyro")
         warnings.showwarning = show  # type: ignore[assignment]
         yield
 

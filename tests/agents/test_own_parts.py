@@ -247,6 +247,7 @@ def test_the_command_trains_an_own_environment_with_an_own_network(mine, cli, re
     assert "31,744 steps" in cli("train", "mine:Parity", "--resume", "--total-steps", 31_000, *own)
 
 
+@pytest.mark.filterwarnings("error:Could not resolve")
 def test_the_command_trains_an_own_agent_with_its_own_flags(mine, cli):
     command = ("train", "mine:Parity", "--agent", "mine:Knowing", "-o", "run")
     printed = cli(*command, "--first", 0, "--total-steps", 20)
