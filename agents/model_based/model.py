@@ -23,7 +23,8 @@ _PLACES = np.array([0.2, 0.5, 0.8], np.float32)[:, None]  # at first, along the 
 _PLACE_REACH, _PLACE_GAIN = 8, 16  # the gain lets a place cross the picture in one run
 _COMPONENTS = len(_REACHES) + len(_PLACES)
 _SHARPEST = -3.0
-_TEMPERATURE = 0.5  # within a component, whose tails no game has
+_TEMPERATURE = 0.2  # within a component, whose tails no game has
+_DOUBT = 0.1  # an outcome this much rarer than the likeliest is the model's doubt, not chance
 _PATCH = 16  # the side in cells of the scenery that a sprite can touch
 _MOST_TALLIED = 32
 
@@ -173,8 +174,9 @@ class SpriteModel:
             choice, reward = forecast.choices.argmax(-1), forecast.rewards.argmax()
         else:
             noise = jax.random.uniform(key, (slots + 1, 5), jnp.float32, 1e-6, 1 - 1e-6)
-            choice = _drawn(forecast.choices, noise[:-1, 4])
-            reward = _drawn(forecast.rewards, noise[-1, 0])
+            # A hidden sprite may really have a small chance to appear in each step.
+            choice = _drawn(forecast.choices, noise[:-1, 4], _DOUBT * moment.shown[0][:, None])
+            reward = _drawn(forecast.rewards, noise[-1, 0], _DOUBT)
         logistic = jnp.log(noise / (1 - noise))
         boxes = forecast.means + _TEMPERATURE * forecast.scales * logistic[:-1, None, :4]
         boxes = jnp.where((choice[:, None] == np.arange(_COMPONENTS))[..., None], boxes, 0).sum(1)
@@ -250,6 +252,8 @@ class SpriteModel:
         return placed[half : half + rows, half // 8 : half // 8 + octets]
 
 
-def _drawn(log_probabilities: jax.Array, uniform: jax.Array) -> jax.Array:
-    below = jnp.exp(log_probabilities).cumsum(-1)[..., :-1] < uniform[..., None]
-    return below.sum(-1, dtype=jnp.int32)
+def _drawn(log_probabilities: jax.Array, uniform: jax.Array, floor: ArrayLike) -> jax.Array:
+    """int32 (...): a draw among the outcomes that are at least `floor` as likely as the first."""
+    odds = jnp.exp(log_probabilities - log_probabilities.max(-1, keepdims=True))
+    sums = jnp.where(odds >= floor, odds, 0).cumsum(-1)
+    return (sums[..., :-1] < uniform[..., None] * sums[..., -1:]).sum(-1, dtype=jnp.int32)

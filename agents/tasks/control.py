@@ -29,7 +29,7 @@ class GymOptions:
 
     episodes: int | None = None
     """How many new episodes to score on; by default 10, and 20 for model-based."""
-    episode_limit: int = 10_000
+    episode_limit: int = 27_000
     """Scoring cuts an episode off after this many steps, unless the environment has a limit."""
 
 

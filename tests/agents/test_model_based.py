@@ -178,6 +178,24 @@ def _cut_and_placed(detection):
     return around, model._placed(moment, around > 0)
 
 
+@pytest.mark.parametrize("shown", [True, False])
+def test_only_a_hidden_sprite_does_what_the_model_thinks_unlikely(shown, monkeypatch):
+    detection = sprites.Detection(np.int16([[5, 5, 2, 2]]), np.array([shown]), np.uint8([[0]]))
+    model, moment = SpriteModel((48, 64), 2, False, 8), moments.opening(detection)
+    weights = model.init(jax.random.key(0), moment) | {"nearest": np.zeros((1, 4, 128), np.int16)}
+    chances = np.zeros((1, 8), np.float32)  # the last is of being hidden
+    chances[0, [0, -1]] = (0.95, 0.05) if shown else (0.05, 0.95)
+    forecast = model.forecast(weights, moment, jnp.int32(0))
+    forecast = forecast._replace(
+        choices=jnp.log(chances), rewards=jnp.log(jnp.array([0.24, 0.72, 0.04]))
+    )
+    monkeypatch.setattr(SpriteModel, "forecast", lambda *_: forecast)
+    draws = jax.vmap(lambda key: model.imagine(weights, moment, jnp.int32(0), key))
+    after, rewards, _ = jax.jit(draws)(jax.random.split(jax.random.key(0), 4000))
+    assert after.shown[:, 0].mean() == (1 if shown else pytest.approx(0.05, abs=0.015))
+    assert rewards.max() == 0 and rewards.mean() == pytest.approx(-0.25, abs=0.03)
+
+
 def test_a_hidden_sprite_keeps_its_box_and_counts_as_vanished_once():
     def detection(x, shown):
         return sprites.Detection(np.int16([[5, x, 2, 2]]), np.array([shown]), np.uint8([[0]]))
