@@ -23,7 +23,7 @@ from loops import Job, in_turns
 
 from agents.cli.common import Output
 from agents.hierarchy import Hierarchy, Runner
-from jaxenv.core import mesh
+from jaxenv.core import mesh, platform
 from jaxenv.core.types import Json, PyTree
 from jaxenv.io import figures
 from jaxenv.io.files import write_text
@@ -62,7 +62,8 @@ def scanned(population: int, devices: int) -> Job:
     agent = Hierarchy(env, total_steps=10 * _TURN, rollout_steps=_TURN, population=population)
     some, seeds = Mesh(np.array(jax.devices()[:devices]), (mesh.AXIS,)), np.zeros(devices, np.int32)
     run = mesh.on_devices(lambda seed, params: agent.train(jax.random.key(seed), params)[1], some)
-    program, _ = timing.compiled(run, seeds, params)
+    options = platform.loop_options(jax.make_jaxpr(run)(seeds, params).jaxpr)  # as in `fit`
+    program, _ = timing.compiled(run, seeds, params, compiler_options=options)
     return Job(functools.partial(program, seeds, params), population * agent.total_steps)
 
 

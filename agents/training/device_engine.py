@@ -24,7 +24,7 @@ from agents.training.programs import Programs
 from agents.training.seating import Seating
 from jaxenv.core import EnvParams, InputError, platform
 from jaxenv.core.tracks import note_privileged, privileged_uses
-from jaxenv.core.types import PyTree, Weights
+from jaxenv.core.types import Json, PyTree, Weights
 from jaxenv.io.workers import core_count
 
 
@@ -87,7 +87,8 @@ class DeviceEngine(Engine):
 
     def compile(self, meanwhile: Callable[[], object] = tuple) -> None:
         """Compile every program, side by side, and place the validation data."""
-        options, jobs = {"init": platform.single_use_options(self._layout)}, {}
+        options: Json = {"init": platform.single_use_options(self._layout)}
+        options["chunk"], jobs = platform.loop_options(self._traced["chunk"].jaxpr.jaxpr), {}
         # Hosts tune a GPU's kernels together, so they must compile in one order.
         with ThreadPoolExecutor(None if jax.process_count() == 1 else 1) as pool:
             for name in sorted(self._traced):

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental.buffer_callback import buffer_callback
+from jax.extend.core import Jaxpr, subjaxprs
 
 from jaxenv.core.errors import check_choice
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 Values = TypeVar("Values")
 _FEW_NUMBERS = 2**21
+_PRODUCTS, _SMALL_PRODUCT = ("mul", "dot_general", "conv_general_dilated"), 2**17
 
 
 class Tuning(NamedTuple):
@@ -151,6 +153,14 @@ def short_call_options() -> dict[str, str]:
     return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if is_cpu else {}
 
 
+def loop_options(loop: Jaxpr) -> dict[str, str]:
+    """Compiler options for a training loop: those of a short call, unless its products are large.
+
+    The compiler splits even a tiny gather over threads if its table is large.
+    """
+    return short_call_options() if _largest_product(loop) <= _SMALL_PRODUCT else {}
+
+
 def single_use_options(results: PyTree) -> dict[str, int]:
     """Compiler options for a program that runs once. For small results, compiling is the wait."""
     is_large = sum(leaf.size for leaf in jax.tree.leaves(results)) > _FEW_NUMBERS
@@ -177,6 +187,11 @@ def on_host(function: Callable[..., PyTree], like: PyTree, *values: jax.Array) -
         cpu=buffer_callback(in_place, like, vmap_method="sequential"),
         default=functools.partial(jax.pure_callback, copied, like, vmap_method="sequential"),
     )
+
+
+def _largest_product(jaxpr: Jaxpr) -> int:
+    sizes = [eq.outvars[0].aval.size for eq in jaxpr.eqns if eq.primitive.name in _PRODUCTS]
+    return max([*sizes, *map(_largest_product, subjaxprs(jaxpr))], default=0)
 
 
 def _in_a_cond(compute: Callable[[], Values]) -> Values:

@@ -9,6 +9,7 @@ import threading
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -27,7 +28,7 @@ from agents.training import fit
 from agents.training.device_engine import DeviceEngine
 from agents.training.feed import Feed
 from jaxenv import coding
-from jaxenv.core import InputError, add_reward
+from jaxenv.core import InputError, add_reward, platform
 from jaxenv.core.errors import naming
 from jaxenv.suite.task import SPLITS
 
@@ -132,6 +133,16 @@ def test_the_precision_that_was_resolved_outlives_a_change_of_platform(tmp_path,
     monkeypatch.setenv("JAXENV_TUNE_FOR", "cpu")
     further = quietly(but(total_steps=48 * 21), folder=tmp_path)
     assert further.agent.precision == runs.load(tmp_path).agent.precision == "bfloat16"
+
+
+@pytest.mark.parametrize(("rows", "is_small"), [(8, True), (2**15, False)])
+def test_only_a_loop_of_small_products_keeps_to_one_thread(rows, is_small):
+    def loop(x):
+        return jax.lax.fori_loop(0, 3, lambda _, x: jax.jit(jnp.dot)(x, jnp.eye(8)), x)
+
+    options = platform.loop_options(jax.make_jaxpr(loop)(jnp.ones((rows, 8))).jaxpr)
+    assert bool(options) == is_small
+    assert jax.jit(loop, compiler_options=options)(jnp.ones((rows, 8))).min() == 1
 
 
 def test_fine_tuning_starts_from_the_given_policy(first):
