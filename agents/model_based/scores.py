@@ -80,10 +80,12 @@ def prediction_scores(model: SpriteModel, policy: Weights, games: Games) -> dict
     events = {"rewards": f1(rewards[:, 0], paid), "ends": f1(ends[:, 0], ended)}
     starts = np.arange(0, count, max(_STRIDE, count // _MOST_STARTS))
     later = np.minimum(starts[:, None] + np.arange(HORIZON + 1), count - 1)
-    is_real = np.cumsum(steps.last[later[:, :-1]], 1) == 0
+    truth = np.unpackbits(games.frames[later], axis=-1)
+    # A flash lights every pixel. Pong opens with one, and changes colors in an endless rally.
+    is_flash = truth.mean((2, 3)) > 0.5
+    is_real = np.cumsum(steps.last[later[:, :-1]] | is_flash[:, :-1] | is_flash[:, 1:], 1) == 0
     imagined = jax.device_get(_foreseen(model, policy["model"], steps, starts, HORIZON)[0])
     guesses = np.stack([_frames(scene, _drawn(scene, imagined, i)) for i in range(len(starts))])
-    truth = np.unpackbits(games.frames[later], axis=-1)
     each = {"model": guesses, "last frame": truth[:, :1]}
     return {name: moving_f1(guess, truth[:, 1:], is_real) for name, guess in each.items()} | events
 

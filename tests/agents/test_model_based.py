@@ -97,6 +97,12 @@ def test_a_stopped_run_goes_on_and_learns_a_real_game_inside_its_model(tmp_path,
     assert (left.any(1) & right.any(1)).mean() > 0.85
     assert (rewards == steps.reward[:, None]).mean() > 0.9 and ends.mean() < 0.1
 
+    # Frames in other colors, as in an endless game of Pong, are not scored.
+    games = scores.play(programs, policy, game, 24)
+    games.frames[len(games.frames) // 2 :] = 255
+    curves = scores.prediction_scores(programs.model, policy, games)
+    assert curves["model"][0] > 0.8 > curves["last frame"][0]
+
     # The command starts from that policy, and scores it.
     flags = [word for k, v in SMALL.items() for word in (f"--{k.replace('_', '-')}", v)]
     command = ("train", "gym:Falling-v0", "--agent", "model-based", *flags)
