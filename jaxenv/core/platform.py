@@ -190,8 +190,9 @@ def on_host(function: Callable[..., PyTree], like: PyTree, *values: jax.Array) -
 
 
 def _largest_product(jaxpr: Jaxpr) -> int:
-    sizes = [eq.outvars[0].aval.size for eq in jaxpr.eqns if eq.primitive.name in _PRODUCTS]
-    return max([*sizes, *map(_largest_product, subjaxprs(jaxpr))], default=0)
+    products: PyTree = [eq.outvars[0].aval for eq in jaxpr.eqns if eq.primitive.name in _PRODUCTS]
+    inner = map(_largest_product, subjaxprs(jaxpr))
+    return max([*(each.size for each in products), *inner], default=0)
 
 
 def _in_a_cond(compute: Callable[[], Values]) -> Values:
