@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from dataclasses import dataclass, field
 
@@ -54,19 +55,29 @@ class Tables:
             )
             pixels = jax.lax.bitcast_convert_type(pixels, jnp.uint8)
             pixels = pixels.reshape(-1, math.isqrt(pixels.size // 2), 2)
-        return pixels, self._run(index, position, 0, self.features)
+        return pixels, self._runs(index, position, (0, self.features))
 
     def costs(
         self, index: jax.Array, position: jax.Array, action: jax.Array
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """float32 (): bits per pixel at the finest QP, and this action's bits and distortion."""
-        bpp, distortion = self._run(index, position, self.features + 2 * action, 2)
-        return self._run(index, position, self.features, 1)[0], bpp, distortion
+        both = self._runs(index, position, (self.features, 1), (self.features + 2 * action, 2))
+        return both[0], both[1], both[2]
 
-    def _run(self, index: jax.Array, position: jax.Array, first: ArrayLike, size: int) -> jax.Array:
-        start = [jnp.asarray(each, jnp.int32) for each in (index, position, first)]
-        run = jax.lax.dynamic_slice(self.numbers, start, (1, 1, size), allow_negative_indices=False)
-        return run[0, 0]
+    def _runs(
+        self, index: jax.Array, position: jax.Array, *runs: tuple[ArrayLike, int]
+    ) -> jax.Array:
+        """Runs of a block's numbers, each given by its start and its length, joined."""
+        firsts, sizes = zip(*runs, strict=True)
+
+        def read(numbers: jax.Array, *place: jax.Array) -> jax.Array:
+            cut = functools.partial(jax.lax.dynamic_slice, numbers, allow_negative_indices=False)
+            pairs = zip(place[2:], sizes, strict=True)
+            return jnp.concatenate([cut((*place[:2], at), (1, 1, n))[0, 0] for at, n in pairs])
+
+        place = [jnp.asarray(each, jnp.int32) for each in (index, position, *firsts)]
+        few = 512 if self.pixels is None else 64  # many tiles wake the threads anyway
+        return platform.read_rows(read, self.numbers, *place, few=few)
 
 
 @jax.tree_util.register_dataclass

@@ -127,6 +127,36 @@ def read_in_place(read: Callable[..., Values], *arguments: object) -> Values:
     )
 
 
+def read_rows(
+    read: Callable[..., jax.Array], table: jax.Array, *place: jax.Array, few: int
+) -> jax.Array:
+    """`read(table, *place)`, for scalars `place`. A CPU loops over a `vmap` of up to `few` rows.
+
+    Its compiler splits a gather over threads by the size of the table, however little is read, and
+    waking them then costs several times the step.
+    """
+    if not tuning().small_steps:
+        return read(table, *place)
+
+    @jax.custom_batching.custom_vmap
+    def rows(table: jax.Array, *places: jax.Array) -> jax.Array:
+        if 1 < len(places[0]) <= few:
+            return lax.map(lambda place: read(table, *place), places)
+        return jax.vmap(functools.partial(read, table))(*places)
+
+    @rows.def_vmap
+    def flattened(size: int, batched: list[bool], table: jax.Array, *places: jax.Array) -> PyTree:
+        whole = [jnp.broadcast_to(each, (size, each.shape[-1])) for each in places]
+        if batched[0]:
+            return jax.vmap(rows.fun)(table, *whole), True
+        found = rows(table, *map(jnp.ravel, whole))
+        return found.reshape(*whole[0].shape, *found.shape[1:]), True
+
+    row = jax.custom_jvp(lambda table, *place: rows(table, *(each[None] for each in place))[0])
+    row.defjvp(functools.partial(jax.jvp, read))  # `custom_vmap` has no reverse mode
+    return row(table, *place)
+
+
 def skipped_unless(needed: jax.Array, work: Callable[[Values], Values], values: Values) -> Values:
     """`work(values)`, which must change nothing unless `needed`; a CPU then leaves it out.
 

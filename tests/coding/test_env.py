@@ -168,3 +168,24 @@ def test_padding_changes_no_step_and_grids_share_a_shape(tuned_for, options):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-6, 1e-6), plain, padded)
     shapes = [jax.eval_shape(lambda p: p, Padded(made(*grid))) for grid in ((2, 3), (5, 1))]
     assert jax.tree.flatten(shapes[0]) == jax.tree.flatten(shapes[1])
+
+
+@pytest.mark.parametrize("episodes", [2, 16, 600])
+def test_any_batch_and_any_nesting_read_the_same_numbers(episodes):
+    dataset = coding.sample_dataset().subset([0, 1, 2])
+    params, rows = coding.Params(dataset, features_only=True), np.arange(episodes) % 3
+    states, _ = jax.vmap(lambda index: coding.reset(KEY, params, index))(rows)
+    paid = jax.vmap(coding.action_rewards, (0, None))(states, params)
+    wanted = [[CodingEpisode(dataset, row).step(a)[1] for a in range(30)] for row in range(3)]
+    np.testing.assert_allclose(paid, np.array(wanted)[rows], atol=1e-5)
+
+
+def test_a_small_batch_wakes_no_threads_and_still_has_gradients():
+    params = coding.Params(coding.sample_dataset(), features_only=True)
+    states, _ = jax.vmap(coding.reset, (0, None))(jax.random.split(KEY, 16), params)
+    step = jax.jit(
+        lambda params: jax.vmap(coding.step, (0, 0, None))(states, np.arange(16), params)
+    )
+    assert "gather(" not in step.lower(params).compile().as_text()
+    slopes = jax.grad(lambda params: step(params)[1].reward.sum(), allow_int=True)(params)
+    np.testing.assert_allclose(slopes.distortion_weight, -step(params)[0].distortion.sum(), 1e-5)
