@@ -27,7 +27,7 @@ from jaxenv.io import figures
 
 Rows = Iterator[tuple[str, int, Json]]
 _PICTURES = 2400  # 1.7 GB, which no cache holds
-_ROUNDS = 4
+_ROUNDS = 16  # plays in a call, whose first pays for fresh memory
 
 
 def coding_rows(dataset: coding.Dataset, batches: tuple[int, ...], at_least: float) -> Rows:
