@@ -24,6 +24,7 @@ from agents.pqn import PQN
 from agents.tasks import default_agent
 from agents.training import fit
 from jaxenv.adapters.gymnax import from_gymnax
+from jaxenv.core import platform
 from jaxenv.core.types import Json, PyTree
 
 _SEEDS = 4
@@ -82,8 +83,12 @@ def compared(agent: PyTree, params: PyTree) -> Json:
         waits.append(time.perf_counter() - start - trained)
 
     runs, row = {"fit": lambda: fitted(1), "fit, seeds": lambda: fitted(_SEEDS)}, {}
+    ours = platform.loop_options(jax.make_jaxpr(agent.train)(key, params).jaxpr)
     for name, (train, *given) in trainers.items():
-        program, row[f"{name}, compile s"] = timing.compiled(train, *given)
+        options = {} if "Rejax" in name else ours  # Rejax gains nothing from them
+        program, row[f"{name}, compile s"] = timing.compiled(
+            train, *given, compiler_options=options
+        )
         runs[name] = functools.partial(program, *given)
     spent = timing.in_turns(runs, rounds=3)
     row |= {"first fit's wait, s": waits[0], "a later one's": np.median(waits[2::2])}
