@@ -80,8 +80,8 @@ class Programs:
             # The count is traced, so a shorter last chunk does not compile again.
             state, metrics = jax.lax.fori_loop(0, updates, advance, (state, zeros))
             weights = [x.ravel() for x in jax.tree.leaves(state.policy) if x.dtype.kind == "f"]
-            is_finite = jnp.isfinite(jnp.concatenate([jnp.zeros(1), *weights], dtype=jnp.float32))
-            poison = jnp.where(is_finite, jnp.float32(0), jnp.nan).sum()
+            flat = jnp.concatenate([jnp.zeros(1), *weights], dtype=jnp.float32)
+            poison = (flat - flat).sum()  # NaN unless all are finite
             return state, mesh.mean(metrics | {"weights": Mean(poison, jnp.float32(1))}, params)
 
         return self._mapped(chunk, donate_argnums=0)
