@@ -55,29 +55,27 @@ class Tables:
             )
             pixels = jax.lax.bitcast_convert_type(pixels, jnp.uint8)
             pixels = pixels.reshape(-1, math.isqrt(pixels.size // 2), 2)
-        return pixels, self._runs(index, position, (0, self.features))
+        return pixels, self._runs((self.features,), index, position, 0)
 
     def costs(
         self, index: jax.Array, position: jax.Array, action: jax.Array
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """float32 (): bits per pixel at the finest QP, and this action's bits and distortion."""
-        both = self._runs(index, position, (self.features, 1), (self.features + 2 * action, 2))
+        both = self._runs((1, 2), index, position, self.features, self.features + 2 * action)
         return both[0], both[1], both[2]
 
-    def _runs(
-        self, index: jax.Array, position: jax.Array, *runs: tuple[ArrayLike, int]
-    ) -> jax.Array:
-        """Runs of a block's numbers, each given by its start and its length, joined."""
-        firsts, sizes = zip(*runs, strict=True)
+    @functools.partial(jax.jit, static_argnums=1, inline=True)
+    def _runs(self, sizes: tuple[int, ...], *place: ArrayLike) -> jax.Array:
+        """Runs of a block's numbers, joined, from its picture, its position and their starts."""
 
         def read(numbers: jax.Array, *place: jax.Array) -> jax.Array:
             cut = functools.partial(jax.lax.dynamic_slice, numbers, allow_negative_indices=False)
             pairs = zip(place[2:], sizes, strict=True)
             return jnp.concatenate([cut((*place[:2], at), (1, 1, n))[0, 0] for at, n in pairs])
 
-        place = [jnp.asarray(each, jnp.int32) for each in (index, position, *firsts)]
+        start = [jnp.asarray(each, jnp.int32) for each in place]
         few = 512 if self.pixels is None else 64  # many tiles wake the threads anyway
-        return platform.read_rows(read, self.numbers, *place, few=few)
+        return platform.read_rows(read, self.numbers, *start, few=few)
 
 
 @jax.tree_util.register_dataclass
