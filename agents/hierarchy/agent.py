@@ -60,6 +60,8 @@ class Hierarchy(Agent[object, Population], OnlineSettings):
     """How many agents to train; by default one on each device."""
     rollout_steps: int = 100
     """Steps in one update, which only sets how often metrics can be read."""
+    units: int = auto(OnlineSettings.units)
+    """The actor's rectified units for each action cell, an even number; with 0 it is linear."""
     discount: float = auto(OnlineSettings.discount)
     """Gamma: the worth of a reward one step later."""
     reward_scale: float = auto(OnlineSettings.reward_scale)
@@ -84,7 +86,8 @@ class Hierarchy(Agent[object, Population], OnlineSettings):
         if name in ("CartPole-v1", "gymnax:CartPole-v1"):
             return {"reward_scale": 0.0, "terminal_reward": -10.0}
         if (traits := traits_of(self.env, params)).tabulated:
-            return {"total_steps": 100_000, "discount": float(traits.linked)}
+            best = {"total_steps": 100_000, "discount": float(traits.linked)}
+            return best | ({"units": 0} if traits.pixels else {})  # they learn pictures by heart
         return super().defaults(params)
 
     def steps_per_update(self, params: object) -> int:

@@ -91,7 +91,7 @@ class LayerSettings:
         check_not_negative(units=self.units, temperature=self.temperature)
         check_fraction(vigilance=self.vigilance, encoder_rate=self.encoder_rate)
         check_fraction(discount=self.discount, trace_decay=self.trace_decay)
-        if self.units % 2:
+        if self.units and self.units % 2:
             raise InputError(f"units must be even, not {self.units}")
         if self.layers > _MOST_LAYERS:
             raise InputError(f"layers must be at most {_MOST_LAYERS}, not {self.layers}")
