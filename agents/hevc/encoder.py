@@ -18,7 +18,7 @@ from agents import runs
 from agents.hevc import sizes, totals
 from agents.hevc.recipe import Recipe
 from agents.hevc.rules import Rule
-from agents.hevc.search import Search, Trial, Variants, nearest
+from agents.hevc.search import Search, Trial, Variants, glance_for, nearest
 from agents.hevc.totals import Coder, Encoded
 from agents.training import Agent
 from jaxenv import coding
@@ -215,7 +215,8 @@ class Encoder:
         def original() -> object:
             return survey.original if survey else self.model.predict(picture)
 
-        return Search(self.model, original, self.trials, **options)
+        glance = None if "decode" in options else glance_for(self.model, picture.shape[:2])
+        return Search(self.model, original, self.trials, glance=glance, **options)
 
     @property
     def trials(self) -> int:

@@ -12,6 +12,7 @@ import numpy as np
 from agents.hevc.totals import GROWTH, HIGHEST_LEVEL, LOWEST_LEVEL, Coder, Encoded
 from jaxenv.coding import bitstream
 from jaxenv.coding.build.survey import Survey
+from jaxenv.io import images
 from jaxenv.vision.answers import shortfall
 from jaxenv.vision.task_model import USUAL_INPUT, TaskModel, distortion_of
 
@@ -27,6 +28,7 @@ _MOST_TRIES = 12
 _NEAR_MISSES, _VARIANTS = 8, 12
 _CLOSE_ENOUGH = 0.02
 _VARIANT_LEVELS = 0.1
+_GLANCE = 3  # times the sides of the file's picture, or of the model's input
 
 
 class Variants(Protocol):
@@ -65,6 +67,7 @@ class Search:
         tried: by file, earlier trials of this picture. New ones are added.
         distance: as for `answers.shortfall`.
         decode: from a file to what the model reads.
+        glance: a quicker `decode` that is nearly the same. An answer is never kept on that alone.
     """
 
     def __init__(
@@ -75,9 +78,11 @@ class Search:
         tried: dict[bytes, Trial] | None = None,
         distance: float | None = None,
         decode: Callable[[bytes], np.ndarray] = bitstream.decode,
+        glance: Callable[[bytes], np.ndarray] | None = None,
     ) -> None:
         self._model, self._original, self._trials = model, functools.cache(original), trials
         self._tried, self._distance, self._decode = {} if tried is None else tried, distance, decode
+        self._glance = glance
         self._area = np.prod(Survey.view_size(model.input_size)) / np.prod(USUAL_INPUT)
 
     def at_price(self, at: Coder, level: float) -> Encoded:
@@ -140,7 +145,7 @@ class Search:
         best = tried[places[0]]
         for variant, (at, level) in itertools.product(range(1, _VARIANTS + 1), places):
             if not best.is_kept:
-                best = min(best, self._read(at(level, variant)), key=rank)
+                best = min(best, self._checked(at(level, variant)), key=rank)
         checked = Checked(*best.file)
         checked.kept = best.is_kept
         return checked
@@ -153,7 +158,7 @@ class Search:
         """
         place, tried = int(np.abs(_LEVELS).argmin()), dict[int, Trial]()
         while True:
-            tried[place] = self._read(at(_LEVELS[place]))
+            tried[place] = self._checked(at(_LEVELS[place]))
             ends = [i for i, each in tried.items() if each.is_kept or len(each.file.stream) >= most]
             high = min(ends, default=len(_LEVELS))
             low = max((i for i in tried if i < high), default=-1)
@@ -166,12 +171,28 @@ class Search:
 
     def _read(self, file: Encoded) -> Trial:
         if file.stream not in self._tried:
-            outputs = self._model.predict(self._decode(file.stream)), self._original()
-            found = distortion_of(self._model, *outputs)
-            self._tried[file.stream] = Trial(
-                file, found, shortfall(self._model, *outputs, self._distance)
-            )
+            self._tried[file.stream] = self._judged(file, self._glance or self._decode)
         return self._tried[file.stream]
+
+    def _checked(self, file: Encoded) -> Trial:
+        trial = self._read(file)
+        return self._judged(file, self._decode) if self._glance and trial.is_kept else trial
+
+    def _judged(self, file: Encoded, decode: Callable[[bytes], np.ndarray]) -> Trial:
+        both = self._model, self._model.predict(decode(file.stream)), self._original()
+        return Trial(file, distortion_of(*both), shortfall(*both, self._distance))
+
+
+def glance_for(model: TaskModel, shape: tuple[int, int]) -> Callable[[bytes], np.ndarray] | None:
+    """For a large photo and a model that `resizes` it, a decode that enlarges only part way."""
+
+    def glance(stream: bytes) -> np.ndarray:
+        small = bitstream.decode(stream, restore=False)
+        sides = np.minimum(_GLANCE * np.maximum(small.shape[:2], model.input_size), shape)
+        return images.resize(small, tuple(sides))
+
+    is_large = np.prod(shape) > 2 * _GLANCE**2 * np.prod(model.input_size)
+    return glance if is_large and getattr(model, "resizes", False) else None
 
 
 def nearest(

@@ -65,6 +65,7 @@ class Classifier:
     """
 
     scores: Sequence[Score] = (KL, AGREEMENT, TOP1)
+    resizes = True
 
     def __init__(
         self, model: PathLike = DEFAULT_MODEL, input_size: Sequence[int] | str | None = None

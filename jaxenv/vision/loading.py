@@ -32,6 +32,7 @@ class _Completed:
         self.input_size: tuple[int, int] = getattr(model, "input_size", USUAL_INPUT)
         self.scores = getattr(model, "scores", (Score("distortion", model.distortion),))
         self.classes, self.kind = getattr(model, "classes", ()), getattr(model, "kind", None)
+        self.resizes: bool = getattr(model, "resizes", False)
 
     def sensitivity(self, picture: np.ndarray) -> np.ndarray:
         lender = self.model if hasattr(self.model, "sensitivity") else stand_in((*self.input_size,))

@@ -43,6 +43,8 @@ class OnnxModel:
         std: likewise.
     """
 
+    resizes = True
+
     def __init__(
         self,
         path: PathLike,

@@ -51,6 +51,8 @@ class TorchModel:
         device: where `forward` takes its input.
     """
 
+    resizes = True
+
     def __init__(
         self,
         forward: Callable[[Tensor], PyTree],

@@ -178,6 +178,26 @@ def test_a_kept_answer_holds_on_the_decoded_bytes():
     assert len(loose.stream) < len(tight.stream)
 
 
+@pytest.mark.parametrize("resizes", [False, True])
+def test_a_large_photo_is_glanced_at_but_a_kept_answer_is_seen_whole(resizes):
+    photo, shapes = images.resize(PHOTO, (480, 640)), []
+
+    class Fooled(Blurry):
+        """To it, whatever is not of the photo's size is the same as the photo."""
+
+        input_size = (24, 32)
+
+        def predict(self, picture):
+            shapes.append(picture.shape)
+            return super().predict(picture if picture.shape == photo.shape else photo)
+
+    Fooled.resizes = resizes
+    found = hevc.Encoder(model=Fooled()).encode(photo, keep_answer=True, distance=0.5)
+    assert (min(shapes) < photo.shape) == resizes
+    outputs = map(Blurry().predict, (bitstream.decode(found.stream), photo))
+    assert found.kept and Blurry().distortion(*outputs) <= 0.5
+
+
 def test_no_search_without_a_named_model():
     assert not hevc.Encoder().searches
     with pytest.raises(InputError, match="trials needs a model"):
