@@ -15,6 +15,7 @@ from agents.hierarchy.online import OnlineSettings
 from agents.store.checkpoints import Layout, Snapshot
 from agents.training.engine import Engine
 from jaxenv.core.types import Weights
+from jaxenv.io.workers import in_parallel
 
 _FAMILIES = ("box2d", "classic_control", "toy_text")
 _ON_ANY_THREAD = ("ale_py.", *(f"gymnasium.envs.{family}." for family in _FAMILIES))
@@ -58,12 +59,15 @@ class HostEngine(Engine):
 
     def advance(self, done: int, updates: int) -> Metrics:
         """Train. The metrics are host arrays (members,)."""
-        rows = []
-        for runner in self._runners:
-            runner.episodes = []
-            rewards = _rewards_of(runner, updates * self._steps)
+
+        def trained(runner: Runner) -> np.ndarray:
+            runner.episodes, steps = [], updates * self._steps
+            rewards = runner.run(steps) if is_free else [runner.step() for _ in range(steps)]
             totals = np.reshape(runner.episodes, (-1, 2)).sum(0)
-            rows.append([np.mean(rewards), runner.average_reward, *totals, len(runner.episodes)])
+            return np.r_[np.mean(rewards), runner.average_reward, totals, len(runner.episodes)]
+
+        is_free = _runs_on_any_thread(self._runners[0])
+        rows = list((in_parallel if is_free and self._runners[1:] else map)(trained, self._runners))
         reward, average, returns, lengths, ended = np.array(rows, float).T
         return {
             "reward": Mean(reward, np.ones(len(rows))),
@@ -88,9 +92,8 @@ class HostEngine(Engine):
             runner.env.close()
 
 
-def _rewards_of(runner: Runner, steps: int) -> Sequence[float] | np.ndarray:
-    """Learn in the compiled loop, where the environment is known to allow it."""
+def _runs_on_any_thread(runner: Runner) -> bool:
+    """Whether its environment is known to allow the compiled loop, and other members beside it."""
     spec = runner.env.spec
-    if spec and str(spec.entry_point).startswith(_ON_ANY_THREAD) and not spec.additional_wrappers:
-        return runner.run(steps)
-    return [runner.step() for _ in range(steps)]
+    is_plain = spec is not None and not spec.additional_wrappers
+    return is_plain and str(spec and spec.entry_point).startswith(_ON_ANY_THREAD)

@@ -16,6 +16,7 @@ with epy.lazy_imports():  # stepping and training need no image library
     from PIL import Image, ImageDraw
 
 _SHORTEST_SIDE = 160
+_LARGE_FRAME = 2**17  # pixels, beyond which the best choice of colors is too slow
 _BAR_HEIGHT = 41
 _BAR_WIDTH = 12
 MOST_FRAMES = 500
@@ -65,5 +66,7 @@ def sheet(panels: Mapping[str, np.ndarray], bars: Mapping[str, PyTree]) -> np.nd
 
 
 def _enlarged(image: Image.Image) -> Image.Image:
+    if image.mode == "RGB" and image.width * image.height > _LARGE_FRAME:
+        image = image.quantize(method=Image.Quantize.FASTOCTREE)
     factor = -(-_SHORTEST_SIDE // min(image.size))
     return image.resize((image.width * factor, image.height * factor), Image.Resampling.NEAREST)

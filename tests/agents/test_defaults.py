@@ -150,6 +150,11 @@ def test_the_discount_follows_what_the_environment_says_of_its_steps():
         AllActions(env).init(jax.random.key(0), linked)
 
 
+def test_the_hierarchy_has_no_units_to_learn_tabulated_pictures_by_heart():
+    each = (coding.Params(toys.coding_dataset(), features_only=only) for only in (False, True))
+    assert [Hierarchy(coding).resolved(params).units for params in each] == [0, 16]
+
+
 def test_a_stored_run_and_a_starting_run_keep_their_own_settings(tmp_path):
     params = coding.Params(toys.coding_dataset(), features_only=True)
     sizes = {"num_envs": 2, "rollout_steps": 3, "total_steps": 6}

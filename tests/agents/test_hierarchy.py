@@ -274,3 +274,10 @@ def test_the_cpus_layout_and_skipped_layers_change_no_result(monkeypatch):
     ours, plain = trained("cpu"), trained("gpu")
     assert np.abs(plain["decoder2"]).max() > 0
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), ours, plain)
+
+
+def test_seeds_that_train_side_by_side_in_gymnasium_learn_what_each_would_alone():
+    agent = Hierarchy("CartPole-v1", layers=1, total_steps=400, rollout_steps=8)
+    both = fit(agent, None, seeds=2, progress=False)
+    alone = fit(agent, None, seed=1, progress=False)
+    jax.tree.map(np.testing.assert_array_equal, both.best(seed=1).policy, alone.policy)

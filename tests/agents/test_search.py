@@ -193,7 +193,7 @@ def test_a_large_photo_is_glanced_at_but_a_kept_answer_is_seen_whole(resizes):
 
     Fooled.resizes = resizes
     found = hevc.Encoder(model=Fooled()).encode(photo, keep_answer=True, distance=0.5)
-    assert (min(shapes) < photo.shape) == resizes
+    assert any(24 < height < 480 for height, _, _ in shapes) == resizes
     outputs = map(Blurry().predict, (bitstream.decode(found.stream), photo))
     assert found.kept and Blurry().distortion(*outputs) <= 0.5
 
