@@ -30,11 +30,11 @@ from jaxenv.core.types import Json, PyTree
 _SEEDS = 4
 
 
-def main(total_steps: int = 262_144, output: Output = Path("results")) -> None:
+def main(total_steps: int | None = None, output: Output = Path("results")) -> None:
     """Train each learner as one compiled program and through `fit`, on CartPole and a task.
 
     Args:
-        total_steps: Steps to train for, rounded up to whole updates.
+        total_steps: Steps to train for, rounded up to whole updates; by default the agent's own.
         output: The folder to write to.
     """
     tasks = {"gymnax:CartPole-v1": from_gymnax("CartPole-v1")[1]}

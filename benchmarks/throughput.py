@@ -28,6 +28,7 @@ from jaxenv.io import figures
 Rows = Iterator[tuple[str, int, Json]]
 _PICTURES = 2400  # 1.7 GB, which no cache holds
 _ROUNDS = 16  # plays in a call, whose first pays for fresh memory
+_LEAST_STEPS = 2**20  # in a call of a coding task, or filling the cache would be much of it
 
 
 def coding_rows(dataset: coding.Dataset, batches: tuple[int, ...], at_least: float) -> Rows:
@@ -93,10 +94,12 @@ def task_rows(batches: tuple[int, ...], scenes: tuple[int, ...], at_least: float
     jobs = {}
     for name in jaxenv.registered():
         env, params = jaxenv.make(name)
-        for batch in scenes if env.action_space(params).shape else batches:
-            play = functools.partial(repeated, functools.partial(episodes, env, batch), _ROUNDS)
-            steps = _ROUNDS * batch * env.max_steps(params)
-            jobs[name, batch] = job(play, sharding.distribute(params), steps)
+        is_scene = bool(env.action_space(params).shape)
+        for batch in scenes if is_scene else batches:
+            steps = batch * env.max_steps(params)
+            rounds = _ROUNDS if is_scene else max(_ROUNDS, _LEAST_STEPS // steps)
+            play = functools.partial(repeated, functools.partial(episodes, env, batch), rounds)
+            jobs[name, batch] = job(play, sharding.distribute(params), rounds * steps)
     return ((*name, row) for name, row in in_turns(jobs, at_least).items())
 
 
@@ -130,7 +133,7 @@ def main(
             )
 
         if only in (None, "tasks"):
-            many, few = sizes((128, 4096), (4096, 65536)), sizes((16,), (128, 1024))
+            many, few = sizes((16, 128, 4096), (4096, 65536)), sizes((16,), (128, 1024))
             rows += task_rows(many, few, seconds)
         if only in (None, "coding"):
             dataset = coding.load(data) if data else coding.sample_dataset()

@@ -280,4 +280,5 @@ def test_seeds_that_train_side_by_side_in_gymnasium_learn_what_each_would_alone(
     agent = Hierarchy("CartPole-v1", layers=1, total_steps=400, rollout_steps=8)
     both = fit(agent, None, seeds=2, progress=False)
     alone = fit(agent, None, seed=1, progress=False)
-    jax.tree.map(np.testing.assert_array_equal, both.best(seed=1).policy, alone.policy)
+    second = jax.tree.map(lambda leaf: leaf[1], both.policies)
+    jax.tree.map(np.testing.assert_array_equal, second, alone.policy)
