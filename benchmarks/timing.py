@@ -74,7 +74,7 @@ def program_bytes(program: jax.stages.Compiled) -> int:
 
 def training(learner: Learner, params: object, updates: int, at_least: float = 1.0) -> Json:
     """The speed of updates through the engine that `fit` uses."""
-    start = time.perf_counter()
+    start, learner = time.perf_counter(), learner.resolved(params, jax.device_count())
     engine = DeviceEngine(learner, params, [Member(0, {})])
     engine.compile()
     compile_seconds = time.perf_counter() - start

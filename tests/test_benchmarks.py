@@ -4,10 +4,13 @@ import pkgutil
 
 import jax
 import pytest
+import timing
+import toys
 import tricks
 from jax.extend.core import jaxprs_in_params
 
 import jaxenv
+from agents.pqn import PQN
 from jaxenv import coloring
 
 
@@ -41,6 +44,10 @@ def test_a_coloring_episode_branches_only_on_a_cpu(monkeypatch, platform, side):
 @pytest.mark.parametrize("name", [name for name in jaxenv.registered() if "Coding" in name])
 def test_a_coding_episode_never_branches(name):
     assert not reads_of(*jaxenv.make(name))
+
+
+def test_training_is_timed_for_an_agent_that_leaves_its_sizes_open():
+    assert timing.training(PQN(toys.Counter()), None, 1, at_least=0)["steps/s"] > 0
 
 
 def test_each_trick_replaces_names_that_exist():
