@@ -82,7 +82,7 @@ class Search:
     ) -> None:
         self._model, self._original, self._trials = model, functools.cache(original), trials
         self._tried, self._distance, self._decode = {} if tried is None else tried, distance, decode
-        self._glance = glance
+        self._glance, self._confirmed = glance, dict[bytes, Trial]()
         self._area = np.prod(Survey.view_size(model.input_size)) / np.prod(USUAL_INPUT)
 
     def at_price(self, at: Coder, level: float) -> Encoded:
@@ -175,12 +175,18 @@ class Search:
         return self._tried[file.stream]
 
     def _checked(self, file: Encoded) -> Trial:
+        """`_read`, and at the full size too if a glance says that the answer is kept."""
         trial = self._read(file)
-        return self._judged(file, self._decode) if self._glance and trial.is_kept else trial
+        if not (self._glance and trial.is_kept):
+            return trial
+        if file.stream not in self._confirmed:
+            self._confirmed[file.stream] = self._judged(file, self._decode)
+        return self._confirmed[file.stream]
 
     def _judged(self, file: Encoded, decode: Callable[[bytes], np.ndarray]) -> Trial:
-        both = self._model, self._model.predict(decode(file.stream)), self._original()
-        return Trial(file, distortion_of(*both), shortfall(*both, self._distance))
+        outputs = self._model.predict(decode(file.stream)), self._original()
+        found = distortion_of(self._model, *outputs)
+        return Trial(file, found, shortfall(self._model, *outputs, self._distance))
 
 
 def glance_for(model: TaskModel, shape: tuple[int, int]) -> Callable[[bytes], np.ndarray] | None:

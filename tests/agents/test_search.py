@@ -119,6 +119,13 @@ def is_kept(*outputs, **options):
     return shortfall(*outputs, **options) <= 0
 
 
+def test_a_file_that_many_levels_give_is_confirmed_once():
+    table, decoded = Table(np.zeros(49)), []
+    search = Search(table, lambda: 0, 6, decode=lambda s: decoded.append(s) or s, glance=bytes)
+    assert search.keeping(lambda level, variant=0: table.at(0)).kept
+    assert len(decoded) == 1
+
+
 def test_answers_hold_by_a_margin():
     model = Table([])
     model.scores, original = (AGREEMENT,), np.array([0, 2.0, 1])
