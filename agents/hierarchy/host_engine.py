@@ -95,5 +95,6 @@ class HostEngine(Engine):
 def _runs_on_any_thread(runner: Runner) -> bool:
     """Whether its environment is known to allow the compiled loop, and other members beside it."""
     spec = runner.env.spec
-    is_plain = spec is not None and not spec.additional_wrappers
-    return is_plain and str(spec and spec.entry_point).startswith(_ON_ANY_THREAD)
+    if spec is None or spec.additional_wrappers:
+        return False
+    return str(spec.entry_point).startswith(_ON_ANY_THREAD)

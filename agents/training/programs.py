@@ -81,7 +81,8 @@ class Programs:
             state, metrics = jax.lax.fori_loop(0, updates, advance, (state, zeros))
             weights = [x.ravel() for x in jax.tree.leaves(state.policy) if x.dtype.kind == "f"]
             flat = jnp.concatenate([jnp.zeros(1), *weights], dtype=jnp.float32)
-            poison = (flat - flat).sum()  # NaN unless all are finite
+            # NaN unless all are finite. `loop_options` would take `flat * 0` for a large product.
+            poison = (flat - flat).sum()
             return state, mesh.mean(metrics | {"weights": Mean(poison, jnp.float32(1))}, params)
 
         return self._mapped(chunk, donate_argnums=0)

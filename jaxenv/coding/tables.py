@@ -61,8 +61,8 @@ class Tables:
         self, index: jax.Array, position: jax.Array, action: jax.Array
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """float32 (): bits per pixel at the finest QP, and this action's bits and distortion."""
-        both = self._runs((1, 2), index, position, self.features, self.features + 2 * action)
-        return both[0], both[1], both[2]
+        found = self._runs((1, 2), index, position, self.features, self.features + 2 * action)
+        return found[0], found[1], found[2]
 
     @functools.partial(jax.jit, static_argnums=1, inline=True)
     def _runs(self, sizes: tuple[int, ...], *place: ArrayLike) -> jax.Array:

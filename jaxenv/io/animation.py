@@ -26,7 +26,7 @@ _INK, WAITING, _BAR, _OVER = (30, 30, 30), (225, 225, 225), (49, 104, 142), (200
 
 def save_gif(frames: Iterable[np.ndarray], path: PathLike, milliseconds: int = 50) -> None:
     """Write uint8 gray or RGB frames, enlarged by a whole factor if they are small."""
-    first, *rest = (_enlarged(Image.fromarray(frame)) for frame in frames)
+    first, *rest = (_enlarged(_with_quick_palette(Image.fromarray(frame))) for frame in frames)
     with atomic(path) as temporary:
         first.save(temporary, save_all=True, append_images=rest, duration=milliseconds, loop=0)
 
@@ -65,8 +65,12 @@ def sheet(panels: Mapping[str, np.ndarray], bars: Mapping[str, PyTree]) -> np.nd
     return np.asarray(frame)
 
 
+def _with_quick_palette(image: Image.Image) -> Image.Image:
+    """Only for a large frame, as a photo shows bands in such a palette."""
+    is_large = image.mode == "RGB" and image.width * image.height > _LARGE_FRAME
+    return image.quantize(method=Image.Quantize.FASTOCTREE) if is_large else image
+
+
 def _enlarged(image: Image.Image) -> Image.Image:
-    if image.mode == "RGB" and image.width * image.height > _LARGE_FRAME:
-        image = image.quantize(method=Image.Quantize.FASTOCTREE)
     factor = -(-_SHORTEST_SIDE // min(image.size))
     return image.resize((image.width * factor, image.height * factor), Image.Resampling.NEAREST)
